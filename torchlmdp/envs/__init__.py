@@ -3,6 +3,7 @@
 from torchlmdp.envs import registration  # noqa: F401  It registers the locks with Gymnasium.
 from torchlmdp.envs.base import Environment, Step
 from torchlmdp.envs.block_locks import DiabolicalLock, PCIDLock
+from torchlmdp.envs.clutter import Clutter
 from torchlmdp.envs.deep_sea import DeepSea
 from torchlmdp.envs.finite import FiniteLinearMDP
 from torchlmdp.envs.gym import GymEnvironment
@@ -12,6 +13,7 @@ from torchlmdp.envs.spec import EnvSpec, ObservationSpec
 from torchlmdp.envs.tree_lock import TreeLock
 
 __all__ = [
+    "Clutter",
     "DeepSea",
     "DiabolicalLock",
     "EnvSpec",

@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from torchlmdp.envs.base import Environment
 from torchlmdp.envs.block_locks import DiabolicalLock, PCIDLock
+from torchlmdp.envs.clutter import Clutter
 from torchlmdp.envs.locks import SignedLock, SparseLock
 from torchlmdp.envs.sensor_locks import ImageLock, NoisyInputLock
 from torchlmdp.envs.spec import ObservationSpec
@@ -74,5 +75,16 @@ def _make(lock: str, render_mode: str | None = None, **settings: Any) -> gymnasi
     return gymnasium.wrappers.TimeLimit(_SingleEpisode(batched), batched.spec.horizon)
 
 
+def _cluttered(
+    task: str,
+    task_kwargs: dict[str, Any] | None = None,
+    render_mode: str | None = None,
+    **settings: Any,
+) -> gymnasium.Env:
+    rendering = {} if render_mode is None else {"render_mode": render_mode}
+    return Clutter(gymnasium.make(task, **{**rendering, **(task_kwargs or {})}), **settings)
+
+
+gymnasium.register("torchlmdp/Cluttered-v0", f"{__name__}:_cluttered")
 for _name in _LOCKS:
     gymnasium.register(f"torchlmdp/{_name}-v0", f"{__name__}:_make", kwargs={"lock": _name})
