@@ -2,11 +2,12 @@
 
 import copy
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from torch import nn
 
-from torchlmdp.errors import InputError
+from torchlmdp.errors import InputError, require
 
 _KINDS: dict[str, type] = {}
 _USERS_OWN = "user"
@@ -77,13 +78,36 @@ def rebuild(value: Any, own: nn.Module | None = None) -> Any:
             if item["__kind__"] == _USERS_OWN:
                 part = _copy_of_own(own, item["arguments"]["name"], item["state"])
             else:
-                part = _KINDS[item["__kind__"]](**walk(item["arguments"]))
-                if item["state"]:
-                    part.load_state_dict(item["state"], strict=False)
+                part = _restored(item["__kind__"], walk(item["arguments"]), item["state"])
             built[id(item)] = part
         return built[id(item)]
 
     return walk(value)
+
+
+def _restored(kind: str, arguments: dict[str, Any], state: dict[str, Any]) -> Any:
+    """A `kind`, whose own tensors must be exactly those of `state`."""
+    damaged = f"The stored {kind} is damaged: {{}}. Restore its file from a copy, or train again."
+    require(kind in _KINDS, damaged.format("no module is of that kind"))
+    try:
+        part = _KINDS[kind](**arguments)
+        if isinstance(part, nn.Module):
+            # Its parts have been restored from their own recipes, so only they may be left out.
+            part.load_state_dict(state, strict=False)
+            own = _own_state(part, set(_module_ids(part._arguments())))  # type: ignore[operator]
+            odd = sorted(own.keys() ^ state.keys())
+            require(not odd, damaged.format(f"the tensors {odd} are missing or unknown"))
+    except (TypeError, RuntimeError) as error:
+        raise InputError(damaged.format(" ".join(str(error).split()).rstrip("."))) from error
+    return part
+
+
+def _module_ids(value: Any) -> Iterator[int]:
+    if isinstance(value, nn.Module):
+        yield id(value)
+    elif isinstance(value, dict | list | tuple):
+        for entry in value.values() if isinstance(value, dict) else value:
+            yield from _module_ids(entry)
 
 
 def _own_state(module: nn.Module, parts: set[int], prefix: str = "") -> dict[str, Any]:
