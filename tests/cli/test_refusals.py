@@ -43,7 +43,6 @@ MINE = f"{GYM}my_module:MyEnv-v0 env.horizon=3 episodes=200"
         (f"{GYM}Nothing-v0", "env.id Nothing-v0"),
         (f"{GYM}no_module:Env-v0", "no_module"),
         (f"{GYM}Pendulum-v1", "only Discrete actions"),
-        (f"{GYM}my_module:Endless-v0", "env.horizon is needed"),
         (f"{MINE} env.kwargs.size=4", "+env.kwargs.size=4"),
         (f"{MINE} +env.kwargs.sise=4", "sise"),
         ("env=gym env.id=CartPole-v1 featurizer=per_action", "per_action"),

@@ -5,7 +5,7 @@ import torch
 
 from torchlmdp.algorithms import collect
 from torchlmdp.envs import FiniteLinearMDP, SignedLock, SparseLock
-from torchlmdp.evaluation import mean_return
+from torchlmdp.evaluation import mean_return, optimal_return
 from torchlmdp.policies import UniformPolicy
 
 
@@ -46,3 +46,27 @@ def test_acting_on_the_optimal_values_earns_the_optimal_return(lock):
         observations, rewards, terminated, _ = env.step(env.optimal_action_values().argmax(1))
         total += float(rewards.mean())
     assert terminated.all() and total == pytest.approx(env.optimal_return(), abs=0.02)
+
+
+class Taxed(SparseLock):
+    def step(self, actions):
+        outcome = super().step(actions)
+        return outcome._replace(rewards=outcome.rewards - 5)
+
+
+class TaxedWithin(SparseLock):
+    def _outcomes(self, actions):
+        successors, rewards = super()._outcomes(actions)
+        return successors, rewards - 5
+
+
+class Renamed(SparseLock):
+    pass
+
+
+@pytest.mark.parametrize(("lock", "tax"), [(Taxed, 15), (TaxedWithin, 15), (Renamed, 0)])
+def test_a_subclass_that_changes_the_rewards_does_not_inherit_the_optimum(lock, tax):
+    env, plain = lock(dim=32, horizon=3), SparseLock(dim=32, horizon=3)
+    policy = UniformPolicy(env.spec)
+    assert mean_return(env, policy) == pytest.approx(mean_return(plain, policy) - tax, abs=0.03)
+    assert optimal_return(env) == (None if tax else plain.optimal_return())

@@ -1,7 +1,7 @@
 """The contract of an environment, and the separate one for its ground truth."""
 
-from abc import ABC, abstractmethod
-from typing import NamedTuple, Protocol, runtime_checkable
+from abc import ABC, ABCMeta, abstractmethod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,6 +41,14 @@ class Environment(ABC):
     def step(self, actions: Tensor) -> Step:
         """Take one action, from 0, in each running episode."""
 
+    def action_mask(self) -> Tensor | None:
+        """Bool [B, A]: the legal actions, or None unless `spec.masked`.
+
+        Its rows are those of the observations that the last `reset` or `step` returned. Each has a
+        legal action: an episode that ended with none gets all of them.
+        """
+        return None
+
     def close(self) -> None:  # noqa: B027  Most environments hold nothing to release.
         """Release whatever the environment holds."""
 
@@ -55,18 +63,42 @@ def spec_of(env: Environment) -> EnvSpec:
     return env.spec
 
 
-@runtime_checkable
-class GroundTruth(Protocol):
-    """What an environment may know about itself. Evaluation reads it; learners never do."""
+def vouches_for(env: object, claim: str) -> bool:
+    """Whether `env` has the method `claim`, and no user's code has since changed its episodes."""
+    for owner in (env, *type(env).__mro__):
+        own = getattr(owner, "__dict__", {})
+        if claim in own:
+            return True
+        changes = own.keys() & {"reset", "step", "_outcomes", "action_mask"}
+        if changes and not own.get("__module__", "").startswith("torchlmdp."):
+            break
+    return False
 
+
+class _Vouched(ABCMeta):
+    def __instancecheck__(cls, env: object) -> bool:
+        return all(vouches_for(env, claim) for claim in cls.__abstractmethods__)
+
+
+class GroundTruth(metaclass=_Vouched):
+    """What an environment may know about itself. Evaluation reads it; learners never do.
+
+    Any environment with these methods is an instance, but for one that inherits them and plays
+    its episodes in a way of its own, since they then describe another task.
+    """
+
+    @abstractmethod
     def optimal_return(self) -> float:
         """The best expected return, V*."""
 
+    @abstractmethod
     def best_reach(self) -> Tensor:
         """[H, S]: the highest probability that any policy gives each latent state."""
 
+    @abstractmethod
     def latent_states(self) -> Tensor:
         """[B]: the latent state of each running episode."""
 
+    @abstractmethod
     def optimal_action_values(self) -> Tensor:
         """[B, A]: Q* in each running episode."""

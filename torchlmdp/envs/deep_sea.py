@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from torchlmdp.envs.base import vouches_for
 from torchlmdp.envs.gym import GymEnvironment
 from torchlmdp.errors import InputError, whole
 
@@ -21,8 +22,8 @@ class DeepSea(GymEnvironment):
         options = {"size": whole("size", size), "seed": whole("seed", seed, 0)}
         super().__init__(_Adapter, options, horizon=options["size"])
 
-    def optimal_return(self) -> float:
-        return 1 - _MOVE_COST
+    def optimal_return(self) -> float | None:
+        return 1 - _MOVE_COST if vouches_for(self, "bad_episodes") else None
 
     def bad_episodes(self) -> int:
         """bsuite's count of the episodes that left the path to the reward."""

@@ -1,17 +1,27 @@
 """The adapter for Gymnasium environments."""
 
+import itertools
+import math
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from typing import Any
 
 import gymnasium
+import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor
 
 from torchlmdp.envs.base import Environment, Step
-from torchlmdp.envs.spec import EnvSpec, ObservationSpec
+from torchlmdp.envs.outcomes import MASK, legal_actions, stacked, started, stepped
+from torchlmdp.envs.spec import EnvSpec, layout, text_paths
 from torchlmdp.errors import InputError, number, require, whole
+
+_OPEN_HORIZON = 1000  # Where the episodes of an environment without a time limit are cut.
+_MOST_COMBINATIONS = 1024
 
 
 class GymEnvironment(Environment):
@@ -20,6 +30,7 @@ class GymEnvironment(Environment):
     `id` is a registered id, `module:id`, or a function that makes the environment; `kwargs` go to
     it. `horizon` defaults to `max_episode_steps`. Every reset is seeded from the caller's
     generator, so the instances must differ only through that seed; set `copies=1` otherwise.
+    With `action_mask`, the mask of that name in a Dict observation or in `info` is obeyed.
     """
 
     def __init__(
@@ -29,6 +40,7 @@ class GymEnvironment(Environment):
         horizon: int | None = None,
         reward_range: Sequence[float] | None = None,
         copies: int = 64,
+        action_mask: bool = False,
     ) -> None:
         self._copies = whole("copies", copies)
         horizon = None if horizon is None else whole("horizon", horizon)
@@ -45,59 +57,130 @@ class GymEnvironment(Environment):
             partial(id, **options) if callable(id) else partial(_make, id, horizon, options)
         )
         first = self._make()
-        actions = first.action_space
-        if not isinstance(actions, gymnasium.spaces.Discrete):
-            raise InputError(
-                f"id {id} has the action space {actions}, and only Discrete actions work. "
-                "Wrap it, for example in gymnasium.wrappers.DiscretizeAction."
-            )
+        self._instances, self._running, self._step = [first], [first], 0
+        space, actions = first.observation_space, first.action_space
+        combinations = _combinations(id, actions)
+        self._obeys_masks, self._mask_is_observed = action_mask, _has_mask(space)
+        self.unplayed_resets = int(action_mask and not self._mask_is_observed)
+        masked = MASK in started(first, 0)[1] if self.unplayed_resets else bool(action_mask)
         horizon = horizon or (first.spec.max_episode_steps if first.spec else None)
-        if not horizon:
-            raise InputError(f"horizon is needed, because {id} has no max_episode_steps. Set it.")
         self.spec = EnvSpec(
-            ObservationSpec.of(first.observation_space),
-            int(actions.n),
-            int(horizon),
-            int(actions.start),
+            layout(space, [(MASK,)] if masked and self._mask_is_observed else []),
+            int(actions.n) if combinations is None else len(combinations),  # type: ignore
+            int(horizon or _OPEN_HORIZON),
+            int(actions.start) if combinations is None else 0,  # type: ignore[attr-defined]
             None if reward_range is None else _checked_range(reward_range),
+            masked,
+            not horizon,
+            combinations,
         )
-        self._instances = [first]
-        self._running: list[gymnasium.Env] = []
-        self._step = 0
+        self._mask: Tensor | None = None
+        self._mask_noticed = False
+        self._texts: dict[Any, Any] = dict.fromkeys(text_paths(space))  # Each one's first value.
+        self.warnings: list[str] = []
 
     @property
     def max_batch(self) -> int:
         return min(self._copies, super().max_batch)
 
     def reset(self, episodes: int, generator: torch.Generator) -> Tensor:
-        self._instances += [self._make() for _ in range(episodes - len(self._instances))]
-        self._running, self._step = self._instances[:episodes], 0
         seeds = torch.randint(2**31 - 1, (episodes,), generator=generator).tolist()
-        return self.spec.observation.stack(
-            [env.reset(seed=seed)[0] for env, seed in zip(self._running, seeds, strict=True)]
-        )
+        return self.start(dict(enumerate(seeds)))
+
+    def start(self, seeds: Mapping[int, int]) -> Tensor:
+        """Reset the instances whose numbers are the keys of `seeds`."""
+        while len(self._instances) <= max(seeds):
+            self._instances.append(self._another())
+        self._running, self._step = [self._instances[index] for index in seeds], 0
+        observations, infos = zip(*map(started, self._running, seeds.values()), strict=True)
+        return self._observe(observations, infos, [False] * len(seeds))
 
     def step(self, actions: Tensor) -> Step:
         self._step += 1
-        outcomes = [
-            env.step(action + self.spec.first_action)[:4]
-            for env, action in zip(self._running, actions.tolist(), strict=True)
-        ]
-        observations, rewards, stopped, cut = zip(*outcomes, strict=True)
-        terminated = [bool(flag) for flag in stopped]
+        own = self.spec.own_actions(actions)
+        taken = own.tolist() if self.spec.combinations is None else own.numpy()
+        outcomes = [stepped(*pair) for pair in zip(self._running, taken, strict=True)]
+        observations, rewards, terminated, cut, infos = zip(*outcomes, strict=True)
         out_of_time = self._step == self.spec.horizon
-        ended = [bool(stop or flag or out_of_time) for stop, flag in zip(stopped, cut, strict=True)]
+        ended = [stop or flag or out_of_time for stop, flag in zip(terminated, cut, strict=True)]
         self._running = [env for env, end in zip(self._running, ended, strict=True) if not end]
         return Step(
-            self.spec.observation.stack(observations),
-            torch.tensor([float(reward) for reward in rewards], dtype=torch.float64),
+            self._observe(observations, infos, ended),
+            torch.tensor(rewards, dtype=torch.float64),
             torch.tensor(terminated),
             torch.tensor([end and not stop for end, stop in zip(ended, terminated, strict=True)]),
         )
 
+    def action_mask(self) -> Tensor | None:
+        return self._mask
+
+    def _another(self) -> gymnasium.Env:
+        try:
+            return self._make()
+        except Exception as error:
+            raise InputError(
+                f"Instance {len(self._instances) + 1} of the environment cannot be made "
+                f"({type(error).__name__}: {error}). Set env.copies={len(self._instances)}."
+            ) from error
+
+    def _observe(self, observations: Sequence[Any], infos: Sequence[Any], ended: Any) -> Tensor:
+        batch = stacked(self.spec.observation, observations, self._step)
+        if self.spec.masked:
+            masks = [each.get(MASK) for each in (observations if self._mask_is_observed else infos)]
+            self._mask = legal_actions(masks, ended, self.spec.num_actions, self._step)
+        elif not self._mask_noticed and (self._mask_is_observed or any(MASK in i for i in infos)):
+            require(
+                not self._obeys_masks,
+                f"The environment gave an {MASK} at step {self._step}, but none at its first "
+                f"reset. Put one in the info of every reset too, or set env.{MASK}=false.",
+            )
+            self._mask_noticed = True
+            notice = f"The environment's {MASK} is not obeyed. To obey it, set env.{MASK}=true."
+            warnings.warn(notice, stacklevel=1)
+        self._watch_text(observations)
+        return batch
+
+    def _watch_text(self, observations: Sequence[Any]) -> None:
+        for path, first in list(self._texts.items()):
+            texts = [reduce(getitem, path, observation) for observation in observations]
+            self._texts[path] = texts[0] if first is None else first
+            if set(texts) != {self._texts[path]}:
+                del self._texts[path]
+                self.warnings.append(
+                    f"The observation's text at {list(path)} varies, and the policy cannot read "
+                    "it. If it matters, encode it as numbers with an observation wrapper."
+                )
+                warnings.warn(self.warnings[-1], stacklevel=1)
+
     def close(self) -> None:
         for env in self._instances:
             env.close()
+
+
+def _has_mask(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Dict) and MASK in space.spaces
+
+
+def _combinations(id: object, actions: spaces.Space) -> Tensor | None:
+    """[A, ...]: every action of a space whose actions are several numbers."""
+    if isinstance(actions, spaces.Discrete):
+        return None
+    require(
+        isinstance(actions, spaces.MultiDiscrete | spaces.MultiBinary),
+        f"id {id} has the action space {actions}, and only Discrete actions work, or MultiDiscrete "
+        "and MultiBinary ones. Wrap it: gymnasium.wrappers.DiscretizeAction turns a Box into one.",
+    )
+    bounds = layout(actions)
+    lows, highs = bounds.low.long().tolist(), bounds.high.long().tolist()
+    choices = [range(low, high + 1) for low, high in zip(lows, highs, strict=True)]
+    count = math.prod(map(len, choices))
+    require(
+        count <= _MOST_COMBINATIONS,
+        f"id {id} has {count:,} combinations of actions, and the most is {_MOST_COMBINATIONS:,}. "
+        "Offer fewer with an action wrapper.",
+    )
+    listed = np.array(list(itertools.product(*choices)))
+    return torch.from_numpy(listed).to(bounds.dtype).view(count, *bounds.shape)
 
 
 def _make(name: str, horizon: int | None, options: dict[str, Any]) -> gymnasium.Env:

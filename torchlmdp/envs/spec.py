@@ -23,8 +23,9 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
     """A Gymnasium observation space, as the layout of one tensor.
 
     A single array keeps its shape. The arrays of a Tuple or Dict, found at `paths` and of
-    `sizes` entries each, are flattened and joined. `low`, `high` and `categorical` have one
-    value for each entry; `categorical` marks the entries of Discrete and MultiDiscrete spaces.
+    `sizes` entries each, are flattened and joined, and its text is left out. `low`, `high` and
+    `categorical` have one value for each entry; `categorical` marks the entries of Discrete and
+    MultiDiscrete spaces.
     """
 
     shape: Sequence[int]
@@ -38,23 +39,7 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
     @staticmethod
     def of(space: "Space") -> "ObservationSpec":
         """The layout of a Gymnasium space. A layout is returned as it is."""
-        if isinstance(space, ObservationSpec):
-            return space
-        paths, leaves = zip(*_leaves(space, ()), strict=True)
-        low, high, categorical = zip(*map(_bounds, leaves), strict=True)
-        sizes = [len(part) for part in low]
-        dtype = np.result_type(*(leaf.dtype for leaf in leaves))
-        if dtype.kind == "u" and dtype.itemsize > 1:
-            dtype = np.dtype(np.int64)  # torch has few operations on wide unsigned types.
-        return ObservationSpec(
-            shape=[int(size) for size in space.shape or (sum(sizes),)],
-            dtype=torch.from_numpy(np.empty(0, dtype)).dtype,
-            low=torch.tensor(np.concatenate(low), dtype=torch.float64),
-            high=torch.tensor(np.concatenate(high), dtype=torch.float64),
-            categorical=torch.tensor(np.repeat(categorical, sizes)),
-            paths=paths,
-            sizes=sizes,
-        )
+        return space if isinstance(space, ObservationSpec) else layout(space)
 
     @property
     def size(self) -> int:
@@ -118,7 +103,10 @@ Space = ObservationSpec | spaces.Space
 class EnvSpec(Rebuildable, kind="env_spec"):
     """Actions are 0 … num_actions − 1 in the library, and start at `first_action` outside it.
 
-    `reward_range` bounds one step's reward, where that is known.
+    `reward_range` bounds one step's reward, where that is known. `masked` says that the
+    environment has an `action_mask`, and `open_ended` that it has no horizon of its own, so that
+    `horizon` is only where episodes are cut. Where an action is several numbers, `combinations`
+    [A, ...] lists them.
     """
 
     observation: ObservationSpec
@@ -126,6 +114,51 @@ class EnvSpec(Rebuildable, kind="env_spec"):
     horizon: int
     first_action: int = 0
     reward_range: Sequence[float] | None = None
+    masked: bool = False
+    open_ended: bool = False
+    combinations: Tensor | None = None
+
+    def own_actions(self, actions: Tensor) -> Tensor:
+        """The library's actions [B], on the CPU → the environment's own, [B] or [B, ...]."""
+        if self.combinations is None:
+            return actions + self.first_action
+        return self.combinations[actions]
+
+
+def layout(space: spaces.Space, left_out: Sequence[Path] = ()) -> ObservationSpec:
+    """The layout of `space`, without its text and the arrays at the paths `left_out`."""
+    left_out = [*left_out, *text_paths(space)]
+    found = {path: leaf for path, leaf in _leaves(space, ()) if path not in left_out}
+    require(found, "The observation holds no array. Encode it with an observation wrapper.")
+    for path, leaf in found.items():
+        require(
+            isinstance(
+                leaf, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+            ),
+            f"The observation{f' at {list(path)}' if path else ''} is a {type(leaf).__name__}, "
+            "which is not an array of fixed size. Drop or encode it with an observation wrapper.",
+        )
+    leaves = list(found.values())
+    low, high, categorical = zip(*map(_bounds, leaves), strict=True)
+    sizes = [len(part) for part in low]
+    dtype = np.result_type(*(leaf.dtype for leaf in leaves))
+    if dtype.kind == "u" and dtype.itemsize > 1:
+        dtype = np.dtype(np.int64)  # torch has few operations on wide unsigned types.
+    shape = leaves[0].shape if left_out and len(leaves) == 1 else space.shape
+    return ObservationSpec(
+        shape=[int(size) for size in shape or (sum(sizes),)],
+        dtype=torch.from_numpy(np.empty(0, dtype)).dtype,
+        low=torch.tensor(np.concatenate(low), dtype=torch.float64),
+        high=torch.tensor(np.concatenate(high), dtype=torch.float64),
+        categorical=torch.tensor(np.repeat(categorical, sizes)),
+        paths=tuple(found),
+        sizes=sizes,
+    )
+
+
+def text_paths(space: spaces.Space) -> list[Path]:
+    """Where `space` holds strings, in a `Text` space or in one of the environment's own."""
+    return [path for path, leaf in _leaves(space, ()) if getattr(leaf.dtype, "kind", "") == "U"]
 
 
 def _leaves(space: spaces.Space, path: Path) -> Iterator[tuple[Path, Any]]:
@@ -136,13 +169,6 @@ def _leaves(space: spaces.Space, path: Path) -> Iterator[tuple[Path, Any]]:
         for index, part in enumerate(space.spaces):
             yield from _leaves(part, (*path, index))
     else:
-        require(
-            isinstance(
-                space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
-            ),
-            f"The observation{f' at {list(path)}' if path else ''} is a {type(space).__name__}, "
-            "which is not an array of fixed size. Drop or encode it with an observation wrapper.",
-        )
         yield path, space
 
 

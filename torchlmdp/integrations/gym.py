@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
+from torchlmdp.envs.outcomes import as_reward
 from torchlmdp.errors import require
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.integrations.bonus import BonusOptions, RewardBonus
@@ -44,7 +45,7 @@ class EllipticalBonusWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructo
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        seen, reward, paid = self.bonus.space.stack([observation]), float(reward), 0.0
+        seen, reward, paid = self.bonus.space.stack([observation]), as_reward(reward), 0.0
         if self._ended:  # Only an Autoreset wrapper inside can get here, and it has just reset.
             self.bonus.start(seen)
         else:

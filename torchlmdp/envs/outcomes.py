@@ -1,0 +1,83 @@
+"""Reading what a user's Gymnasium environment returns, or saying what is wrong with it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.errors import InputError, require
+
+MASK = "action_mask"
+
+
+def started(env: gymnasium.Env, seed: int) -> tuple[Any, Mapping[str, Any]]:
+    """`env.reset`: the observation and the info."""
+    wanted = "The environment needs reset(self, *, seed=None, options=None) → observation, info."
+    try:
+        outcome = env.reset(seed=seed)
+    except TypeError as error:
+        if "reset() got an unexpected keyword" not in str(error):
+            raise
+        raise InputError(wanted) from error
+    pair = isinstance(outcome, tuple | list) and len(outcome) == 2
+    require(pair and isinstance(outcome[1], Mapping | None), wanted)
+    return outcome[0], outcome[1] or {}
+
+
+def stepped(env: gymnasium.Env, action: Any) -> tuple[Any, float, bool, bool, Mapping[str, Any]]:
+    """`env.step`, with a plain reward and plain flags."""
+    try:
+        observation, reward, terminated, truncated, info = env.step(action)
+    except ValueError as error:
+        if "(expected 5, got 4)" not in str(error):  # Gymnasium's wrappers may unpack it first.
+            raise
+        raise InputError(
+            "The environment's step returns four items, as in the old Gym. Return five: "
+            "observation, reward, terminated, truncated, info."
+        ) from error
+    return observation, as_reward(reward), bool(terminated), bool(truncated), info or {}
+
+
+def as_reward(reward: Any) -> float:
+    """A number, or an array that holds one."""
+    try:
+        return float(np.asarray(reward).item())
+    except (TypeError, ValueError) as error:
+        raise InputError(f"The environment gave the reward {reward!r}, not one number.") from error
+
+
+def stacked(space: ObservationSpec, observations: Sequence[Any], step: int) -> Tensor:
+    """[B, *shape]."""
+    try:
+        return space.stack(observations)
+    except (LookupError, TypeError, ValueError) as error:
+        require(
+            all(observation is not None for observation in observations),
+            f"The environment gave the observation None at step {step}. Return one from its "
+            "observation space, also when the episode ends.",
+        )
+        raise InputError(
+            f"The environment's observation at step {step} does not fit its observation space: "
+            f"{type(error).__name__}: {error}"
+        ) from error
+
+
+def legal_actions(masks: Sequence[Any], ended: Sequence[bool], actions: int, step: int) -> Tensor:
+    """Bool [B, A]. An episode that has ended needs no mask, and no legal action."""
+    legal = np.ones((len(masks), actions), dtype=bool)
+    for row, (mask, end) in enumerate(zip(masks, ended, strict=True)):
+        flags = np.ravel(() if mask is None else mask).tolist()
+        if end and not any(flags):
+            continue
+        if len(flags) != actions or not set(flags) <= {0, 1} or not any(flags):
+            raise InputError(
+                f"The environment's {MASK} at step {step} is {mask!r}. Until the episode ends, it "
+                f"must be 0 or 1 for each of the {actions} actions, with at least one 1. Mend it, "
+                f"or set env.{MASK}=false."
+            )
+        legal[row] = flags
+    return torch.from_numpy(legal)
