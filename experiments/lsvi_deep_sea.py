@@ -10,9 +10,9 @@ import time
 import torch
 
 from torchlmdp.algorithms import LSVIUCB
+from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs import DeepSea
 from torchlmdp.features import OneHot
-from torchlmdp.policies.sampler import Sampler
 
 
 def solve(size, seed):

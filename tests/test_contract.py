@@ -19,7 +19,7 @@ from torchlmdp import features, heads
 from torchlmdp.envs import EnvSpec, ObservationSpec
 from torchlmdp.integrations import sb3, torchrl
 from torchlmdp.policies.base import Mixture, RollIn, UniformPolicy
-from torchlmdp.policies.linear import LinearPolicy
+from torchlmdp.policies.greedy import linear_policy as greedy_on
 
 BOX, BITS = spaces.Box(-1, 1, (4,)), spaces.MultiBinary(4)
 IMAGE = spaces.Box(-1, 1, (12, 12, 3))
@@ -73,7 +73,7 @@ def gate(seed):
 
 def linear_policy(seed):
     crossed, columns = features.Crossed(features.Identity(BOX), 3), torch.arange(4)[None]
-    return LinearPolicy(SPEC, crossed, columns, draw(1, 3, 4, seed=seed), torch.zeros(1, 3))
+    return greedy_on(SPEC, crossed, columns, draw(1, 3, 5, seed=seed))
 
 
 def act(policy, inputs):
@@ -123,7 +123,7 @@ CASES = {
     "Learned": Case(lambda seed: features.Learned(features.Fourier(BOX, 5, seed=seed), BOX)),
     "MLP": Case(lambda seed: features.MLP(BOX, seed=seed)),
     "Softmax": Case(lambda seed: features.Softmax(BOX, horizon=2, seed=seed)),
-    "LinearPolicy": Case(linear_policy, **POLICY),
+    "ValuePolicy": Case(linear_policy, **POLICY),
     "Mixture": Case(lambda seed: Mixture([linear_policy(seed), linear_policy(2)]), **POLICY),
     "RollIn": Case(lambda seed: RollIn(linear_policy(seed), 1), **POLICY),
     "UniformPolicy": Case(lambda seed: UniformPolicy(SPEC), **POLICY),

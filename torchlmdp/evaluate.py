@@ -22,10 +22,10 @@ from torchlmdp.cli.build import (
 )
 from torchlmdp.cli.refusals import plain_refusals, unknown_setting
 from torchlmdp.cli.sweep import RECORD
+from torchlmdp.data.sampler import Sampler
 from torchlmdp.errors import require, whole
 from torchlmdp.evaluation.exact import optimal_return
 from torchlmdp.policies.base import Policy, require_same_spaces
-from torchlmdp.policies.sampler import Sampler
 from torchlmdp.runs import storage
 from torchlmdp.runs.checkpoint import Checkpoint
 from torchlmdp.runs.comparison import interval

@@ -10,7 +10,7 @@ import torch
 
 from torchlmdp.errors import InputError, require
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DAMAGED = "{} is damaged, or is not a torchlmdp file. Restore it from a copy, or train again."
 
 
@@ -53,7 +53,7 @@ def load(path: Path, key: str) -> dict[str, Any]:
     return content
 
 
-def require_known_format(path: Path, version: int) -> None:
+def require_known_format(path: Path | str, version: int) -> None:
     require(
         isinstance(version, int) and version <= FORMAT_VERSION,
         f"{path} has format version {version}, and this torchlmdp reads up to {FORMAT_VERSION}. "

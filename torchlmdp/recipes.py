@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 from torch import nn
@@ -11,6 +11,8 @@ from torchlmdp.errors import InputError, require
 
 _KINDS: dict[str, type] = {}
 _USERS_OWN = "user"
+# Kinds that no class has any more, each with a function from its arguments to today's module.
+RETIRED: dict[str, Callable[..., Any]] = {}
 
 
 class Rebuildable:
@@ -88,8 +90,11 @@ def rebuild(value: Any, own: nn.Module | None = None) -> Any:
 def _restored(kind: str, arguments: dict[str, Any], state: dict[str, Any]) -> Any:
     """A `kind`, whose own tensors must be exactly those of `state`."""
     damaged = f"The stored {kind} is damaged: {{}}. Restore its file from a copy, or train again."
-    require(kind in _KINDS, damaged.format("no module is of that kind"))
+    require(kind in _KINDS or kind in RETIRED, damaged.format("no module is of that kind"))
     try:
+        if kind in RETIRED:
+            require(state.keys() <= arguments.keys(), damaged.format("a tensor is unknown"))
+            return RETIRED[kind](**arguments)
         part = _KINDS[kind](**arguments)
         if isinstance(part, nn.Module):
             # Its parts have been restored from their own recipes, so only they may be left out.

@@ -8,11 +8,11 @@ import torch
 
 from experiments.claims.study import Study, mean_of
 from torchlmdp.algorithms import POEM
+from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs import SparseLock
 from torchlmdp.evaluation.monitor import Monitor
 from torchlmdp.features import PerAction
 from torchlmdp.policies import UniformPolicy
-from torchlmdp.policies.sampler import Sampler
 
 TRIALS = 2000
 

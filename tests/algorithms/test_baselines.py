@@ -7,7 +7,7 @@ from sklearn.linear_model import Lasso
 from experiments.claims.low_rank import LowRank
 from torchlmdp import InputError, load_policy, save_policy
 from torchlmdp.algorithms import OLIVE, PCID, EpochLasso, LassoFQI, PublishedPOEM
-from torchlmdp.algorithms.dynamics import StepData
+from torchlmdp.data.steps import StepData
 from torchlmdp.envs import GymEnvironment, PCIDLock, SparseLock
 from torchlmdp.evaluation import mean_return
 from torchlmdp.evaluation.monitor import Monitor
@@ -57,7 +57,7 @@ def test_the_lasso_baselines_fail_the_lock(algorithm):
 def test_the_last_steps_values_are_scikit_learns_lasso():
     _, learner = at_home(LassoFQI)
     head, data = learner.learn().heads[-1], StepData(learner.experience, learner.featurizer, 4)
-    features, rewards = data.features().double(), data.rewards
+    features, rewards = data.features().double(), data.rows.rewards
     standard = (features - features.mean(0)) / features.std(0)
     alpha = 0.5 * float(rewards.std() * (2 * torch.tensor(100).log() / 2000).sqrt())
     expected = Lasso(alpha, tol=1e-10).fit(standard, rewards).predict(standard)

@@ -15,7 +15,6 @@ from torchlmdp.algorithms import (
     collect,
     fit_encoder,
 )
-from torchlmdp.algorithms.prediction import Heads
 from torchlmdp.envs import (
     DiabolicalLock,
     GymEnvironment,
@@ -26,8 +25,10 @@ from torchlmdp.envs import (
 )
 from torchlmdp.evaluation import mean_return
 from torchlmdp.features import CNN, MLP, Conjunctions, Identity, Learned, Softmax, concat
+from torchlmdp.heads import RidgeQ
 from torchlmdp.policies import UniformPolicy
 from torchlmdp.recipes import describe, rebuild
+from torchlmdp.training.prediction import predicted
 
 
 def share_of_optimal(env, policy):
@@ -42,7 +43,8 @@ def test_the_score_is_the_variance_that_ridge_regressions_explain():
         x = torch.cat([codes[action::2], torch.ones(25, 1)], 1)
         y = targets[action::2]
         expected += (y * (x @ torch.linalg.solve(x.T @ x + torch.eye(4), x.T @ y))).sum() / 50
-    torch.testing.assert_close(Heads(codes, actions, 2).explained(targets), expected)
+    fitted = predicted(RidgeQ(4, blocks=2), codes, actions, targets)
+    torch.testing.assert_close((fitted * targets).sum() / 50, expected)
 
 
 def test_softmax_codes_solve_the_diabolical_lock():

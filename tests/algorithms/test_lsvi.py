@@ -9,11 +9,11 @@ from gymnasium.spaces import Box, Discrete
 
 from torchlmdp.algorithms import LSVIUCB, DiscountedLSVI, LSVIUCBPlusPlus, SparseLSVI
 from torchlmdp.algorithms.sparse_lsvi import _companions
+from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs import DeepSea, FiniteLinearMDP, GymEnvironment, SparseLock
 from torchlmdp.errors import InputError
 from torchlmdp.evaluation.exact import exact_return, optimal_return
 from torchlmdp.features import Fourier, Identity, OneHot, PerAction
-from torchlmdp.policies.sampler import Sampler
 from torchlmdp.recipes import describe, rebuild
 
 ALGORITHMS = [LSVIUCB, DiscountedLSVI, LSVIUCBPlusPlus, SparseLSVI]
@@ -208,7 +208,7 @@ def test_steps_share_their_data_only_if_they_are_alike(flips, columns):
     env = GymEnvironment(Clocked, {"flips": flips, "columns": columns}, 4)
     algorithm = LSVIUCB(env, Identity(env.spec.observation), 80)
     assert mean_return(env, algorithm.learn()) > 3.7
-    assert (algorithm._data.shared_design() is None) == flips
+    assert (algorithm._store.shared() is None) == flips
 
 
 def test_cliff_walking_is_solved_exactly():
@@ -294,7 +294,7 @@ def test_a_run_that_finds_no_difference_says_so():
     env = GymEnvironment(Chain, {"goal": 0}, 3)
     algorithm = LSVIUCB(env, OneHot(env.spec.observation), 5)
     algorithm.learn()
-    assert "Every episode returned 0" in algorithm.warnings()[0]
+    assert "Every reward was 0" in algorithm.warnings()[0]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from gymnasium import spaces
 import torchlmdp
 from torchlmdp import InputError
 from torchlmdp.algorithms import LoggedData, collect, fit_offline
-from torchlmdp.algorithms.logged import episode_steps
+from torchlmdp.data.logged import episode_steps
 from torchlmdp.envs import GymEnvironment, SparseLock
 from torchlmdp.evaluation import mean_return
 from torchlmdp.features import Encoder, Identity, OneHot, PerAction

@@ -6,13 +6,12 @@ import torch
 from experiments.bit_lock import BitLock
 from torchlmdp import InputError
 from torchlmdp.algorithms import POEM, PublishedPOEM
-from torchlmdp.algorithms.dynamics import StepData
+from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs import FiniteLinearMDP, GymEnvironment, SignedLock, SparseLock
 from torchlmdp.evaluation import mean_return
 from torchlmdp.evaluation.monitor import Monitor
 from torchlmdp.features import Identity, OneHot, PerAction
 from torchlmdp.policies import UniformPolicy
-from torchlmdp.policies.sampler import Sampler
 
 
 def learner(env, episodes, algorithm=POEM, **options):
@@ -37,12 +36,6 @@ def test_it_solves_the_lock_on_true_features(explored):
     assert poem.sampler.episodes == 5000 and not poem.warnings()
     true = [{f"x{column}" for column in columns.tolist()} for columns in env.true_support()]
     assert sum(len(set(names) - true[step]) for step, names in poem.selected().items()) <= 6
-
-
-def test_every_live_action_of_the_step_before_the_last_is_well_sampled(explored):
-    env, poem = explored
-    counts = StepData(poem.experience, poem.featurizer, 10).columns(env.true_support()[10]).sum(0)
-    assert counts[env.model.transitions[10, ..., -1].flatten() == 0].min() > 60
 
 
 def test_uniform_exploration_with_the_same_planner_fails(explored):

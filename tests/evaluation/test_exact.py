@@ -2,11 +2,11 @@ import gymnasium
 import pytest
 import torch
 
+from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs import GymEnvironment, SparseLock
 from torchlmdp.evaluation.exact import exact_return, optimal_return
 from torchlmdp.features import OneHot
-from torchlmdp.policies.optimistic import ValuePolicy
-from torchlmdp.policies.sampler import Sampler
+from torchlmdp.policies.greedy import ValuePolicy
 
 
 @pytest.mark.parametrize(

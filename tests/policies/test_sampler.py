@@ -6,10 +6,10 @@ from gymnasium import spaces
 
 from torchlmdp import InputError
 from torchlmdp.bits import pack, unpack
+from torchlmdp.data.experience import Experience, Frames
+from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs import Environment, EnvSpec, GymEnvironment, ObservationSpec, SparseLock, Step
 from torchlmdp.policies import Mixture, Policy, UniformPolicy
-from torchlmdp.policies.experience import Experience, Frames
-from torchlmdp.policies.sampler import Sampler
 
 
 class Counter(gymnasium.Env):

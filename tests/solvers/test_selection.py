@@ -3,8 +3,9 @@ import math
 import pytest
 import torch
 
+from torchlmdp.heads.ridge import least_squares
+from torchlmdp.solvers.columns import with_intercept
 from torchlmdp.solvers.evidence import evidence
-from torchlmdp.solvers.least_squares import BlockLeastSquares, with_intercept
 from torchlmdp.solvers.selection import select
 
 
@@ -62,15 +63,11 @@ def test_evidence_is_gaussian_for_small_jumps_and_poisson_for_large_ones():
     assert float(found) == pytest.approx(seen * math.log(seen / mean) - (seen - mean), rel=1e-4)
 
 
-def test_block_least_squares_matches_lstsq_and_its_adjoint():
-    x, y, generator = problem(3, rows=3000, dim=4, targets=2)
+def test_block_least_squares_matches_lstsq():
+    x, y, _ = problem(3, rows=3000, dim=4, targets=2)
     y += x[:, :2] + 3
     blocks = torch.arange(3000) % 2
-    regression = BlockLeastSquares(x, blocks, 3)
-    weights = regression.solve(y)
+    weights = least_squares(x, y, blocks, 3)
     expected = torch.linalg.lstsq(with_intercept(x[1::2]), y[1::2]).solution
     torch.testing.assert_close(weights[1].float(), expected, atol=2e-3, rtol=0)
     torch.testing.assert_close(weights[2, -1].float(), y.mean(0))
-    row = torch.randn(3, 5, generator=generator, dtype=torch.float64)
-    predicted = torch.einsum("bc,bck->k", row, weights)
-    torch.testing.assert_close(regression.sample_weights(row) @ y.double(), predicted)

@@ -1,20 +1,20 @@
 """Learners that spend a budget of episodes, and fits to logged data."""
 
 from torchlmdp.algorithms.base import Algorithm, Progress
-from torchlmdp.algorithms.epoch_lasso import EpochLasso
-from torchlmdp.algorithms.lasso_fqi import LassoFQI
-from torchlmdp.algorithms.learning import fit_encoder
-from torchlmdp.algorithms.logged import LoggedData, collect
+from torchlmdp.algorithms.baselines.epoch_lasso import EpochLasso
+from torchlmdp.algorithms.baselines.lasso_fqi import LassoFQI
+from torchlmdp.algorithms.baselines.olive import OLIVE
+from torchlmdp.algorithms.baselines.pcid import PCID
 from torchlmdp.algorithms.lsvi_discounted import DiscountedLSVI
 from torchlmdp.algorithms.lsvi_ucb import LSVIUCB
 from torchlmdp.algorithms.lsvi_ucb_pp import LSVIUCBPlusPlus
 from torchlmdp.algorithms.offline import OfflineFit, fit_offline
-from torchlmdp.algorithms.olive import OLIVE
-from torchlmdp.algorithms.pcid import PCID
 from torchlmdp.algorithms.poem import POEM
 from torchlmdp.algorithms.poem_published import PublishedPOEM
-from torchlmdp.algorithms.representation import PathPoint
 from torchlmdp.algorithms.sparse_lsvi import SparseLSVI
+from torchlmdp.data.logged import LoggedData, collect
+from torchlmdp.training.encoders import fit_encoder
+from torchlmdp.training.trainer import PathPoint
 
 __all__ = [
     "LSVIUCB",

@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from torchlmdp.algorithms.rules import decision_lists
+from torchlmdp.data.experience import Experience
+from torchlmdp.data.sampler import Rollout, Sampler
 from torchlmdp.envs.base import Environment, spec_of
-from torchlmdp.errors import InputError, require, whole
+from torchlmdp.errors import require, whole
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
 from torchlmdp.features.conjunctions import Conjunctions
 from torchlmdp.features.declared import require_reads
 from torchlmdp.features.learned import learned_parts
+from torchlmdp.files import FORMAT_VERSION
 from torchlmdp.memory import require_memory
 from torchlmdp.policies.base import Policy, UniformPolicy
-from torchlmdp.policies.experience import Experience
-from torchlmdp.policies.sampler import Rollout, Sampler
 
 
 @dataclass(frozen=True)
@@ -38,20 +39,40 @@ class Progress:
 
 
 class Algorithm(ABC):
-    """Spends at most `episodes` episodes of `env`, and computes on the featurizer's device.
+    """Spends at most `episodes` episodes and `steps` steps of `env`. One of the two may be None.
 
-    At each yield of `run`, `state_dict` captures all that is needed to go on: a fresh instance
-    that loads it and runs ends with the same policy.
+    It computes on the featurizer's device. At each yield of `run`, `state_dict` captures all that
+    is needed to go on: a fresh instance that loads it and runs ends with the same policy.
     """
 
+    _one_head = False  # Whether one head serves all steps, so that no horizon is needed.
+    _paced = False  # Whether it can do without knowing its number of episodes in advance.
+
     def __init__(
-        self, env: Environment, featurizer: Encoder | Featurizer, episodes: int, seed: int = 0
+        self,
+        env: Environment,
+        featurizer: Encoder | Featurizer,
+        episodes: int | None = None,
+        seed: int = 0,
+        *,
+        steps: int | None = None,
     ) -> None:
         self.spec = spec_of(env)
+        require(
+            self._one_head or not self.spec.open_ended,
+            f"horizon is needed, because the environment has no max_episode_steps and "
+            f"{type(self).__name__} has a head for each step. Set env.horizon, or use +exp=auto.",
+        )
         self.featurizer = as_featurizer(featurizer, env.spec.num_actions).to(featurizer.device)
         require_reads(featurizer, self.spec.observation)
         self.generator = torch.Generator().manual_seed(whole("seed", seed, 0))
-        self.sampler = Sampler(env, whole("episodes", episodes), self.generator)
+        if episodes is not None or steps is None:
+            episodes = whole("episodes", episodes)
+        if steps is not None:
+            steps = whole("steps", steps, 1 if self._one_head else self.spec.horizon)
+            if not self._paced:
+                episodes = min(episodes or steps, steps // self.spec.horizon)
+        self.sampler = Sampler(env, episodes, self.generator, steps, cuts=self._one_head)
         self.experience = Experience()
 
     @abstractmethod
@@ -78,6 +99,14 @@ class Algorithm(ABC):
         """The names of the features in use at each step, for an algorithm that selects."""
         return {}
 
+    def kept_inputs(self) -> dict[str, str]:
+        """The name of each input that is in use, and why, for an algorithm that selects inputs."""
+        return {}
+
+    def choices(self) -> list[str]:
+        """What the algorithm has decided for itself, in sentences."""
+        return []
+
     def rules(self) -> list[str]:
         """With conjunctions as features, the policy as a decision list for each step."""
         parts = [part for part in self.featurizer.modules() if isinstance(part, Conjunctions)]
@@ -95,13 +124,23 @@ class Algorithm(ABC):
 
     def warnings(self) -> list[str]:
         """Reasons to distrust the result, each with its remedy."""
-        if all(part.trained for part in learned_parts(self.featurizer)):
+        if not all(part.trained for part in learned_parts(self.featurizer)):
+            return ["The featurizer had too few transitions to be trained. Raise episodes."]
+        pieces = self.experience.pieces
+        rewards = torch.cat([piece.rewards for piece in pieces]).unique() if pieces else []
+        last = self.spec.horizon - 1
+        early = any((piece.ended & (piece.steps < last)).any() for piece in pieces)
+        if len(rewards) != 1 or (early and rewards[0] != 0):  # Then lengths set the return.
             return []
-        return ["The featurizer had too few transitions to be trained. Raise episodes."]
+        return [
+            f"Every reward was {rewards[0]:g}. If the task has another, exploration has not found "
+            "it: raise episodes, or give finer features."
+        ]
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values only. Subclasses add their own keys."""
         return {
+            "format_version": FORMAT_VERSION,
             "sampler": self.sampler.state(),
             "featurizer": self.featurizer.state_dict(),
             "experience": self.experience.state(),
@@ -140,10 +179,3 @@ class Algorithm(ABC):
         ]
         self.featurizer.calibrate(torch.cat(seen).to(self.featurizer.device))
         return rollout
-
-
-def require_finite_features(features: Tensor, step: int) -> Tensor:
-    """Pass `features` through, or name the step at which they are not finite."""
-    if not features.sum().isfinite() and not features.isfinite().all():
-        raise InputError(f"The featurizer gave a NaN or infinite feature at step {step}.")
-    return features

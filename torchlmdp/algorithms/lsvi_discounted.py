@@ -2,34 +2,28 @@
 
 import copy
 import math
-from statistics import mean, pstdev
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from torchlmdp.algorithms.base import Progress
-from torchlmdp.algorithms.lsvi_base import LSVI, named_scalars, plan_scalars
-from torchlmdp.algorithms.lsvi_data import Data, PooledData, TableData, tabular_encoder
+from torchlmdp.algorithms.lsvi import LSVI, plan_scalars
 from torchlmdp.envs.base import Environment, spec_of
 from torchlmdp.errors import number, require
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
 from torchlmdp.features.learned import learned_parts
-from torchlmdp.heads.values import Confidence
+from torchlmdp.features.observed import indicators_of
+from torchlmdp.planning.bonuses import Caution, Estimate, Optimism, ScaledBonus
+from torchlmdp.planning.loops import plan_discounted
+from torchlmdp.planning.race import Race
+from torchlmdp.planning.stores import PooledStore, Store, TableStore
 from torchlmdp.policies.base import Policy
 from torchlmdp.recipes import describe, rebuild
 
-_CANDIDATES = 4
 # Iterating amplifies the values that a fit invents away from the data. How firmly a plan must shun
 # those places depends on the task, so the candidates take turns among these.
 _CAUTIONS = (16, 3)
 _MOST_SWEEPS = 2000
-
-
-class _Candidate(NamedTuple):
-    """A frozen policy, and the returns of the learning episodes that it has played."""
-
-    policy: Policy
-    returns: list[float]
 
 
 class DiscountedLSVI(LSVI):
@@ -43,13 +37,16 @@ class DiscountedLSVI(LSVI):
     values are exact, they are 1, 0.0001 and at least 1 − 1/(2·horizon).
     """
 
+    _one_head = True
+
     def __init__(
         self,
         env: Environment,
         featurizer: Encoder | Featurizer,
-        episodes: int,
+        episodes: int | None = None,
         seed: int = 0,
         *,
+        steps: int | None = None,
         beta: float | None = None,
         ridge: float | None = None,
         growth: float = 0.15,
@@ -58,116 +55,87 @@ class DiscountedLSVI(LSVI):
         race: float = 0.2,
     ) -> None:
         self.explore, self.race = number("explore", explore, 0, 1), number("race", race, 0, 1)
-        if tabular_encoder(as_featurizer(featurizer, spec_of(env).num_actions)) is None:
+        spec = spec_of(env)
+        if indicators_of(as_featurizer(featurizer, spec.num_actions)) is None:
             usual = 0.3, 0.01, 0.99
         else:
-            usual = 1.0, 1e-4, max(0.99, 1 - 0.5 / env.spec.horizon)
+            usual = 1.0, 1e-4, 0.99 if spec.open_ended else max(0.99, 1 - 0.5 / spec.horizon)
         beta, ridge, discount = (
             default if given is None else given
             for given, default in zip((beta, ridge, discount), usual, strict=True)
         )
-        super().__init__(env, featurizer, episodes, seed, beta, ridge, growth)
-        for encoder in learned_parts(self.featurizer):
-            encoder.share()  # One head reads one set of features.
         self.discount = number("discount", discount, 0, 1)
         require(
             discount < 1, "discount must be below 1. For undiscounted values use algo=lsvi_ucb."
         )
-        self._reach = 1 / (1 - self.discount)
-        self._horizon = min(self._horizon, self._reach)
-        if self._table is None:
-            self._deviations = 1.0  # These residuals are mostly bias, which does not average out.
+        super().__init__(env, featurizer, episodes, seed, steps, beta, ridge, growth, self.discount)
+        for encoder in learned_parts(self.featurizer):
+            encoder.share()  # One head reads one set of features.
         self._starts: dict[bool, nn.Module] = {}  # The last values, with and without optimism.
-        self._candidates: list[_Candidate] = []
+        self._race = Race()
 
-    def _new_data(self) -> Data:
-        self._require_memory(2 + _CANDIDATES // 2, self.featurizer.width, 0)
+    def _round(self) -> Progress:
+        sampler, race = self.sampler, self._race
+        searching = self._scale.worst_return >= self._scale.best_return
+        if self._table is not None or searching or sampler.spent < self.explore:
+            return super()._round()
+        turn = self._rounds % (1 + len(_CAUTIONS))
+        if len(race.candidates) > 1 and sampler.spent >= 1 - self.race:
+            candidate, scalars = race.most_promising(), {}
+            episodes = max(1, round(self.race * sampler.budget / (2 * race.size)))
+        elif turn == len(_CAUTIONS):
+            return super()._round()
+        else:
+            plan = self._plan(Caution(self._scale, _CAUTIONS[turn]))
+            self._starts[False], scalars = plan.head(), plan_scalars([plan])
+            candidate = race.enter(self._greedy([self._starts[False]], frozen=True))
+            episodes = self._batches.largest()
+        rollout, _ = self._play(candidate.policy, min(episodes, sampler.remaining))
+        # The last step of the budget may cut an episode short, which says nothing of the policy.
+        cut = sampler.steps == sampler.most_steps
+        candidate.returns.extend(rollout.returns[: len(rollout.returns) - cut].tolist())
+        race.candidates = [each for each in race.candidates if each.returns]
+        return self._progress(scalars, rollout)
+
+    def _explorer(self) -> tuple[Policy, dict[str, float]]:
+        # Residuals of dense features are mostly bias, which does not average out along an episode.
+        deviations = 1.0 if self._table is None else 1.5 / self.spec.horizon**0.5
+        plan = self._plan(Optimism(self._scale, self.beta, self.sampler.episodes, deviations))
+        self._starts[True] = plan.head()
+        return self._greedy([self._starts[True]]), plan_scalars([plan])
+
+    @property
+    def policy(self) -> Policy:
+        if self._race.candidates:
+            return copy.deepcopy(self._race.ranked()[0].policy)
+        caution = Caution(self._scale, _CAUTIONS[0] if self._table is None else 1)
+        heads = [self._plan(caution, thorough=True).head()] if self.experience.pieces else []
+        return self._greedy(heads, frozen=True)
+
+    def _plan(self, bonus: ScaledBonus, thorough: bool = False) -> Estimate:
+        """Iterate from the last plan of the same kind, which needs fewer sweeps than a new one."""
+        (regressor,) = self._store.regressors()
+        last = self._starts.get(bonus.hopeful)
+        sweeps = math.ceil((3 if thorough or last is None else 0.5) / (1 - self.discount)) + 6
+        start = None if last is None else regressor.evaluate(last)
+        return plan_discounted(regressor, bonus, self.discount, min(sweeps, _MOST_SWEEPS), start)
+
+    def _new_store(self) -> Store:
+        self._require_memory(2 + Race.size // 2, 0)
         if self._table is not None:
-            return TableData(self._table, self.spec.num_actions, 0, self.ridge)
-        return PooledData(self.featurizer, self.ridge, standardize=True)
+            return TableStore(self.experience, self.ridge, self._table, self.spec.num_actions, 0)
+        return PooledStore(self.experience, self.ridge, self.featurizer)
 
     def _rebuild(self) -> None:
         super()._rebuild()
         self._starts = {}
 
-    def _plan(self, caution: float, thorough: bool = False) -> tuple[nn.Module, dict[str, float]]:
-        """A head and its scalars: optimistic if `caution` is 0, and otherwise without a bonus."""
-        optimistic = not caution
-        (design,) = self._data.designs()
-        start, bounds = self._starts.get(optimistic), self._bounds(self._reach, optimistic)
-
-        def backed_up(action_values: Tensor, offset: float = 0.0) -> Tensor:
-            return design.targets(self.discount * (action_values.amax(1) + offset).clamp(*bounds))
-
-        def confidence() -> Confidence:
-            if optimistic:
-                return self._optimism(design, fit, self._reach)
-            return self._caution(fit, targets, caution)
-
-        targets = design.rows.rewards if start is None else backed_up(design.evaluate(start))
-        fit = design.fit(targets)
-        sweeps = self._reach * (3 if thorough or start is None else 0.5)
-        for sweep in range(min(math.ceil(sweeps) + 5, _MOST_SWEEPS)):
-            if sweep % 10 == 0:
-                bonus = confidence().bonus(design.leverages)
-            targets = backed_up(fit.values + bonus, fit.offset)
-            fit = design.refit(targets, fit)
-        last = confidence()
-        return design.head(fit, last), named_scalars(plan_scalars(design, fit, last))
-
-    def _explorer(self) -> tuple[Policy, dict[str, float]]:
-        self._starts[True], scalars = self._plan(caution=0)
-        return self._policy([self._starts[True]], stationary=True), scalars
-
-    def _round(self) -> Progress:
-        sampler = self.sampler
-        searching = self._scale.worst_return >= self._scale.best_return
-        if self._table is not None or searching or sampler.episodes < self.explore * sampler.budget:
-            return super()._round()
-        turn = self._rounds % (1 + len(_CAUTIONS))
-        if len(self._candidates) > 1 and sampler.remaining <= self.race * sampler.budget:
-            scalars: dict[str, float] = {}
-            candidate = max(self._candidates, key=self._promise)
-            episodes = max(1, round(self.race * sampler.budget / (2 * _CANDIDATES)))
-        elif turn == len(_CAUTIONS):
-            return super()._round()
-        else:
-            self._starts[False], scalars = self._plan(_CAUTIONS[turn])
-            candidate = _Candidate(
-                self._policy([self._starts[False]], frozen=True, stationary=True), []
-            )
-            self._candidates = [candidate, *self._ranked()[: _CANDIDATES - 1]]
-            episodes = self._largest_batch()
-        rollout, _ = self._play(candidate.policy, min(episodes, sampler.remaining))
-        candidate.returns.extend(rollout.returns.tolist())
-        return self._progress(scalars, rollout)
-
-    def _promise(self, candidate: _Candidate) -> float:
-        """An upper confidence bound on the candidate's expected return."""
-        deviation = mean(pstdev(each.returns) for each in self._candidates)
-        return mean(candidate.returns) + 2 * deviation / len(candidate.returns) ** 0.5
-
-    def _ranked(self) -> list[_Candidate]:
-        """Best first, and among equals the latest."""
-        return sorted(self._candidates, key=lambda each: -mean(each.returns))
-
-    @property
-    def policy(self) -> Policy:
-        if self._candidates:
-            return copy.deepcopy(self._ranked()[0].policy)
-        caution = _CAUTIONS[0] if self._table is None else 1
-        heads = [self._plan(caution, thorough=True)[0]] if self.experience.pieces else []
-        return self._policy(heads, frozen=True, stationary=True)
-
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
-            "starts": describe(self._starts),
-            "candidates": describe(self._candidates),
-        }
+        own = {"starts": describe(self._starts), "candidates": self._race.state()}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         device = self.featurizer.device
         self._starts = {key: head.to(device) for key, head in rebuild(state["starts"]).items()}
-        candidates = rebuild(state["candidates"], self.featurizer)
-        self._candidates = [_Candidate(policy.to(device), own) for policy, own in candidates]
+        self._race.restore(state["candidates"], self.featurizer)

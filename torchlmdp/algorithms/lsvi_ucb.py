@@ -1,29 +1,16 @@
 """LSVI-UCB (Jin, Yang, Wang and Jordan, 2019)."""
 
-import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import torch
-from torch import nn
-
-from torchlmdp.algorithms.lsvi_base import LSVI, named_scalars, plan_scalars
-from torchlmdp.algorithms.lsvi_data import Data, StepwiseData, TableData
-from torchlmdp.algorithms.lsvi_designs import Design, Fit
+from torchlmdp.algorithms.lsvi import LSVI, plan_scalars
 from torchlmdp.envs.base import Environment
 from torchlmdp.errors import require
 from torchlmdp.features.base import Encoder, Featurizer
-from torchlmdp.heads.values import Confidence
+from torchlmdp.planning.bonuses import Bonus, Caution, Estimate, Optimism, TheoremBonus
+from torchlmdp.planning.loops import plan_backward
+from torchlmdp.planning.regressors import Linear
+from torchlmdp.planning.stores import FeatureStore, Store, TableStore
 from torchlmdp.policies.base import Policy
-
-_FAILURE_PROBABILITY = 0.05
-
-
-class Plan(NamedTuple):
-    """A head for each step that has data, and the planning's dashboard scalars."""
-
-    heads: list[nn.Module]
-    scalars: dict[str, float]
 
 
 class LSVIUCB(LSVI):
@@ -40,9 +27,10 @@ class LSVIUCB(LSVI):
         self,
         env: Environment,
         featurizer: Encoder | Featurizer,
-        episodes: int,
+        episodes: int | None = None,
         seed: int = 0,
         *,
+        steps: int | None = None,
         beta: float = 1.0,
         ridge: float = 1e-3,
         growth: float = 0.2,
@@ -54,51 +42,37 @@ class LSVIUCB(LSVI):
             f"schedule must be scaled or theory, not {schedule!r}.",
         )
         self.schedule, self.share_steps = schedule, bool(share_steps)
-        super().__init__(env, featurizer, episodes, seed, beta, ridge, growth)
-
-    def _new_data(self) -> Data:
-        horizon = self.spec.horizon
-        self._require_memory(horizon, self.featurizer.width, self.sampler.budget * horizon)
-        if self._table is not None:
-            return TableData(self._table, self.spec.num_actions, horizon, self.ridge)
-        return StepwiseData(self.featurizer, self.ridge, standardize=self.schedule == "scaled")
-
-    def _plan(self, designs: Sequence[Design], optimistic: bool) -> Plan:
-        heads, sums = [], []
-        values = designs[-1].rows.rewards.new_zeros(designs[-1].shape[0])
-        for step, design in reversed(list(enumerate(designs))):
-            steps = self.spec.horizon - step
-            targets = design.targets(values)
-            fit = design.fit(targets, tuned=not optimistic)
-            confidence = (
-                self._optimism(design, fit, steps) if optimistic else self._caution(fit, targets)
-            )
-            values = confidence.values(fit.values, design.leverages).amax(1)
-            values = values.clamp(*self._bounds(steps, optimistic))
-            heads.append(design.head(fit, confidence))
-            sums.append(plan_scalars(design, fit, confidence))
-        return Plan(heads[::-1], named_scalars(torch.stack(sums).sum(0)))
-
-    def _optimism(self, design: Design, fit: Fit, steps: float) -> Confidence:
-        if self.schedule == "scaled":
-            return super()._optimism(design, fit, steps)
-        dim, horizon = self.featurizer.dim, self.spec.horizon
-        logarithm = math.log(2 * dim * self.sampler.budget * horizon / _FAILURE_PROBABILITY)
-        beta = self.beta * dim * horizon * logarithm**0.5 * self._scale.worth(1)
-        return Confidence(fit.offset, beta, 0.0, math.inf, self._bounds(steps, optimistic=True)[1])
-
-    def _designs(self, share: bool) -> Sequence[Design]:
-        shared = self._data.shared_design() if share and self.share_steps else None
-        return self._data.designs() if shared is None else [shared] * self.spec.horizon
+        super().__init__(env, featurizer, episodes, seed, steps, beta, ridge, growth)
 
     def _explorer(self) -> tuple[Policy, dict[str, float]]:
         # Sharing is cheap for counts. Every other plan does without, to find steps that differ.
         share = self._table is not None and self._rounds % 2 == 1
-        plan = self._plan(self._designs(share), optimistic=True)
-        return self._policy(plan.heads), plan.scalars
+        plan = self._plan(self._optimism(), share)
+        return self._greedy([each.head() for each in plan]), plan_scalars(plan)
 
     @property
     def policy(self) -> Policy:
-        designs = self._designs(share=True) if self.experience.pieces else []
-        heads = self._plan(designs, optimistic=False).heads if designs else []
-        return self._policy(heads, frozen=True)
+        plan = self._plan(Caution(self._scale, tuned=True), share=True)
+        return self._greedy([each.head() for each in plan], frozen=True)
+
+    def _plan(self, bonus: Bonus, share: bool) -> list[Estimate]:
+        """An estimate for each step that has data, from the first."""
+        return list(plan_backward(self._regressors(share), bonus))[::-1]
+
+    def _regressors(self, share: bool) -> Sequence[Linear]:
+        if not self.experience.pieces:
+            return []
+        shared = self._store.shared() if share and self.share_steps else None
+        return self._store.regressors() if shared is None else [shared] * self.spec.horizon
+
+    def _optimism(self) -> Bonus:
+        if self.schedule == "theory":
+            return TheoremBonus(self._scale, self.beta, self.featurizer.dim, self.sampler.budget)
+        return Optimism(self._scale, self.beta, self.sampler.episodes)
+
+    def _new_store(self) -> Store:
+        experience, horizon = self.experience, self.spec.horizon
+        self._require_memory(horizon, self.sampler.budget * horizon)
+        if self._table is not None:
+            return TableStore(experience, self.ridge, self._table, self.spec.num_actions, horizon)
+        return FeatureStore(experience, self.ridge, self.featurizer, self.schedule == "scaled")

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchlmdp.algorithms.lsvi_base import named_scalars, plan_scalars
-from torchlmdp.algorithms.lsvi_designs import Design
+from torchlmdp.algorithms.lsvi import plan_scalars
 from torchlmdp.algorithms.lsvi_ucb import LSVIUCB
 from torchlmdp.envs.base import Environment
 from torchlmdp.errors import whole
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.heads.values import Envelope
+from torchlmdp.planning.bonuses import Estimate
+from torchlmdp.planning.loops import plan_backward
+from torchlmdp.planning.regressors import Linear
 from torchlmdp.policies.base import Policy
 from torchlmdp.recipes import describe, rebuild
 
@@ -33,9 +35,10 @@ class LSVIUCBPlusPlus(LSVIUCB):
         self,
         env: Environment,
         featurizer: Encoder | Featurizer,
-        episodes: int,
+        episodes: int | None = None,
         seed: int = 0,
         *,
+        steps: int | None = None,
         beta: float = 1.0,
         ridge: float = 1e-3,
         growth: float = 0.2,
@@ -45,11 +48,11 @@ class LSVIUCBPlusPlus(LSVIUCB):
         self.memory = whole("memory", memory)
         self._plans: list[list[Sequence[nn.Module]]] = []  # By step: the two heads.
         self._planned_for = 0.0
-        knobs: dict[str, Any] = {"beta": beta, "ridge": ridge, "growth": growth}
+        knobs: dict[str, Any] = {"beta": beta, "ridge": ridge, "growth": growth, "steps": steps}
         super().__init__(env, featurizer, episodes, seed, share_steps=share_steps, **knobs)
 
-    def _require_memory(self, heads: int, width: int, states: float) -> None:
-        super()._require_memory(heads * (1 + self.memory // 3), width, states)
+    def _require_memory(self, heads: int, states: float) -> None:
+        super()._require_memory(heads * (1 + self.memory // 3), states)
 
     def _rebuild(self) -> None:
         super()._rebuild()
@@ -60,28 +63,31 @@ class LSVIUCBPlusPlus(LSVIUCB):
         if spread > 1.5 * self._planned_for:
             self._plans, self._planned_for = [], spread
         earlier = self._plans[max(0, len(self._plans) + 1 - self.memory) :]
-        designs, plan, heads, sums = self._data.designs(), [], [], []
-        upper = lower = designs[-1].rows.rewards.new_zeros(designs[-1].shape[0])
-        for step, design in reversed(list(enumerate(designs))):
+        optimism = self._optimism()
+        plan: list[Sequence[nn.Module]] = []
+
+        def backup(regressor: Any, targets: Tensor, step: int) -> Estimate:
+            """Optimistic and pessimistic values, side by side in a last dimension."""
+            high_targets, low_targets = targets.reshape(len(targets), -1).expand(-1, 2).unbind(1)
             steps = self.spec.horizon - step
-            high_targets, low_targets = design.targets(upper), design.targets(lower)
-            weighted = design.weighted(_precisions(design, high_targets, low_targets, steps))
-            high_fit, low_fit = weighted.fit(high_targets), weighted.fit(low_targets)
-            high = self._optimism(weighted, high_fit, steps)
-            low = replace(high, offset=low_fit.offset, noise=-high.noise, novelty=-high.novelty)
-            upper = high.values(high_fit.values, weighted.leverages)
-            lower = low.values(low_fit.values, weighted.leverages)
-            known = [each[step] for each in earlier if step < len(each)]
-            for old_high, old_low in known:
-                upper = torch.minimum(upper, design.evaluate(old_high))
-                lower = torch.maximum(lower, design.evaluate(old_low))
-            bounds = self._bounds(steps, optimistic=True)
-            upper, lower = upper.amax(1).clamp(*bounds), lower.amax(1).clamp(*bounds)
-            plan.append((weighted.head(high_fit, high), weighted.head(low_fit, low)))
-            heads.append(Envelope([pair[0] for pair in (*known, plan[-1])]))
-            sums.append(plan_scalars(weighted, high_fit, high))
-        self._plans = [*earlier, list(reversed(plan))]
-        return self._policy(heads[::-1]), named_scalars(torch.stack(sums).sum(0))
+            weighted = regressor.weighted(_precisions(regressor, high_targets, low_targets, steps))
+            high, low_fit = optimism(weighted, high_targets, step), weighted.fit(low_targets)
+            noise, novelty = high.confidence.noise, high.confidence.novelty
+            low = replace(high.confidence, offset=low_fit.offset, noise=-noise, novelty=-novelty)
+            upper, lower = high.action_values, low.values(low_fit.values, weighted.leverages)
+            for old_high, old_low in (each[step] for each in earlier if step < len(each)):
+                upper = torch.minimum(upper, regressor.evaluate(old_high))
+                lower = torch.maximum(lower, regressor.evaluate(old_low))
+            plan.insert(0, (high.head(), weighted.head(low_fit, low)))
+            return high._replace(action_values=torch.stack([upper, lower], -1))
+
+        scalars = plan_scalars(plan_backward(self._store.regressors(), backup))
+        self._plans = [*earlier, list(plan)]
+        heads = [
+            Envelope([each[step][0] for each in self._plans if step < len(each)])
+            for step in range(len(plan))
+        ]
+        return self._greedy(heads), scalars
 
     def state_dict(self) -> dict[str, Any]:
         own = {"plans": describe(self._plans), "planned_for": self._planned_for}
@@ -96,20 +102,20 @@ class LSVIUCBPlusPlus(LSVIUCB):
         ]
 
 
-def _precisions(design: Design, high: Tensor, low: Tensor, steps: int) -> Tensor:
+def _precisions(regressor: Linear, high: Tensor, low: Tensor, steps: int) -> Tensor:
     """[n]: weights that are inversely proportional to each row's estimated variance.
 
     `high` and `low` are the rows' optimistic and pessimistic targets.
     """
 
     def expected(targets: Tensor) -> Tensor:
-        return targets - design.fit(targets).residuals
+        return targets - regressor.fit(targets).residuals
 
-    variance = expected(design.squared_errors(design.fit(high))).clamp(min=0)
+    variance = expected(regressor.squared_errors(regressor.fit(high))).clamp(min=0)
     # The estimate is too low where the next values are still uncertain, or the row is new.
     variance += expected(high - low).square() / steps
     noisy = _MOST_WEIGHT**0.5 * variance.mean()
     if noisy == 0:
         return torch.ones_like(variance)
-    variance += noisy * design.taken(design.leverages).sqrt()
+    variance += noisy * regressor.taken(regressor.leverages).sqrt()
     return (noisy / variance).clamp(1, _MOST_WEIGHT)

@@ -2,24 +2,28 @@
 
 import copy
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from torchlmdp.algorithms.dynamics import StepData
-from torchlmdp.algorithms.logged import LoggedData, as_experience, episode_steps, layout_of
+from torchlmdp.data.experience import Experience
+from torchlmdp.data.logged import LoggedData, as_experience, episode_steps, layout_of
+from torchlmdp.data.steps import StepData
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import InputError, number, require, whole
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
-from torchlmdp.heads.elliptical import EllipticalBonus
-from torchlmdp.heads.values import Confidence, LinearQ, Standardizer, fitted, leverages
+from torchlmdp.heads.values import Confidence
 from torchlmdp.memory import require_memory
-from torchlmdp.policies.experience import Transitions
-from torchlmdp.policies.optimistic import ValuePolicy
-from torchlmdp.solvers import selection
-from torchlmdp.solvers.least_squares import BlockLeastSquares
+from torchlmdp.planning.bonuses import Estimate, ScaledBonus
+from torchlmdp.planning.loops import plan_backward, plan_discounted, state_values
+from torchlmdp.planning.regressors import Fit
+from torchlmdp.planning.reward_scale import RewardScale
+from torchlmdp.planning.ridge import Ridge
+from torchlmdp.planning.selected import Selected
+from torchlmdp.policies.greedy import ValuePolicy
 
 _MOST_UNTESTED = 256
 _RESIDUE = 1e-3  # Discounted iteration stops when this share of the horizon's weight is left.
@@ -75,125 +79,79 @@ def fit_offline(
     experience = as_experience(uncut, spec.observation, steps, spec.first_action)
     if not crossed.calibrated:
         crossed.calibrate(spec.observation.batch(data.observations).to(crossed.device))
-    fits = [
-        _Fit(StepData(experience, crossed, step), crossed, pessimism, select)
-        for step in range(spec.horizon)
-    ]
-    span = float(data.rewards.max() - data.rewards.min()) or float(data.rewards.abs().max()) or 1.0
+    scale = RewardScale(spec.horizon, [float(end) for end in data.rewards.aminmax()], discount)
+    bonus = _Pessimism(scale, pessimism)
     if discount is None:
-        _back_up_steps(fits, span)
+        by_step = (StepData(experience, crossed, step) for step in range(spec.horizon))
+        plan = plan_backward([_Logged(each, select, pessimism) for each in by_step], bonus)
     else:
-        _iterate(fits[0], discount, span)
-    columns = [fit.columns for fit in fits]
-    policy = ValuePolicy(spec, crossed, [fit.head for fit in fits], columns, discount is not None)
+        pooled = StepData(Experience(experience.pieces, pooled=True), crossed, 0)
+        plan = iter([_iterated(_Logged(pooled, select, pessimism), bonus, discount)])
+    fits: Any = [(each.head(), each.fit.regressor.columns) for each in plan][::-1]  # type: ignore[attr-defined]
+    heads, columns = map(list, zip(*fits, strict=True))
+    policy = ValuePolicy(spec, crossed, heads, columns, discount is not None)
     names = [[crossed.name(column) for column in sorted(own.tolist())] for own in columns]
     return OfflineFit(policy, dict(enumerate(names)))
 
 
-class _Fit:
-    """One Q-function: `choose` its columns, and then `regress` any number of targets."""
+@dataclass
+class _Pessimism(ScaledBonus):
+    """Takes off `strength` times the range of the targets, or the rewards, times √(φᵀΛ⁻¹φ)."""
 
-    columns: Tensor
-    head: LinearQ
+    strength: float
 
-    def __init__(
-        self, data: StepData, featurizer: Featurizer, pessimism: float, select: bool
-    ) -> None:
-        self.data, self._featurizer = data, featurizer
-        self._pessimism, self._select = pessimism, select
-        self.rewards = data.gather(lambda part: part.rewards)
+    def confidence(self, fit: Fit, step: int) -> Confidence:
+        low, high = map(float, fit.targets.aminmax())
+        span = max(high - low, self.scale.high - self.scale.low) or self.scale.worth(1)
+        return Confidence(fit.offset, -self.strength * span, 0.0, math.inf, math.inf)
 
-    def choose(self, values: Tensor) -> None:
-        """Choose columns for the rewards and the next `values` [n], and factor them."""
-        features, blocks, count = self.data.features(), self.data.blocks, self._featurizer.blocks
-        self.columns = torch.arange(features.shape[1], device=features.device)
-        if self._select:
-            keep = self._untested(features, blocks) if self._pessimism else None
-            targets = torch.stack([self.rewards, values], 1)
-            self.columns = selection.select(features, targets, blocks, keep).columns
-        chosen = features[:, self.columns].double()
-        centred = chosen - chosen.mean(0)
-        reach = centred.abs().amax(0)
-        varies = chosen.amax(0) > chosen.amin(0)
-        self._standardizer = Standardizer(chosen.mean(0), torch.where(varies, reach, 1), 1.0)
-        rows = self._standardizer(chosen)
-        self._regression = BlockLeastSquares(rows[:, :-1] * varies, blocks, count)
-        self._bonus = EllipticalBonus(rows.shape[1], blocks=count).to(rows.device)
-        self._bonus.update(rows, blocks)
-
-    def regress(self, targets: Tensor, span: float) -> None:
-        """Fit `head`. `span` stands in for the range of `targets` [n] where that is smaller."""
-        width = self._pessimism * max(span, float(targets.max() - targets.min()))
-        confidence = Confidence(offset=0, noise=-width, novelty=0, widest=math.inf, top=math.inf)
-        weights = self._regression.solve(targets[:, None])[..., 0]
-        self.head = LinearQ(weights, self._bonus.whitener, confidence, self._standardizer)
-
-    def arrivals(self, before: StepData) -> tuple[Tensor, Tensor]:
-        """The rows that `before` leads to, as `head` reads them, and their φᵀΛ⁻¹φ."""
-        featurizer, step = self._featurizer, self.data.step
-
-        def read(part: Transitions) -> Tensor:
-            return featurizer.rows(part.next_observations.to(featurizer.device), step, self.columns)
-
-        rows = self._standardizer(before.gather(read))
-        require(rows.isfinite().all(), "featurizer gave a NaN or infinite feature.")
-        return rows, leverages(rows, self._bonus.whitener)
-
-    def best_values(self, arrivals: tuple[Tensor, Tensor]) -> Tensor:
-        """[n]: max Q over actions."""
-        rows, squares = arrivals
-        return self.head.confidence.values(fitted(rows, self.head.weights), squares).amax(1)
-
-    def release(self) -> None:
-        """Drop the factors, which are as large as the step's data."""
-        del self._regression
-
-    def _untested(self, taken: Tensor, blocks: Tensor | None) -> Tensor:
-        """The columns that vary far less in the logged actions than they could in the others.
-
-        No test can find that such a column matters, so the bonus has to see it regardless.
-        """
-        featurizer, step = self._featurizer, self.data.step
-
-        def moments(part: Transitions) -> Tensor:
-            rows = featurizer.rows(part.observations.to(featurizer.device), step)
-            return torch.stack(torch.var_mean(rows, 1, correction=0), 1)
-
-        within, means = self.data.gather(moments).unbind(1)
-        spread, centre = within.mean(0) + means.var(0, correction=0), means.mean(0)
-        shares = torch.ones_like(centre)
-        for own in [taken] if blocks is None else [taken[blocks == b] for b in blocks.unique()]:
-            variance, mean = torch.var_mean(own, 0, correction=0)
-            possible = spread + (mean - centre).square()
-            shares = torch.minimum(shares, torch.where(spread > 0, variance / possible, 1))
-        order = shares.argsort(stable=True)[:_MOST_UNTESTED]
-        return order[shares[order] < 1 / 4]
-
-
-def _back_up_steps(fits: list[_Fit], span: float) -> None:
-    later, low, high = None, 0.0, 0.0
-    for fit in reversed(fits):
-        values = torch.zeros_like(fit.rewards)
-        if later is not None:
-            values = later.best_values(later.arrivals(fit.data)).clamp(low, high) * ~fit.data.ended
-        targets = fit.rewards + values
-        fit.choose(values)
-        fit.regress(targets, span)
-        fit.release()
+    def bounds(self, fit: Fit, step: int) -> tuple[float, float]:
         # The floor is the worst that rewards allow, as pessimism may go below every target.
-        later, low, high = fit, min(low, 0) + float(fit.rewards.min()), float(targets.max())
+        return self.scale.bounds(step)[0], float(fit.targets.max())
 
 
-def _iterate(fit: _Fit, discount: float, span: float) -> None:
-    rounds = math.ceil(math.log(_RESIDUE) / math.log(discount)) if discount else 1
-    low, high = (float(end) / (1 - discount) for end in fit.rewards.aminmax())
-    going, values = ~fit.data.ended, torch.zeros_like(fit.rewards)
-    for done in range(rounds):
-        if done & (done - 1) == 0:  # Values change ever more slowly, so select at powers of two.
-            fit.choose(values)
-            arrivals = fit.arrivals(fit.data)
-        fit.regress(fit.rewards + discount * values, span)
-        values = fit.best_values(arrivals).clamp(min(low, 0), max(high, 0)) * going
+class _Logged(Selected):
+    """Reads all columns or selected ones, and under pessimism also those that were never tried."""
+
+    def __init__(self, data: StepData, select: bool, pessimism: float) -> None:
+        every = torch.arange(data.featurizer.width, device=data.featurizer.device)
+        known = (_untested(data) if pessimism else None) if select else every
+        super().__init__(data, known, search=select)
+
+    def chosen_for(self, targets: Tensor) -> Ridge:
+        return super().chosen_for(targets).bounded()
+
+
+def _iterated(selected: Selected, bonus: ScaledBonus, discount: float) -> Estimate:
+    """Values change ever more slowly, so columns are selected again after 1, 2, 4, … sweeps."""
+    total = math.ceil(math.log(_RESIDUE) / math.log(discount)) if discount else 1
+    plan = bonus(selected, selected.targets(None), 0)
+    for doubling in range((total - 1).bit_length()):
+        regressor = selected.chosen_for(selected.targets(discount * state_values(plan)))
+        sweeps = min(2**doubling, total - 2**doubling)
+        plan = plan_discounted(regressor, bonus, discount, sweeps, plan.action_values)
+    return plan
+
+
+def _untested(data: StepData) -> Tensor:
+    """The columns that vary far less in the logged actions than they could in the others.
+
+    No test can find that such a column matters, so the bonus has to see it regardless.
+    """
+
+    def moments(seen: Tensor, _: slice) -> Tensor:
+        rows = data.featurizer.rows(seen, data.step)
+        return torch.stack(torch.var_mean(rows, 1, correction=0), 1)
+
+    within, means = data.read("before", moments).unbind(1)
+    spread, centre = within.mean(0) + means.var(0, correction=0), means.mean(0)
+    shares, taken, blocks = torch.ones_like(centre), data.features(), data.blocks
+    for own in [taken] if blocks is None else [taken[blocks == b] for b in blocks.unique()]:
+        variance, mean = torch.var_mean(own, 0, correction=0)
+        possible = spread + (mean - centre).square()
+        shares = torch.minimum(shares, torch.where(spread > 0, variance / possible, 1))
+    order = shares.argsort(stable=True)[:_MOST_UNTESTED]
+    return order[shares[order] < 1 / 4]
 
 
 def _steps(data: LoggedData) -> Tensor:

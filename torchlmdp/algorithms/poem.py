@@ -3,33 +3,41 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchlmdp.algorithms.base import Algorithm, Progress
-from torchlmdp.algorithms.dynamics import StepData
-from torchlmdp.algorithms.learning import next_state_summary, train_encoders, training_progress
-from torchlmdp.algorithms.planning import ReachPlanner, plan_for_reward
+from torchlmdp.data.experience import Transitions
+from torchlmdp.data.steps import StepData
 from torchlmdp.envs.base import Environment
 from torchlmdp.errors import number, require, whole
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.features.learned import learned_parts
 from torchlmdp.heads.cover import Cover, GreedyCover
 from torchlmdp.heads.emulator import Emulator, EmulatorQuality
-from torchlmdp.policies.base import Mixture, Policy, Relay, RollIn, UniformPolicy
-from torchlmdp.policies.experience import Transitions
-from torchlmdp.policies.linear import LinearPolicy
+from torchlmdp.migrations import current_state
+from torchlmdp.planning.bonuses import Bonus
+from torchlmdp.planning.loops import plan_backward
+from torchlmdp.planning.reach import ReachPlanner, beats_uniform
+from torchlmdp.planning.selected import Selected
+from torchlmdp.policies.base import Mixture, Policy, RollIn, UniformPolicy
+from torchlmdp.policies.greedy import linear_policy
 from torchlmdp.recipes import describe, rebuild
 from torchlmdp.solvers._inputs import Backend
+from torchlmdp.training.encoders import next_state_summary, train_encoders, training_figures
 
 Reward = Callable[[Tensor, Tensor, int], Tensor]
 
 _MOST_STEPS_KEPT = 4  # Of each roll-in, before the step that it explores.
-_LEGS = 2  # The steps before the last one that the final episodes spread out over.
 _ROLL_IN_BYTES = 1.25e9
+
+
+class _Plan(NamedTuple):
+    policy: Policy
+    columns: list[Tensor]
+    promising: bool
 
 
 class POEM(Algorithm):
@@ -45,14 +53,15 @@ class POEM(Algorithm):
         self,
         env: Environment,
         featurizer: Encoder | Featurizer,
-        episodes: int,
+        episodes: int | None = None,
         seed: int = 0,
         *,
+        steps: int | None = None,
         share: float = 0.5,
         max_policies: int | None = None,
         backend: Backend = "torch",
     ) -> None:
-        super().__init__(env, featurizer, episodes, seed)
+        super().__init__(env, featurizer, episodes, seed, steps=steps)
         self._share = number("share", share, 0, 1, above=True)
         self._max_policies = None if max_policies is None else whole("max_policies", max_policies)
         require(backend in ("torch", "cvxpy"), f"backend must be torch or cvxpy, not {backend!r}.")
@@ -60,18 +69,17 @@ class POEM(Algorithm):
         budget, horizon, actions = self.sampler.budget, self.spec.horizon, self.spec.num_actions
         require(
             budget >= 2 * actions * horizon,
-            f"episodes={budget} is too small: POEM tries each of {actions} actions at each of "
+            f"{self.sampler.limit} is too small: POEM tries each of {actions} actions at each of "
             f"{horizon} steps, so it needs at least {2 * actions * horizon}, and usually 20 to 40 "
             "times that. Raise episodes, or use algo=lsvi_discounted for a long horizon.",
         )
         self._steps_kept = self._fit_in_memory()
         self._start_sweep()
         self._covers: dict[int, Policy] = {0: UniformPolicy(self.spec)}
-        self._legs: dict[int, list[Tensor]] = {}  # The arguments of `_leg` for the latest steps.
+        self._moved: dict[int, Tensor] = {}  # The columns that earlier actions bear on, by step.
         self._step = 0  # The next step to explore.
         self._depths: list[int] = []  # How many steps each finished sweep reached.
-        self._blind: dict[int, bool] = {}  # Whether a step's next states all looked alike.
-        self._planned: tuple[int, Policy, list[Tensor]] | None = None
+        self._planned: tuple[int, _Plan] | None = None
 
     def explore(self) -> None:
         """Spend the budget on a cover for every step."""
@@ -85,13 +93,14 @@ class POEM(Algorithm):
             episodes = self._next_episodes()
             # Acting uniformly at step + 1 too gives that step the samples of the published method,
             # which rolls in two steps ahead, at no cost in episodes.
-            for policy, share in self._roll_ins(step, episodes):
-                first = step - self._steps_kept
-                rollout = self.sampler.rollout(policy, share, stop=step + 2, keep_from=first)
-                self.experience.extend(rollout.pieces)
+            first = step - self._steps_kept
+            rollout = self.sampler.rollout(
+                self.cover(step), episodes, stop=step + 2, keep_from=first
+            )
+            self.experience.extend(rollout.pieces)
             if step == 0:
                 self._start_sweep()
-            trained = self._train_encoders(step)
+            losses, histograms = self._train_encoders(step)
             data = StepData(self.experience, self._features, step)
             if step + 1 < horizon and len(data) and not data.ended.all():
                 scalars = self._cover_next_step(data, episodes)
@@ -100,7 +109,7 @@ class POEM(Algorithm):
                 scalars = {}
                 self._depths.append(step + 1)
                 self._step = 0
-            yield replace(trained, step=step, by_step=scalars)
+            yield Progress(losses, step=step, by_step=scalars, histograms=histograms)
 
     def cover(self, step: int) -> Policy:
         """A mixture that reaches every state it can at `step`, and acts uniformly from there on."""
@@ -116,62 +125,62 @@ class POEM(Algorithm):
         `reward(observations, actions, step)` takes a batch and the environment's own actions, and
         returns [B].
         """
-        return self._plan(reward)[0]
+        return self._plan(reward).policy
 
     @property
     def policy(self) -> Policy:
-        return self._own_plan()[0]
+        return self._own_plan().policy
 
     @property
     def draft_policy(self) -> Policy:
-        plan = plan_for_reward(
-            self.experience,
-            self._features,
-            lambda data: data.rewards,
-            self._planner.columns,
-            search=False,
-        )
-        return LinearPolicy.of(self.spec, self._features, *plan)
+        return self._fitted(self._features, self._planner.columns, search=False).policy
 
     def selected(self) -> dict[int, list[str]]:
         return {
             step: [self.featurizer.name(column) for column in sorted(columns.tolist())]
-            for step, columns in enumerate(self._own_plan()[1])
+            for step, columns in enumerate(self._own_plan().columns)
         }
 
     def warnings(self) -> list[str]:
-        blind = [step for step, alike in self._blind.items() if alike]
-        if not blind:
-            return super().warnings()
-        return [
-            *super().warnings(),
-            f"At {len(blind)} of {len(self._blind)} steps, starting with step {blind[0]}, no "
-            "feature was found to predict the next state. Unless the state has no effect there, "
-            f"episodes={self.sampler.budget} is too small, or the features miss what matters.",
-        ]
+        plan = self._own_plan()
+        remedy = f"{self.sampler.limit} is too small, or the features miss what matters."
+        blind = sum(not len(columns) for columns in plan.columns[1:])
+        if warnings := super().warnings():
+            return warnings
+        if 2 * blind > len(plan.columns):
+            return [
+                f"At {blind} of {len(plan.columns)} steps no feature was found to matter. Unless "
+                f"the state has no effect there, {remedy}"
+            ]
+        if not plan.promising:
+            return [
+                "The plan is no better than uniform play, as far as its data shows. Unless actions "
+                f"have no effect, {remedy}"
+            ]
+        return []
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {
             "modules": describe([self._features, self._covers]),
-            "legs": dict(self._legs),
+            "moved": dict(self._moved),
             "columns": dict(self._planner.columns),
             "step": self._step,
             "depths": list(self._depths),
-            "blind": dict(self._blind),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = current_state(state)
         super().load_state_dict(state)
         device = self.featurizer.device
         features, covers = rebuild(state["modules"], self.featurizer)
         self._features = features.to(device)
         self._covers = {step: cover.to(device) for step, cover in covers.items()}
-        self._legs = {step: [x.to(device) for x in leg] for step, leg in state["legs"].items()}
+        self._moved = {step: columns.to(device) for step, columns in state["moved"].items()}
         self._planner = ReachPlanner(self.experience, self._features)
         for step, columns in state["columns"].items():
             self._planner.use(step, columns.to(device))
         self._step, self._depths = state["step"], list(state["depths"])
-        self._blind, self._planned = dict(state["blind"]), None
+        self._planned = None
 
     def _start_sweep(self) -> None:
         # Covers read this copy, in which a step's features stay as they were when it was explored.
@@ -180,77 +189,50 @@ class POEM(Algorithm):
             encoder.unshare(self.spec.horizon)
         self._planner = ReachPlanner(self.experience, self._features)
 
-    def _roll_ins(self, step: int, episodes: int) -> list[tuple[Policy, int]]:
-        """The policies that explore `step`, and their episodes.
-
-        A cover takes one route to each state. Earlier steps get the routes of many later covers,
-        but the last few do not, so the final episodes also head for random anchors from there.
-        """
-        policies: list[Policy] = [self.cover(step)]
-        legs: dict[int, Policy] = {}
-        for earlier in range(step - 1, step - 1 - _LEGS, -1):
-            if episodes < self.sampler.remaining or earlier not in self._legs:
-                break
-            legs[earlier] = self._leg(earlier, *self._legs[earlier])
-            policies.append(Relay(self.cover(earlier), dict(legs)))
-        shares = map(len, torch.arange(episodes).tensor_split(len(policies)))
-        return [pair for pair in zip(policies, shares, strict=True) if pair[1]]
-
-    def _train_encoders(self, step: int) -> Progress:
+    def _train_encoders(self, step: int) -> tuple[dict[str, float], dict[str, Tensor]]:
         actions = self.spec.num_actions
         paths = train_encoders(self.featurizer, self.experience, actions, self.generator, step)
         pairs = zip(learned_parts(self._features), learned_parts(self.featurizer), strict=True)
         for frozen, encoder in pairs:
             frozen.adopt(encoder, step)
-        return training_progress(paths)
+        return training_figures(paths)
 
     def _cover_next_step(self, data: StepData, episodes: int) -> dict[str, float]:
-        step, featurizer = data.step, self._features
-        arrivals = next_state_summary(self.featurizer, self.experience, step)
+        """Select the features that take part in this step, emulate it, and cover its anchors."""
+        step, featurizer, planner = data.step, self._features, self._planner
+        features, blocks = data.features(), data.blocks
+        # Learned features have been trained to matter, and change their meaning from step to step.
+        seeds = None if learned_parts(featurizer) else self._moved.get(step, data.actions[:0])
+        summary = next_state_summary(self.featurizer, self.experience, step)
+        _, arrivals, _, dynamics = data.dynamics(features, seeds, summary)
+        self._moved[step + 1] = dynamics.moved
+
         emulator = Emulator(
             featurizer.width, arrivals.shape[1], featurizer.blocks, backend=self._backend
         ).to(featurizer.device)
-        features, blocks = data.features(), data.blocks
-        quality = emulator.fit(features, arrivals, blocks, data.ended)
-        self._planner.use(step, emulator.columns)
-
-        def planner(direction: Tensor) -> tuple[list[Tensor], Tensor]:
-            weights, _ = self._planner.solve(step, direction.view(featurizer.blocks, -1, 1))
-            return weights, self._planner.expected_row(weights).flatten()
+        quality = emulator.emulate(dynamics, features, arrivals, blocks, data.going)
+        planner.use(step, emulator.columns)
 
         vectors = emulator.vectors
-        objectives = vectors.T.reshape(featurizer.blocks, -1, len(vectors))
-        _, best = self._planner.solve(step, objectives)
+        best = planner.best(step, vectors.T.reshape(featurizer.blocks, -1, len(vectors)))
+        # This step's own episodes went on to sample the next one.
+        already = emulator(features[-episodes:], blocks if blocks is None else blocks[-episodes:])
         # An anchor is worth a policy if the next step's episodes would arrive there at all.
         most = self._max_policies or max(2, episodes // (2 * self.spec.num_actions))
         greedy = GreedyCover(vectors.shape[1], 1 / (1 + episodes), most).to(featurizer.device)
-        # This step's own episodes went on to sample the next one.
-        already = emulator(features[-episodes:], blocks if blocks is None else blocks[-episodes:])
-        already = already.mean(0).clamp(min=0)
-        cover = greedy.fit(vectors, planner, self._share * best, already)
-        self._legs = {each: leg for each, leg in self._legs.items() if 0 < step - each < _LEGS}
-        self._legs[step] = [objectives, (best + 1e-6) / (already + 1 / len(best))]
-
-        self._blind[step] = len(vectors) == 1 and not data.ended.any()
-        if self._blind[step] or not cover.policies:
-            self._covers[step + 1] = self._covers[step]
-        else:
-            columns = [self._planner.columns[each] for each in range(step + 1)]
-            members = [
-                LinearPolicy.of(self.spec, featurizer, columns, [each[..., 0] for each in weights])
-                for weights in cover.policies
-            ]
+        cover = greedy.fit(
+            vectors,
+            lambda direction: planner.solve(step, direction.view(featurizer.blocks, -1)),
+            self._share * best,
+            already.mean(0).clamp(min=0),
+        )
+        if cover.policies and (len(vectors) > 1 or data.ended.any()):
+            columns = [planner.columns[each] for each in range(step + 1)]
+            members = [linear_policy(self.spec, featurizer, columns, own) for own in cover.policies]
             self._covers[step + 1] = Mixture(members, cover.weights.float())
+        else:  # All next states look alike, so there is nothing to aim for.
+            self._covers[step + 1] = self._covers[step]
         return exploration_scalars(emulator, quality, cover)
-
-    def _leg(self, step: int, objectives: Tensor, weights: Tensor) -> Policy:
-        """At `step`, the best action for an anchor that is drawn in proportion to `weights`."""
-        columns = [self._planner.columns[step]] * (step + 1)
-        members = [
-            LinearPolicy.of(self.spec, self._features, columns, [each] * (step + 1))
-            for each in objectives.unbind(-1)
-        ]
-        return Mixture(members, weights.float())
 
     def _next_episodes(self) -> int:
         """The next step's share of what is left of the budget."""
@@ -265,7 +247,7 @@ class POEM(Algorithm):
         # gets a larger share.
         return math.ceil(self.sampler.remaining / (depth - step + min(depth / 5, _MOST_STEPS_KEPT)))
 
-    def _plan(self, reward: Reward | None) -> tuple[Policy, list[Tensor]]:
+    def _plan(self, reward: Reward | None) -> _Plan:
         def given(part: Transitions) -> Tensor:
             if reward is None:
                 return part.rewards
@@ -286,17 +268,38 @@ class POEM(Algorithm):
             train_encoders(featurizer, self.experience, actions, generator, rewards=given)
         if any(encoder.shared or reward is not None for encoder in encoders):
             known = {}  # The columns have changed their meaning since they were selected.
-        columns, weights = plan_for_reward(
-            self.experience, featurizer, lambda data: data.gather(given), known
-        )
-        return LinearPolicy.of(self.spec, featurizer, columns, weights), columns
+        return self._fitted(featurizer, known, search=True, rewards=given if reward else None)
 
-    def _own_plan(self) -> tuple[Policy, list[Tensor]]:
+    def _fitted(
+        self,
+        featurizer: Featurizer,
+        known: dict[int, Tensor],
+        search: bool,
+        rewards: Callable[[Transitions], Tensor] | None = None,
+    ) -> _Plan:
+        """Fitted Q-iteration on the `known` columns and, with `search`, on any that matter."""
+        experience, regressors = self.experience, []
+        for step in range(experience.depth):
+            own = (
+                None if rewards is None else experience.gather(step, rewards).to(featurizer.device)
+            )
+            regressors.append(
+                Selected(StepData(experience, featurizer, step), known.get(step), search, own)
+            )
+        if not regressors:
+            return _Plan(UniformPolicy(self.spec), [], True)
+        plan: Any = list(plan_backward(regressors, Bonus()))[::-1]
+        columns = [each.fit.regressor.columns for each in plan]
+        weights = [each.fit.regressor.coefficients(each.fit) for each in plan]
+        policy = linear_policy(self.spec, featurizer, columns, weights)
+        return _Plan(policy, columns, not search or beats_uniform(plan))
+
+    def _own_plan(self) -> _Plan:
         if not self.experience.pieces:
-            return UniformPolicy(self.spec), []
+            return self._fitted(self.featurizer, {}, search=False)
         if self._planned is None or self._planned[0] != self.sampler.episodes:
-            self._planned = self.sampler.episodes, *self._plan(None)
-        return self._planned[1:]
+            self._planned = self.sampler.episodes, self._plan(None)
+        return self._planned[1]
 
     def _fit_in_memory(self) -> int:
         """Refuse a job that cannot fit, and return how many steps of a roll-in to keep."""

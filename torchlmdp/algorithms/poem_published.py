@@ -1,5 +1,6 @@
 """POEM as published: ℓ₁-ball Lasso, fresh PSDP roll-outs, and covers two steps ahead."""
 
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,20 +8,20 @@ import torch
 from torch import Tensor
 
 from torchlmdp.algorithms.base import Algorithm, Progress
-from torchlmdp.algorithms.dynamics import StepData, step_data
 from torchlmdp.algorithms.poem import exploration_scalars
+from torchlmdp.data.experience import Transitions
+from torchlmdp.data.steps import StepData, step_data
 from torchlmdp.envs.base import Environment
 from torchlmdp.errors import number, require, whole
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.heads.cover import GreedyCover
 from torchlmdp.heads.emulator import Emulator
 from torchlmdp.policies.base import Mixture, Policy, RollIn, UniformPolicy
-from torchlmdp.policies.experience import Transitions
-from torchlmdp.policies.linear import LinearPolicy
+from torchlmdp.policies.greedy import linear_policy
 from torchlmdp.recipes import describe, rebuild
 from torchlmdp.solvers import lasso
 from torchlmdp.solvers._inputs import Backend
-from torchlmdp.solvers.least_squares import in_blocks
+from torchlmdp.solvers.columns import in_blocks
 
 Payoff = Callable[[Transitions], Tensor]
 
@@ -36,15 +37,16 @@ class PublishedPOEM(Algorithm):
         self,
         env: Environment,
         featurizer: Encoder | Featurizer,
-        episodes: int,
+        episodes: int | None = None,
         seed: int = 0,
         *,
+        steps: int | None = None,
         radius: float = 6.0,
         tolerance: float = 0.5,
         max_policies: int = 3,
         backend: Backend = "torch",
     ) -> None:
-        super().__init__(env, featurizer, episodes, seed)
+        super().__init__(env, featurizer, episodes, seed, steps=steps)
         self._radius = number("radius", radius, above=True)
         self._tolerance = number("tolerance", tolerance, 0, 1, above=True)
         self._max_policies = whole("max_policies", max_policies)
@@ -54,7 +56,7 @@ class PublishedPOEM(Algorithm):
         fits = self._fits_from(0)
         require(
             self.sampler.budget >= 2 * self.spec.num_actions * fits,
-            f"episodes={self.sampler.budget} is too small: the published method makes {fits} fits "
+            f"{self.sampler.limit} is too small: the published method makes {fits} fits "
             f"on fresh episodes, so it needs at least {2 * self.spec.num_actions * fits}, and "
             "usually 50 times that. Raise episodes, or use algo=poem.",
         )
@@ -76,10 +78,10 @@ class PublishedPOEM(Algorithm):
 
     @property
     def policy(self) -> Policy:
-        return self._policy
+        return copy.deepcopy(self._policy)
 
     def covers(self) -> dict[int, Policy]:
-        covers = self._covers[: self.spec.horizon]
+        covers = copy.deepcopy(self._covers[: self.spec.horizon])
         return {step: RollIn(cover, step) for step, cover in enumerate(covers)}
 
     def state_dict(self) -> dict[str, Any]:
@@ -104,7 +106,7 @@ class PublishedPOEM(Algorithm):
         emulator = Emulator(
             featurizer.width, blocks=featurizer.blocks, radius=self._radius, backend=self._backend
         ).to(device)
-        quality = emulator.fit(data.features(), data.next_features(), data.blocks, data.ended)
+        quality = emulator.fit(data.features(), data.mean_features(), data.blocks, data.ended)
 
         def embedded(part: Transitions) -> Tensor:
             actions = part.actions.to(device)
@@ -115,8 +117,9 @@ class PublishedPOEM(Algorithm):
             last = emulator.columns, direction.view(featurizer.blocks, -1)
             policy = self._psdp(step, lambda part: embedded(part) @ direction, last)
             visits = self._sample(policy, step)
-            total = visits.gather(embedded).sum(0) if len(visits) else torch.zeros_like(direction)
-            return policy, total / self._batch
+            if not len(visits):
+                return policy, torch.zeros_like(direction)
+            return policy, emulator.embed(visits.features(), visits.blocks).sum(0) / self._batch
 
         greedy = GreedyCover(emulator.vectors.shape[1], self._tolerance, self._max_policies)
         cover = greedy.to(device).fit(emulator.vectors, planner)
@@ -138,7 +141,7 @@ class PublishedPOEM(Algorithm):
         fits[last] = known or fits[last]
 
         def greedy() -> Policy:
-            return LinearPolicy.of(self.spec, featurizer, *zip(*fits, strict=True))
+            return linear_policy(self.spec, featurizer, *zip(*fits, strict=True))
 
         for step in reversed(range(last if known else last + 1)):
             behaviour = RollIn(self._covers[step], step, greedy())

@@ -4,9 +4,9 @@ from itertools import islice
 
 import torch
 
+from torchlmdp.data.experience import Experience
 from torchlmdp.features.conjunctions import Conjunctions
 from torchlmdp.policies.base import Policy
-from torchlmdp.policies.experience import Experience
 
 _MOST_RULES = 12
 _MOST_ENTRIES = 2**24

@@ -2,36 +2,36 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchlmdp.algorithms.base import Progress
-from torchlmdp.algorithms.dynamics import StepData
-from torchlmdp.algorithms.lsvi_data import Data, StepwiseData, as_one_piece
-from torchlmdp.algorithms.lsvi_designs import Design, Fit
 from torchlmdp.algorithms.lsvi_ucb import LSVIUCB
+from torchlmdp.data.steps import StepData
 from torchlmdp.envs.base import Environment, spec_of
 from torchlmdp.errors import number
 from torchlmdp.features.base import Encoder, Featurizer
+from torchlmdp.heads.ridge import least_squares
 from torchlmdp.heads.values import Confidence
+from torchlmdp.migrations import current_state
+from torchlmdp.planning.bonuses import Bonus, Caution, Optimism
+from torchlmdp.planning.loops import state_values
+from torchlmdp.planning.regressors import Fit
+from torchlmdp.planning.stores import FeatureStore, Store
 from torchlmdp.policies.base import Policy
-from torchlmdp.policies.experience import Experience
-from torchlmdp.policies.optimistic import Dithered, ValuePolicy
-from torchlmdp.solvers.evidence import unit_columns
-from torchlmdp.solvers.least_squares import BlockLeastSquares, in_blocks, with_intercept
+from torchlmdp.policies.greedy import Dithered, ValuePolicy
+from torchlmdp.solvers.columns import in_blocks, unit_columns, with_intercept
+from torchlmdp.solvers.dynamics import Dynamics
 from torchlmdp.solvers.selection import select
 
-# Columns are selected again each time that the episodes multiply by one of these.
-_SELECT_GROWTH = 1.05  # At a step that has lately gained a column, and at the step after it.
-_QUIET_GROWTH = 1.3  # At any other step.
-_SEARCH_GROWTH = 2.0  # Among all pairs of a feature and a next feature.
+_SELECT_GROWTH = 1.1  # Columns are selected again each time that the episodes multiply by this.
 
 
 class SparseLSVI(LSVIUCB):
-    """LSVI-UCB on the features that predict the reward or the next step's features.
+    """LSVI-UCB on the features that predict the reward, the next value, or what actions move.
 
     A step also keeps the features that the step before it predicts, so that the bonus covers a
     state as soon as it can be recognised. `uniform` is the expected number of uniformly random
@@ -42,9 +42,10 @@ class SparseLSVI(LSVIUCB):
         self,
         env: Environment,
         featurizer: Encoder | Featurizer,
-        episodes: int,
+        episodes: int | None = None,
         seed: int = 0,
         *,
+        steps: int | None = None,
         beta: float = 1.0,
         ridge: float = 1e-3,
         growth: float = 0.1,
@@ -52,93 +53,61 @@ class SparseLSVI(LSVIUCB):
     ) -> None:
         self.uniform = number("uniform", uniform)
         nothing = torch.zeros(0, dtype=torch.long, device=featurizer.device)
-        horizon = spec_of(env).horizon
-        self._columns = [nothing] * horizon
-        self._selected_at = self._searched_at = 0
-        self._looked_at, self._gained_at = [0] * horizon, [0] * horizon
-        knobs: dict[str, Any] = {"beta": beta, "ridge": ridge, "growth": growth}
+        self._columns, self._selected_at = [nothing] * spec_of(env).horizon, 0
+        knobs: dict[str, Any] = {"beta": beta, "ridge": ridge, "growth": growth, "steps": steps}
         super().__init__(env, featurizer, episodes, seed, share_steps=False, **knobs)
         self._table = None
 
-    def _new_data(self) -> Data:
-        self._require_room(2 * (self.spec.horizon + 1), 7)
-        return StepwiseData(self.featurizer, self.ridge, True, self._columns)
+    def _round(self) -> Progress:
+        progress, episodes = super()._round(), self.sampler.episodes
+        due = episodes >= max(_SELECT_GROWTH * self._selected_at, self._selected_at + 8)
+        if due or not self.sampler.remaining:
+            self._selected_at, columns = episodes, self._select()
+            if sum(map(len, columns)) > sum(map(len, self._columns)):
+                self._columns = columns
+                self._rebuild()
+        return progress
 
-    def _optimism(self, design: Design, fit: Fit, steps: float) -> Confidence:
-        # Selection needs several visits to tell where an action leads, so novelty must outlast one.
-        usual = super()._optimism(design, fit, steps)
-        lasting = self.beta * 2 * self._scale.worth(self._horizon)
-        # A step that few episodes reach looks dull only because nothing is selected there yet.
-        needed = 2 * self.spec.num_actions * math.log(self.featurizer.dim + 1)
-        visits = self.experience.count(self.spec.horizon - int(steps))
-        unsearched = lasting * needed * max(1 / max(visits, 1) - 1 / self.sampler.episodes, 0)
-        return replace(
-            usual, offset=usual.offset + unsearched, novelty=usual.novelty + lasting, widest=1.0
-        )
+    def _select(self) -> list[Tensor]:
+        """Each step's columns. One that has been selected stays."""
+        columns, plan = list(self._columns), self._plan(Caution(self._scale), share=False)
+        moved = recognised = columns[0][:0]
+        for step in range(len(plan)):
+            data = StepData(self.experience, self.featurizer, step)
+            features, known = data.features(), torch.cat([columns[step], recognised]).unique()
+            outcomes = [data.rows.rewards, data.ended.double()]
+            if step + 1 < len(plan):
+                outcomes.append(state_values(plan[step + 1])[data.rows.after] * ~data.ended)
+            known = select(features, torch.stack(outcomes, 1), data.blocks, known).columns
+            recognised = known[:0]
+            if not data.ended.all():
+                features, arrivals, blocks, dynamics = data.dynamics(features, moved)
+                moved = dynamics.moved
+                known = select(features, arrivals[:, moved], blocks, known).columns
+                recognised = _recognised(
+                    features, arrivals, blocks, self.featurizer.blocks, dynamics
+                )
+                if blocks is None:
+                    seen = torch.cat([*columns[step + 1 : step + 2], recognised]).unique()
+                    recognised = torch.cat([recognised, _companions(arrivals, seen)])
+            columns[step] = known.sort().values
+        return columns
 
     def _explorer(self) -> tuple[Policy, dict[str, float]]:
         policy, scalars = super()._explorer()
         scalars["lsvi/selected_features"] = sum(map(len, self._columns)) / self.experience.depth
         return Dithered(policy, self.uniform / self.spec.horizon), scalars
 
-    def _policy(self, heads: Sequence[nn.Module], **options: Any) -> ValuePolicy:
-        return super()._policy(heads, columns=self._columns, **options)
+    def _optimism(self) -> Bonus:
+        needed = 2 * self.spec.num_actions * math.log(self.featurizer.dim + 1)
+        return _Patient(self._scale, self.beta, self.sampler.episodes, needed=needed)
 
-    def _round(self) -> Progress:
-        progress = super()._round()
-        episodes, last = self.sampler.episodes, not self.sampler.remaining
-        if last or episodes >= max(_SELECT_GROWTH * self._selected_at, self._selected_at + 8):
-            search = episodes >= _SEARCH_GROWTH * self._searched_at
-            self._selected_at = episodes
-            if search:
-                self._searched_at = episodes
-            self._select(search)
-        return progress
+    def _new_store(self) -> Store:
+        self._require_room(self.spec.horizon + 1, 7)
+        return FeatureStore(self.experience, self.ridge, self.featurizer, columns=self._columns)
 
-    def _select(self, search: bool) -> None:
-        experience = Experience()
-        experience.extend([as_one_piece(self.experience.pieces)])
-        columns = list(self._columns)
-        predicted, episodes = columns[0][:0], self.sampler.episodes
-        for step in range(experience.depth):
-            if not search and not self._due(step):
-                columns[step] = torch.cat([columns[step], predicted]).unique()
-                self._note_gain(step, columns[step])
-                predicted = predicted[:0]
-                continue
-            self._looked_at[step] = episodes
-            data = StepData(experience, self.featurizer, step)
-            features, blocks, ended = data.features(), data.blocks, data.ended
-            outcomes = torch.stack([data.rewards, ended], 1).float()
-            known = torch.cat([columns[step], predicted]).unique()
-            known, predicted = select(features, outcomes, blocks, known).columns, known[:0]
-            if not ended.all():
-                # Ended episodes are left out. As zeros, they would make every column predictable.
-                live = ~ended if ended.any() else slice(None)
-                features, arrivals = features[live], data.next_features()[live]
-                blocks = None if blocks is None else blocks[live]
-                # The search costs d² a row. All else waits on the first step, so it goes sooner.
-                if search or (not step and len(data) < 200):
-                    known = select(features, arrivals, blocks, known).columns
-                chosen = features[:, known]
-                predicted = _predicted(chosen, arrivals, blocks, self.featurizer.blocks)
-                if blocks is None:
-                    seen = torch.cat([*columns[step + 1 : step + 2], predicted]).unique()
-                    predicted = torch.cat([predicted, _companions(arrivals, seen)])
-            columns[step] = known.sort().values
-            self._note_gain(step, known)
-        if sum(map(len, columns)) > sum(map(len, self._columns)):
-            self._columns = columns
-            self._rebuild()
-
-    def _due(self, step: int) -> bool:
-        lately = self.sampler.episodes / _QUIET_GROWTH
-        gained = max(self._gained_at[max(0, step - 1) : step + 1])
-        return gained >= lately or self._looked_at[step] <= lately or not self.sampler.remaining
-
-    def _note_gain(self, step: int, columns: Tensor) -> None:
-        if len(columns) > len(self._columns[step]):
-            self._gained_at[step] = self.sampler.episodes
+    def _greedy(self, heads: Sequence[nn.Module], **options: Any) -> ValuePolicy:
+        return super()._greedy(heads, columns=self._columns, **options)
 
     def selected(self) -> dict[int, list[str]]:
         return {
@@ -147,30 +116,43 @@ class SparseLSVI(LSVIUCB):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {
-            "columns": list(self._columns),
-            "selected_at": [self._selected_at, self._searched_at],
-            "by_step": [list(self._looked_at), list(self._gained_at)],
-        }
+        own = {"columns": list(self._columns), "selected_at": self._selected_at}
+        return super().state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = current_state(state)
         self._columns = [columns.to(self.featurizer.device) for columns in state["columns"]]
-        self._selected_at, self._searched_at = state["selected_at"]
-        self._looked_at, self._gained_at = map(list, state["by_step"])
+        self._selected_at = state["selected_at"]
         super().load_state_dict(state)
 
 
-def _predicted(features: Tensor, arrivals: Tensor, blocks: Tensor | None, count: int) -> Tensor:
-    """The columns of `arrivals` [n, d] that `features` [n, s] predict about as well as any."""
-    if not features.shape[1]:
-        return torch.zeros(0, dtype=torch.long, device=features.device)
-    found = select(features, arrivals, blocks).predictable
+@dataclass
+class _Patient(Optimism):
+    """Optimism that lasts until a step has the `needed` visits for selection to work."""
+
+    needed: float = 0.0
+
+    def confidence(self, fit: Fit, step: int) -> Confidence:
+        # Selection needs several visits to tell where an action leads, so novelty must outlast one.
+        usual, lasting = super().confidence(fit, step), self.beta * 2 * self.scale.worth()
+        # A step that few episodes reach looks dull only because nothing is selected there yet.
+        unsearched = lasting * self.needed * max(1 / len(fit.targets) - 1 / self.episodes, 0)
+        return replace(
+            usual, offset=usual.offset + unsearched, novelty=usual.novelty + lasting, widest=1.0
+        )
+
+
+def _recognised(
+    features: Tensor, arrivals: Tensor, blocks: Tensor | None, count: int, dynamics: Dynamics
+) -> Tensor:
+    """The columns of `arrivals` [n, d] that are predicted about as well as any."""
+    found, chosen = dynamics.predictable, features[:, dynamics.columns].double()
     if not len(found):
         return found
-    targets = unit_columns(arrivals[:, found]).double()
-    weights = BlockLeastSquares(features, blocks, count).solve(targets)
-    fitted = in_blocks(with_intercept(features.double()), blocks, count) @ weights.flatten(0, 1)
-    shares = fitted.square().sum(0)
+    weights = least_squares(chosen, unit_columns(arrivals[:, found]), blocks, count)
+    shares = (
+        (in_blocks(with_intercept(chosen), blocks, count) @ weights.flatten(0, 1)).square().sum(0)
+    )
     # Noisy copies of a true feature are predictable too, and would only dilute the bonus.
     return found[shares >= 0.5 * shares.max()][: len(features) // 2]
 

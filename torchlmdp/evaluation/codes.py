@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from torchlmdp.algorithms.base import Algorithm
+from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs.base import Environment, GroundTruth
 from torchlmdp.policies.base import RollIn
-from torchlmdp.policies.sampler import Sampler
 
 
 class CodeSample(NamedTuple):

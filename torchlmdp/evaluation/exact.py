@@ -12,7 +12,7 @@ from torchlmdp.envs.base import Environment, GroundTruth
 from torchlmdp.envs.deep_sea import DeepSea
 from torchlmdp.envs.gym import GymEnvironment
 from torchlmdp.errors import InputError
-from torchlmdp.policies.optimistic import ValuePolicy
+from torchlmdp.policies.greedy import ValuePolicy
 
 _HARMLESS = (
     wrappers.TimeLimit,

@@ -9,17 +9,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlmdp.algorithms.base import require_finite_features
-from torchlmdp.algorithms.logged import LoggedData, as_experience, episode_steps, layout_of
+from torchlmdp.data.experience import Experience
+from torchlmdp.data.logged import LoggedData, as_experience, episode_steps, layout_of
+from torchlmdp.data.sampler import Sampler
+from torchlmdp.data.steps import StepData
 from torchlmdp.envs.base import Environment, GroundTruth, Step
 from torchlmdp.errors import InputError, number, require, whole
 from torchlmdp.evaluation.noise_floor import noise_floor
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
 from torchlmdp.features.declared import require_reads
+from torchlmdp.heads.ridge import RidgeQ
 from torchlmdp.memory import require_memory
 from torchlmdp.policies.base import Policy, RollIn, UniformPolicy
-from torchlmdp.policies.experience import Experience
-from torchlmdp.policies.sampler import Sampler
+from torchlmdp.solvers.columns import centre_and_spread
 from torchlmdp.solvers.selection import select
 
 LINEAR, NOT_LINEAR, UNDECIDED = "linear", "not linear", "undecided"
@@ -174,6 +176,9 @@ class _Watched(Environment):
     def max_batch(self) -> int:
         return self._env.max_batch
 
+    def action_mask(self) -> Tensor | None:
+        return self._env.action_mask()
+
     def reset(self, episodes: int, generator: torch.Generator) -> Tensor:
         self._step = 0
         return self._env.reset(episodes, generator)
@@ -228,10 +233,7 @@ def _check_step(
     if not featurizer.calibrated:
         featurizer = copy.deepcopy(featurizer)
         featurizer.calibrate(experience.gather(step, lambda chunk: chunk.observations).to(device))
-    features = experience.gather(
-        step, lambda c: featurizer.taken(c.observations.to(device), c.actions.to(device), step)
-    )
-    features = require_finite_features(features, step).cpu()
+    features = StepData(experience, featurizer, step).features().cpu()
     actions = experience.gather(step, lambda chunk: chunk.actions)
     rewards = experience.gather(step, lambda chunk: chunk.rewards).double()
     terminated = experience.gather(step, lambda chunk: chunk.terminated)
@@ -278,8 +280,7 @@ def _points(experience: Experience, step: int, generator: torch.Generator) -> li
         experience.gather(step, lambda chunk: vectors(chunk.observations)),
         experience.gather(step, lambda chunk: vectors(chunk.next_observations)),
     ]
-    shifted = [points - points[:1] for points in both]
-    return [points / points.std(0).clamp(min=1e-30) for points in shifted]
+    return [(points - points[:1]) / centre_and_spread(points)[1] for points in both]
 
 
 def _errors(
@@ -305,30 +306,23 @@ def _errors(
         errors, score = torch.empty_like(targets), targets.new_zeros(targets.shape[1])
         for block in blocks.unique():
             own = blocks == block
-            weights, left_out = _ridge(design[own & fitted], targets[own & fitted])
+            weights, cost = _ridge(design[own & fitted], targets[own & fitted])
             errors[own] = (design[own] @ weights - targets[own]).square()
-            score += left_out
+            score += cost
         candidates.append((errors, score))
     errors, scores = map(torch.stack, zip(*candidates, strict=True))
     return errors.take_along_dim(scores.argmin(0)[None, None], 0)[0]
 
 
 def _ridge(design: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Weights [c, T] at each target's best ridge, and their leave-one-out squared errors [T]."""
+    """Weights [c, T] at each target's likeliest ridge, and −2 log-likelihood there, [T]."""
     scales = design.norm(dim=0)
     scales = torch.where(scales > 0, scales, 1)
-    design = design / scales
-    spectrum, basis = torch.linalg.eigh(design.T @ design)
-    turned = design @ basis
-    moments, squares = turned.T @ targets, turned.square()
-    weights, best = torch.zeros_like(moments), targets.square().sum(0)
-    for ridge in torch.logspace(-8, 1, 10).tolist():
-        inverse = 1 / (spectrum.clamp(min=0)[:, None] + ridge)
-        residuals = (targets - turned @ (inverse * moments)) / (1 - squares @ inverse)
-        score = residuals.square().sum(0)
-        weights = torch.where(score < best, inverse * moments, weights)
-        best = torch.where(score < best, score, best)
-    return basis @ weights / scales[:, None], best
+    rows = torch.nn.functional.pad(design / scales, (0, 1))  # So that a design is never empty.
+    head = RidgeQ(rows.shape[1], 1e-8)
+    head.update(rows)
+    weights, cost = head.likeliest((rows.T @ targets)[None], targets.square().sum(0), len(rows), 9)
+    return weights[0, :-1] / scales[:, None], cost
 
 
 def _judged(

@@ -37,6 +37,9 @@ class Monitor(Environment):
         self._step += 1
         return self._env.step(actions)
 
+    def action_mask(self) -> Tensor | None:
+        return self._env.action_mask()
+
     def clear(self) -> None:
         self._visits, self._started, self._given_up = {}, 0, 0.0
 

@@ -2,11 +2,11 @@
 
 import torch
 
+from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs.base import Environment, GroundTruth
 from torchlmdp.errors import whole
 from torchlmdp.evaluation.monitor import Monitor
 from torchlmdp.policies.base import Policy, require_same_spaces
-from torchlmdp.policies.sampler import Sampler
 
 
 def mean_return(env: Environment, policy: Policy, episodes: int = 1000, seed: int = 0) -> float:

@@ -14,6 +14,7 @@ from torchlmdp.features.gate import Gate, Grouping
 from torchlmdp.features.networks import Convolutions, Perceptron
 from torchlmdp.features.observed import Identity
 from torchlmdp.features.penalties import GroupLasso, GroupMCP, SparseGroupLasso
+from torchlmdp.solvers.columns import centre_and_spread
 
 PENALTIES = {"group_lasso": GroupLasso, "sparse_group_lasso": SparseGroupLasso, "mcp": GroupMCP}
 _PER_NETWORK = "centre", "spread", "strengths", "sufficed"
@@ -144,12 +145,7 @@ class Learned(Encoder, kind="learned"):
         if self.inputs == "raw":
             return
         values = self.flatten(observations) if self.flatten else observations.reshape(-1, 1)
-        spread, centre = torch.std_mean(values.to(self._like), 0, correction=0)
-        self.centre[slot] = centre
-        # An entry that has not varied yet may do so at a later step.
-        self.spread[slot] = torch.where(
-            spread > 1e-6 * centre.abs(), spread, centre.abs().clamp(min=1)
-        )
+        self.centre[slot], self.spread[slot] = centre_and_spread(values.to(self._like))
 
     def share(self) -> None:
         """Let the first step's network serve every step."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchlmdp.envs.spec import ObservationSpec, Space
 from torchlmdp.errors import InputError, require
-from torchlmdp.features.base import Encoder, Featurizer, row_of
+from torchlmdp.features.base import Crossed, Encoder, Featurizer, row_of
 
 _MOST_STATES = 10_000_000
 
@@ -167,6 +167,22 @@ class OneHot(SpaceEncoder, kind="one_hot"):
 
     def columns(self, observations: Tensor, step: int, columns: Tensor) -> Tensor:
         return (self.index(observations)[..., None] == columns).to(self._like.dtype)
+
+
+def indicators_of(featurizer: Featurizer) -> OneHot | None:
+    """An encoder of the same features, if they are the indicators of a state and an action."""
+    encoder: Any = featurizer.encoder if _computes_as(featurizer, Crossed) else None
+    if _computes_as(encoder, Identity) and encoder.space.categorical.tolist() == [True]:
+        return OneHot(encoder.space).to(featurizer.device)
+    return encoder if _computes_as(encoder, OneHot) else None
+
+
+def _computes_as(module: object, known: type) -> bool:
+    """Whether `module` is of the class `known`, or of a subclass that gives the same features."""
+    return isinstance(module, known) and all(
+        getattr(type(module), name, None) is getattr(known, name, None)
+        for name in ("forward", "columns", "rows")
+    )
 
 
 def _floats(values: Tensor, like: Tensor) -> Tensor:

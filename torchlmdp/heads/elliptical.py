@@ -111,12 +111,16 @@ class EllipticalBonus(Head, kind="elliptical_bonus"):
         return [actions.flatten() == block for block in range(self.blocks)]
 
     def solve(self, vectors: Tensor) -> Tensor:
-        """Λ⁻¹v for each block's vector: [blocks, dim] → [blocks, dim], in float64."""
+        """Λ⁻¹v for each block's vectors, [blocks, dim] or [blocks, dim, T], in float64."""
+        whitener, vectors = self.whitener, vectors.double()
         if self.diagonal:
-            return vectors * self.whitener.square()
-        whitener = self.whitener
-        whitened = torch.stack(list(map(torch.mv, whitener, vectors.double())))
-        return torch.stack(list(map(torch.mv, whitener.mT, whitened)))
+            return (vectors.movedim((0, 1), (-2, -1)) * whitener.square()).movedim((-2, -1), (0, 1))
+        if vectors.ndim == 3:
+            return whitener.mT @ (whitener @ vectors)
+        # For one vector, a product for each block is much quicker than a batched one.
+        return torch.stack(
+            [own.mT @ (own @ each) for own, each in zip(whitener, vectors, strict=True)]
+        )
 
     def log_determinant(self) -> Tensor:
         """log det(Λ / ridge), summed over blocks: 0 at first, and growing with what is learned."""

@@ -8,10 +8,12 @@ from torch import Tensor
 
 from torchlmdp.errors import number, require, whole
 from torchlmdp.heads.base import Head
+from torchlmdp.heads.ridge import least_squares
 from torchlmdp.solvers import emulator_program, lasso
 from torchlmdp.solvers._inputs import Backend
-from torchlmdp.solvers.anchors import exclusive_columns, group_anchors
-from torchlmdp.solvers.least_squares import BlockLeastSquares, in_blocks, with_intercept
+from torchlmdp.solvers.anchors import group_anchors
+from torchlmdp.solvers.columns import in_blocks, magnitudes, with_intercept
+from torchlmdp.solvers.dynamics import Dynamics, find_dynamics
 from torchlmdp.solvers.selection import select
 
 _MOST_COORDINATES = 128  # The program constrains the best predicted coordinates.
@@ -102,11 +104,23 @@ class Emulator(Head):
         )
         blocks = self._blocks_of(actions)
         going = slice(None) if ended is None or not ended.any() else ~ended
-        arrivals = next_features[going]
+        own = None if blocks is None else blocks[going]
+        dynamics = find_dynamics(features[going], next_features[going], own, own)
+        return self.emulate(dynamics, features, next_features[going], blocks, going)
 
-        own_blocks = None if blocks is None else blocks[going]
-        self.columns, coordinates = _predictive(features[going], arrivals, own_blocks, self.blocks)
-        labels = group_anchors(self.embed(features, actions)[going], arrivals, coordinates)
+    @torch.no_grad()
+    def emulate(
+        self,
+        dynamics: Dynamics,
+        features: Tensor,
+        arrivals: Tensor,
+        blocks: Tensor | None,
+        going: Tensor | slice,
+    ) -> EmulatorQuality:
+        """The rest of `fit`, after selection. `arrivals` are those of the rows `going`."""
+        features, arrivals = features.to(self.anchors), arrivals.to(self.anchors)
+        self.columns, coordinates = dynamics.columns, dynamics.predictable
+        labels = group_anchors(self.embed(features, blocks)[going], arrivals, coordinates)
         members = features.new_zeros(len(features), int(labels.max()) + 1)
         members[going] = torch.nn.functional.one_hot(labels).to(members)
         self.anchors = members[going].T @ arrivals / members.sum(0)[:, None]
@@ -114,7 +128,8 @@ class Emulator(Head):
         # Anchors are few and free of the next step's noise, so they expose weaker features.
         self.columns = select(features, members, blocks, keep=self.columns).columns
         coordinates = coordinates[:_MOST_COORDINATES]
-        targets = next_features[:, coordinates] * members.sum(1, keepdim=True)
+        targets = features.new_zeros(len(features), len(coordinates))
+        targets[going] = arrivals[:, coordinates]
         return self._solve(features, blocks, members, targets, self.anchors[:, coordinates])
 
     def _solve(
@@ -126,11 +141,10 @@ class Emulator(Head):
         anchors: Tensor,
     ) -> EmulatorQuality:
         """Regress the targets, start from the least-squares vectors, and make them feasible."""
-        target_scale = _magnitudes(targets)
+        target_scale = magnitudes(targets)
         outcomes = torch.cat([members.double(), targets / target_scale], 1)
         if self.radius is None:
-            regression = BlockLeastSquares(features[:, self.columns], blocks, self.blocks)
-            fitted = regression.solve(outcomes)
+            fitted = least_squares(features[:, self.columns], outcomes, blocks, self.blocks)
         else:
             dense = in_blocks(features.double(), blocks, self.blocks)
             fitted = lasso(dense, outcomes, radius=self.radius, backend=self.backend).weights
@@ -138,7 +152,7 @@ class Emulator(Head):
             self.columns = fitted.any(2).any(0).nonzero().squeeze(1)
             fitted = torch.nn.functional.pad(fitted[:, self.columns], (0, 0, 0, 1))
         design = self.embed(features, blocks)
-        scale = _magnitudes(design)
+        scale = magnitudes(design)
         design /= scale
         fitted = fitted.flatten(0, 1) * scale[:, None]
         start, weights = fitted.split([members.shape[1], targets.shape[1]], 1)
@@ -172,24 +186,3 @@ class Emulator(Head):
             return None
         require(actions is not None, "actions are needed when there is a block for each action.")
         return actions
-
-
-def _predictive(
-    features: Tensor, arrivals: Tensor, blocks: Tensor | None, count: int
-) -> tuple[Tensor, Tensor]:
-    """The columns that predict the next step, and the coordinates of it that can be predicted."""
-    selection = select(features, arrivals, blocks, keep=exclusive_columns(features))
-    if blocks is None:
-        return selection.columns, selection.predictable
-    # Within a block the action is constant, so what it alone predicts needs a look of its own.
-    by_action = select(torch.nn.functional.one_hot(blocks, count).float(), arrivals).predictable
-    only = by_action[~torch.isin(by_action, selection.predictable[:64])]
-    rest = selection.predictable[64:]
-    return selection.columns, torch.cat(
-        [selection.predictable[:64], only, rest[~torch.isin(rest, only)]]
-    )
-
-
-def _magnitudes(values: Tensor) -> Tensor:
-    largest = values.abs().amax(0).double()
-    return torch.where(largest > 0, largest, 1)

@@ -8,6 +8,8 @@ from torch import Tensor
 from torchlmdp.errors import require
 from torchlmdp.heads.base import Head
 from torchlmdp.heads.elliptical import EllipticalBonus, as_input_dtype, checked_rows
+from torchlmdp.heads.values import Standardizer
+from torchlmdp.solvers.columns import in_blocks
 
 
 class RidgeQ(Head, kind="ridge_q"):
@@ -18,6 +20,7 @@ class RidgeQ(Head, kind="ridge_q"):
     """
 
     weights: Tensor
+    _spectrum: tuple[Tensor, ...] | None = None
 
     def __init__(
         self, dim: int, ridge: float = 1.0, *, blocks: int = 1, diagonal: bool = False
@@ -50,3 +53,67 @@ class RidgeQ(Head, kind="ridge_q"):
         rows, targets = rows.reshape(-1, self.bonus.dim), targets.double().flatten()
         moments = [targets[own] @ rows[own] for own in self.bonus.split(actions, len(rows))]
         self.weights = self.bonus.solve(torch.stack(moments))
+
+    def regress(self, features: Tensor, targets: Tensor, actions: Tensor | None = None) -> Tensor:
+        """Weights [blocks, dim, T] for `targets` [n, T] on `features` [n, dim], in closed form.
+
+        Gradients pass to both, so an encoder can be trained through the fit. It uses these rows
+        alone, and neither reads nor changes the head's state.
+        """
+        bonus = self.bonus
+        require(
+            features.ndim == targets.ndim == 2 and features.shape == (len(targets), bonus.dim),
+            f"features must be [n, {bonus.dim}] and targets [n, T], not {list(features.shape)} "
+            f"and {list(targets.shape)}.",
+        )
+        bonus.split(actions, len(features))  # Checks them.
+        design = in_blocks(features, actions if bonus.blocks > 1 else None, bonus.blocks)
+        gram = (design.T.double() @ features.double()).view(bonus.blocks, bonus.dim, -1)
+        moments = (design.T @ targets.to(design)).view(bonus.blocks, bonus.dim, -1)
+        eye = torch.eye(bonus.dim, dtype=gram.dtype, device=gram.device)
+        factor, failed = torch.linalg.cholesky_ex(
+            (gram * eye if bonus.diagonal else gram) + bonus.ridge * eye
+        )
+        require(
+            not failed.any(),
+            "features are huge or NaN. If an encoder is being trained, lower its learning_rate, "
+            "or bound its outputs, as a tanh does.",
+        )
+        return torch.cholesky_solve(moments.double(), factor).to(features.dtype)
+
+    def likeliest(
+        self, moments: Tensor, squares: Tensor, rows: float, decades: int = 5
+    ) -> tuple[Tensor, Tensor]:
+        """Weights at the ridge that gives each target the highest marginal likelihood.
+
+        `moments` [blocks, dim, T] is Σφy and `squares` [T] is Σy², over the `rows` in Λ. The ridges
+        tried span `decades` above the head's own. Also returns −2 log-likelihood, [T].
+        """
+        if self._spectrum is None or self._spectrum[0] is not self.bonus.whitener:
+            self._spectrum = self.bonus.whitener, *torch.linalg.eigh(self.bonus.gram)
+        _, spectrum, basis = self._spectrum  # Each update makes a new whitener.
+        spectrum, turned = spectrum.clamp(min=0)[..., None], basis.mT @ moments
+        ridges = self.bonus.ridge * torch.logspace(0, decades, 2 * decades + 1).to(spectrum)
+        grid = ridges[:, None, None, None]
+        left = (squares - (turned.square() / (spectrum + grid)).sum((1, 2))).clamp(
+            min=1e-6 * squares
+        )
+        costs = rows * (left + 1e-300).log() + (spectrum / grid).log1p().sum((1, 2))
+        cost, best = costs.min(0)
+        return basis @ (turned / (spectrum + ridges[best])), cost
+
+
+def least_squares(
+    features: Tensor, targets: Tensor, blocks: Tensor | None = None, count: int = 1
+) -> Tensor:
+    """Weights [count, c + 1, T] for `targets` [n, T] on `features` [n, c], the intercept last.
+
+    A ridge worth one sample of each column's variance settles collinear columns, whatever their
+    scale. A block without rows predicts the mean of all rows.
+    """
+    standardizer, mean = Standardizer.by_spread(features.double()), targets.double().mean(0)
+    head = RidgeQ(features.shape[1] + 1, blocks=count)
+    scaled = head.regress(standardizer(features.double()), targets - mean, blocks)
+    weights = standardizer.unscaled(scaled.mT).mT
+    weights[:, -1] += mean
+    return weights

@@ -1,6 +1,6 @@
 """Frozen action values: what one round of least-squares value iteration leaves behind."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchlmdp.heads.base import Head
 from torchlmdp.recipes import Rebuildable
+from torchlmdp.solvers.columns import centre_and_spread
 
 _CHUNK_ENTRIES = 2**20
 _FINEST = 1e-8  # No column's scale is a smaller share than this of the largest.
@@ -50,7 +51,7 @@ class Standardizer(Head, kind="standardizer"):
         self.constant = constant
 
     @classmethod
-    def of(cls, rows: Tensor) -> "Standardizer":
+    def by_range(cls, rows: Tensor) -> "Standardizer":
         """Brings each column of `rows` [..., c] to the same range, and rows to a norm near 1."""
         rows = rows.flatten(0, -2)
         low, high = rows.amin(0), rows.amax(0)
@@ -66,9 +67,20 @@ class Standardizer(Head, kind="standardizer"):
         norm = (1 + float(((rows - shift) / reach).square().sum(1).mean())) ** 0.5
         return cls(shift, reach * norm, 1 / norm)
 
+    @classmethod
+    def by_spread(cls, rows: Tensor) -> "Standardizer":
+        """Brings each column to mean 0 and variance 1. The constant is too large to be shrunk."""
+        return cls(*centre_and_spread(rows.flatten(0, -2)), 1e4)
+
     def restore(self, rows: Tensor) -> Tensor:
         """The inverse of `forward`."""
         return rows[..., :-1] * self.scale + self.shift
+
+    def unscaled(self, weights: Tensor) -> Tensor:
+        """Weights [..., c + 1] on scaled rows → the same function on [features, 1]."""
+        slopes = weights[..., :-1] / self.scale
+        intercepts = weights[..., -1] * self.constant - slopes @ self.shift.to(slopes)
+        return torch.cat([slopes, intercepts[..., None]], -1)
 
     def _arguments(self) -> dict[str, Any]:
         return {"shift": self.shift, "scale": self.scale, "constant": self.constant}
@@ -105,6 +117,30 @@ class LinearQ(Head, kind="linear_q"):
         if self.standardizer is not None:
             rows = self.standardizer(rows)
         return self.confidence.values(fitted(rows, self.weights), leverages(rows, self.whitener))
+
+
+class StepwiseQ(Head, kind="stepwise_q"):
+    """A linear head for each step, as `weights` [steps, blocks, c] and `offsets` [steps, blocks].
+
+    It stands in for a list of heads where there are very many, as in the covers of a long horizon.
+    """
+
+    weights: Tensor
+    offsets: Tensor
+
+    def __init__(self, weights: Tensor, offsets: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("weights", weights)
+        self.register_buffer("offsets", offsets)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"weights": self.weights, "offsets": self.offsets}
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def __getitem__(self, step: int) -> Callable[[Tensor], Tensor]:
+        return lambda rows: (rows * self.weights[step]).sum(-1) + self.offsets[step]
 
 
 class TableQ(Head, kind="table_q"):
@@ -161,9 +197,12 @@ class Envelope(Head, kind="envelope"):
 
 
 def fitted(rows: Tensor, weights: Tensor) -> Tensor:
-    """⟨φ, w⟩ in float64: rows [B, A or 1, w] and weights [1 or A, w] → [B, A]."""
+    """⟨φ, w⟩ in float64: rows [B, A or 1, w] and weights [1 or A, w, ...] → [B, A, ...]."""
     weights = weights.to(rows.dtype)
-    return (rows @ weights[0] if weights.shape[0] == 1 else rows[:, 0] @ weights.mT).double()
+    if len(weights) == 1:
+        return (rows @ weights[0]).double()
+    values = rows[:, 0] @ weights.transpose(0, 1).flatten(1)
+    return values.view(len(rows), len(weights), *weights.shape[2:]).double()
 
 
 def leverages(rows: Tensor, whitener: Tensor) -> Tensor:

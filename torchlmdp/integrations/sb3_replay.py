@@ -9,7 +9,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecTransposeImage, unwrap_vec_wrapper
 from torch import Tensor
 
-from torchlmdp.algorithms.logged import LoggedData
+from torchlmdp.data.logged import LoggedData
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import InputError, require
 

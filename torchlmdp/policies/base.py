@@ -1,8 +1,10 @@
 """The contract of a policy, and the policies made from other policies."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -34,6 +36,7 @@ class Policy(Rebuildable, nn.Module):
         self,
         observations: Any,
         step: Any,
+        mask: Any = None,
         *,
         generator: torch.Generator | None = None,
         state: Tensor | None = None,
@@ -41,9 +44,11 @@ class Policy(Rebuildable, nn.Module):
         """The environment's own actions, [B], for a batch as a Gymnasium vector env gives it.
 
         `step` counts from 0 within the episode, and is an int or [B]. A tensor gives a tensor;
-        any other batch gives a NumPy array.
+        any other batch gives a NumPy array. `mask` [B, A] marks the legal actions. A policy that
+        was learned with masks reads one from a Dict observation's `action_mask` by itself.
         """
         batch = self.spec.observation.batch(observations)
+        legal = self._legal(observations, mask, len(batch))
         steps = torch.as_tensor(step).cpu().long()
         require(
             steps.shape in ((), (len(batch),)) and (steps >= 0).all(),
@@ -52,12 +57,36 @@ class Policy(Rebuildable, nn.Module):
         # A vector env shows an episode's last observation too, one step past the horizon.
         steps = steps.clamp(max=self.spec.horizon - 1).expand(len(batch))
         actions = torch.empty(len(batch), dtype=torch.long)
+        generator = self._generator(generator)
         for value in steps.unique().tolist():
             rows = steps == value
             members = None if state is None else torch.as_tensor(state)[rows]
-            actions[rows] = self(batch[rows], value, self._generator(generator), members)
+            own = None if legal is None else legal[rows]
+            actions[rows] = choose(self, batch[rows], value, generator, members, own)
         actions += self.spec.first_action
         return actions.to(batch.device) if isinstance(observations, Tensor) else actions.numpy()
+
+    def _legal(self, observations: Any, mask: Any, count: int) -> Tensor | None:
+        if mask is None and self.spec.masked:
+            if isinstance(observations, Mapping) and "action_mask" in observations:
+                mask = observations["action_mask"]
+            else:
+                warnings.warn(
+                    "This policy was learned with an action mask, and was given none, so it may "
+                    "play an illegal action. Pass mask= to act.",
+                    stacklevel=4,
+                )
+        if mask is None:
+            return None
+        legal = torch.as_tensor(mask if isinstance(mask, Tensor) else np.array(mask)).cpu()
+        shape = count, self.spec.num_actions
+        require(
+            legal.shape in (shape, shape[1:]) and ((legal == 0) | (legal == 1)).all(),
+            f"mask must hold 1 for each legal action and 0 for the others, in the shape "
+            f"{list(shape)}. It has the shape {list(legal.shape)}.",
+        )
+        # A vector env shows an episode's last observation too, which may allow nothing.
+        return legal.bool().expand(shape) | ~legal.bool().any(-1, keepdim=True)
 
     def _generator(self, given: torch.Generator | None) -> torch.Generator:
         if given is not None:
@@ -67,19 +96,28 @@ class Policy(Rebuildable, nn.Module):
         return self._fallback_generator
 
 
-class UniformPolicy(Policy, kind="uniform_policy"):
+class MaskedPolicy(Policy):
+    """A policy whose `forward` also takes the `legal` actions [B, A], and plays only those."""
+
+
+class UniformPolicy(MaskedPolicy, kind="uniform_policy"):
     """Every action with the same probability."""
 
     def _arguments(self) -> dict[str, Any]:
         return {"spec": self.spec}
 
     def forward(
-        self, observations: Tensor, step: int, generator: torch.Generator, state: Tensor | None
+        self,
+        observations: Tensor,
+        step: int,
+        generator: torch.Generator,
+        state: Tensor | None,
+        legal: Tensor | None = None,
     ) -> Tensor:
-        return torch.randint(self.spec.num_actions, (len(observations),), generator=generator)
+        return uniform_actions(len(observations), self.spec.num_actions, generator, legal)
 
 
-class Mixture(Policy, kind="mixture"):
+class Mixture(MaskedPolicy, kind="mixture"):
     """Draws one of `members` for each episode, in proportion to `weights`."""
 
     weights: Tensor
@@ -113,7 +151,12 @@ class Mixture(Policy, kind="mixture"):
         return state
 
     def forward(
-        self, observations: Tensor, step: int, generator: torch.Generator, state: Tensor | None
+        self,
+        observations: Tensor,
+        step: int,
+        generator: torch.Generator,
+        state: Tensor | None,
+        legal: Tensor | None = None,
     ) -> Tensor:
         if state is None:
             raise InputError(
@@ -125,11 +168,14 @@ class Mixture(Policy, kind="mixture"):
         for index, member in enumerate(self.members):
             rows = (drawn == index).nonzero().squeeze(1)
             if len(rows):
-                actions[rows] = member(observations[rows], step, generator, own[rows])
+                allowed = None if legal is None else legal[rows]
+                actions[rows] = choose(
+                    member, observations[rows], step, generator, own[rows], allowed
+                )
         return actions
 
 
-class RollIn(Policy, kind="roll_in"):
+class RollIn(MaskedPolicy, kind="roll_in"):
     """Follows `first` for `steps` steps, acts uniformly once, and then follows `then`.
 
     Without `then`, it goes on acting uniformly.
@@ -147,15 +193,20 @@ class RollIn(Policy, kind="roll_in"):
         return self.first.start(episodes, generator)
 
     def forward(
-        self, observations: Tensor, step: int, generator: torch.Generator, state: Tensor | None
+        self,
+        observations: Tensor,
+        step: int,
+        generator: torch.Generator,
+        state: Tensor | None,
+        legal: Tensor | None = None,
     ) -> Tensor:
         if step < self.steps:
-            return self.first(observations, step, generator, state)
+            return choose(self.first, observations, step, generator, state, legal)
         policy = self._uniform if step == self.steps or self.then is None else self.then
-        return policy(observations, step, generator, None)
+        return choose(policy, observations, step, generator, None, legal)
 
 
-class Relay(Policy):
+class Relay(MaskedPolicy):
     """Follows `first`, except at the steps in `legs`, each of which draws a member of its own."""
 
     def __init__(self, first: Policy, legs: Mapping[int, Policy]) -> None:
@@ -166,12 +217,18 @@ class Relay(Policy):
         return self.first.start(episodes, generator)
 
     def forward(
-        self, observations: Tensor, step: int, generator: torch.Generator, state: Tensor | None
+        self,
+        observations: Tensor,
+        step: int,
+        generator: torch.Generator,
+        state: Tensor | None,
+        legal: Tensor | None = None,
     ) -> Tensor:
         if step not in self._legs:
-            return self.first(observations, step, generator, state)
+            return choose(self.first, observations, step, generator, state, legal)
         leg = self._legs[step]
-        return leg(observations, step, generator, leg.start(len(observations), generator))
+        state = leg.start(len(observations), generator)
+        return choose(leg, observations, step, generator, state, legal)
 
 
 def require_same_spaces(policy: Policy, observation: ObservationSpec, actions: int) -> None:
@@ -184,8 +241,40 @@ def require_same_spaces(policy: Policy, observation: ObservationSpec, actions: i
     )
 
 
-def best_actions(action_values: Tensor, generator: torch.Generator) -> Tensor:
-    """[B, A] → [B] on the CPU: the highest value, with ties broken at random."""
+def choose(
+    policy: Policy,
+    observations: Tensor,
+    step: int,
+    generator: torch.Generator,
+    state: Tensor | None,
+    legal: Tensor | None,
+) -> Tensor:
+    """The policy's actions. If it knows nothing of masks, a uniform one replaces an illegal one."""
+    if legal is not None and isinstance(policy, MaskedPolicy):
+        return policy(observations, step, generator, state, legal)
+    actions = policy(observations, step, generator, state)
+    if legal is None:
+        return actions
+    allowed = legal.gather(1, actions[:, None])[:, 0]
+    return torch.where(
+        allowed, actions, uniform_actions(len(legal), legal.shape[1], generator, legal)
+    )
+
+
+def uniform_actions(
+    count: int, actions: int, generator: torch.Generator, legal: Tensor | None
+) -> Tensor:
+    if legal is None:
+        return torch.randint(actions, (count,), generator=generator)
+    return best_actions(torch.zeros(count, actions), generator, legal)
+
+
+def best_actions(
+    action_values: Tensor, generator: torch.Generator, legal: Tensor | None = None
+) -> Tensor:
+    """[B, A] → [B] on the CPU: the legal action of the highest value, ties broken at random."""
     values = action_values.cpu()
+    if legal is not None:
+        values = values.masked_fill(~legal, -torch.inf)
     best = values == values.amax(-1, keepdim=True)
     return (best + torch.rand(values.shape, generator=generator) / 2).argmax(-1)

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils.tensorboard import summary
 
 from torchlmdp import files
+from torchlmdp.data.sampler import Rollout, Sampler
 from torchlmdp.evaluation.codes import CodeSample
-from torchlmdp.policies.sampler import Rollout, Sampler
 from torchlmdp.runs import storage
 from torchlmdp.runs.events import EventLog
 from torchlmdp.runs.layout import layout

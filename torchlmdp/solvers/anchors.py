@@ -10,7 +10,8 @@ import math
 import torch
 from torch import Tensor
 
-from torchlmdp.solvers.evidence import unit_columns
+from torchlmdp.solvers.columns import unit_columns
+from torchlmdp.solvers.dynamics import state_labels
 from torchlmdp.solvers.selection import select
 
 _ALIKE = 0.9  # The cosine between two origins above which they count as the same.
@@ -22,8 +23,8 @@ def group_anchors(design: Tensor, next_features: Tensor, predictable: Tensor) ->
 
     `predictable` lists the columns of `next_features` that are known to depend on `design`.
     """
-    if exclusive_columns(next_features) is not None:  # The states are given outright.
-        return next_features.unique(dim=0, return_inverse=True)[1]
+    if (states := state_labels(next_features)) is not None:
+        return states
     origins = _whitened(design)
     # A first look through the predictable columns finds which directions of the origin show in the
     # next state. Selection then finds the few columns that show them most cleanly.
@@ -33,18 +34,6 @@ def group_anchors(design: Tensor, next_features: Tensor, predictable: Tensor) ->
     _, places = _canonical(origins, _whitened(next_features[:, telling]))
     labels = _cluster(torch.nn.functional.pad(places, (1, 0), value=1.0))
     return _merge(origins, labels)
-
-
-def exclusive_columns(features: Tensor) -> Tensor | None:
-    """The columns in use, if they are indicators of a few exclusive states, and otherwise None.
-
-    Such a column bears only on its own state's rows, so keeping it untested harms no other.
-    """
-    if not all(((rows != 0).sum(1) <= 1).all() for rows in (features[:8], features)):
-        return None
-    used = features.any(0).nonzero().squeeze(1)
-    two_valued = ((features[:, used] == 0) | (features[:, used] == features.amax(0)[used])).all()
-    return used if two_valued and len(used) <= _MOST_GROUPS else None
 
 
 def _whitened(values: Tensor) -> Tensor:

@@ -7,22 +7,13 @@ independent variables.
 import torch
 from torch import Tensor
 
-TINY = 1e-30
-
-
-def unit_columns(values: Tensor) -> Tensor:
-    """A float32 copy of [n, c], centred, with columns of norm 1. Constant columns become 0."""
-    # Subtracting a row first makes constant columns exactly zero, whatever the rounding.
-    centred = (values - values[:1]).float()
-    centred -= centred.mean(0)
-    norms = torch.cat([part.square().sum(0) for part in _slabs(centred)]).sqrt()
-    return centred.div_(norms.clamp(min=TINY))
+from torchlmdp.solvers.columns import TINY, slabs
 
 
 def spikiness(centred: Tensor) -> Tensor:
     """[n, c] → [c]: near 0 for a Gaussian column, and 1/√p for an event of probability p."""
     moments = []
-    for part in _slabs(centred):
+    for part in slabs(centred):
         squares = part.square()
         moments.append(torch.stack([(squares * other).mean(0) for other in (1, part, squares)]))
     second, third, fourth = torch.cat(moments, 1).double()
@@ -52,8 +43,3 @@ def multiplicity(spikes: Tensor) -> Tensor:
     classes = spikes.clamp(min=1).log2().long()
     counts = classes.bincount()
     return (counts[classes] * (counts > 0).sum()).to(spikes.dtype).log()
-
-
-def _slabs(values: Tensor) -> tuple[Tensor, ...]:
-    """Groups of columns small enough that their temporaries stay in the cache."""
-    return values.split(max(16, 2**18 // max(1, len(values))), dim=1)

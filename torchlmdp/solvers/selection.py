@@ -1,20 +1,21 @@
 """Forward-backward selection of the features that predict any of many targets."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchlmdp.solvers.evidence import TINY, evidence, multiplicity, spikiness, unit_columns
+from torchlmdp.errors import number, require
+from torchlmdp.solvers.columns import TINY, unit_columns
+from torchlmdp.solvers.evidence import evidence, multiplicity, spikiness
 
 _WORKING_SET = 128  # Targets, and candidate columns, that one pass works on.
 _PASSES = 24
 _EXPLAINED = 1e-5  # A column or target with less than this share left counts as explained.
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     """The chosen `columns`, and the targets that they predict, best predicted first.
 
     `converged` is False if columns were still being added at the last pass.
@@ -26,20 +27,45 @@ class Selection:
 
 
 def select(
-    features: Tensor, targets: Tensor, blocks: Tensor | None = None, keep: Tensor | None = None
+    features: Tensor,
+    targets: Tensor,
+    blocks: Tensor | None = None,
+    keep: Tensor | None = None,
+    *,
+    strictness: float = 1.0,
 ) -> Selection:
     """Choose the columns of `features` [n, d] that help to predict some column of `targets` [n, T].
 
     Rows with the same value of `blocks` [n] form a regression of their own, with an intercept;
     all share the chosen columns, which start with `keep`. Each pair of a column and a target is
     tested alone, so noise among d columns and T targets costs only log(d·T) in evidence. The
-    result does not depend on the scale of any column.
+    result does not depend on the scale of any column. Rows must be independent. The chance of
+    choosing any noise is at most about exp(−`strictness`). `targets` may be [n], and any of the
+    tensors an array.
     """
+    features, targets = torch.as_tensor(features), torch.as_tensor(targets)
+    targets = targets[:, None] if targets.ndim == 1 else targets
+    blocks = None if blocks is None else torch.as_tensor(blocks)
+    keep = None if keep is None else torch.as_tensor(keep, dtype=torch.long)
+    require(
+        features.ndim == targets.ndim == 2
+        and len(features) == len(targets)
+        and (blocks is None or blocks.shape == features.shape[:1]),
+        f"features must be [n, d], targets [n] or [n, T] and blocks [n], but the first two are "
+        f"{list(features.shape)} and {list(targets.shape)}.",
+    )
+    require(
+        keep is None or ((keep >= 0) & (keep < features.shape[1])).all(),
+        f"keep must list columns from 0 to {features.shape[1] - 1}.",
+    )
+    strictness = number("strictness", strictness)
     nothing = torch.zeros(0, dtype=torch.long, device=features.device)
     kept = [] if keep is None else keep.tolist()
     groups = [slice(None)] if blocks is None else [blocks == value for value in blocks.unique()]
     pairs = ((features[rows], targets[rows]) for rows in groups)
-    parts = [_Block(x, y) for x, y in pairs if len(x) > 2 and y.numel()]
+    parts = [_Block(x, y) for x, y in pairs if len(x) > 2 and x.numel() and y.numel()]
+    for part in parts:  # Each block is one more chance for noise to pass.
+        part.y_bar += math.log(len(parts)) + strictness
     if not parts:
         return Selection(nothing if keep is None else keep, nothing, True)
 
@@ -60,7 +86,6 @@ def select(
         # The working set is spent. Other targets join it if something still predicts them.
         pool = pool[~torch.isin(pool, found)]
         margins = torch.stack([part.screen(chosen, pool) for part in parts]).amax(0)
-        margins -= _bar(parts)
         order = margins.argsort(descending=True)
         pool = pool[order[margins[order] > 0]]
         active = pool[:_WORKING_SET]
@@ -68,7 +93,7 @@ def select(
             converged = True
             break
     columns = nothing.new_tensor(chosen)
-    return Selection(columns, _predictable(parts, chosen, found), converged)
+    return Selection(columns, _predictable(parts, chosen, found, strictness), converged)
 
 
 class _Block:
@@ -77,8 +102,13 @@ class _Block:
     def __init__(self, features: Tensor, targets: Tensor) -> None:
         self.rows = len(features)
         self.x, self.y = unit_columns(features), unit_columns(targets)
-        self.spikes = spikiness(self.x)
-        self.x_bar, self.y_bar = multiplicity(self.spikes), multiplicity(spikiness(self.y))
+        self.spikes, y_spikes = spikiness(self.x), spikiness(self.y)
+        require(
+            (self.spikes.sum() + y_spikes.sum()).isfinite(),
+            "features and targets must be finite, and some are not.",
+        )
+        self.smooth = y_spikes**2 * 20 < self.rows  # Not a rare event.
+        self.x_bar, self.y_bar = multiplicity(self.spikes), multiplicity(y_spikes)
         self._basis: tuple[list[int], Tensor] = ([], self.x[:, :0])
 
     def basis(self, chosen: list[int]) -> Tensor:
@@ -109,6 +139,14 @@ class _Block:
         left = 1 - (self.basis(chosen).T @ self.x).square().sum(0)
         return torch.where(left > 10 * _EXPLAINED, left, torch.inf)
 
+    def margins(self, chosen: list[int], targets: Tensor, columns: list[int] | slice) -> Tensor:
+        """[columns, targets]: each pair's evidence beyond its bar, given the chosen columns."""
+        residual, jumps = self.scaled_residual(chosen, targets)
+        scores = (self.x[:, columns].T @ residual).square_()
+        scores /= self.unexplained(chosen)[columns, None]
+        found = evidence(scores, self.spikes[columns, None] * jumps)
+        return found - self.x_bar[columns, None] - self.y_bar[targets]
+
     def screen(self, chosen: list[int], targets: Tensor) -> Tensor:
         """[targets]: the margin of the best column for each. This is the d × T product."""
         margins = torch.full_like(targets, -torch.inf, dtype=torch.float32)
@@ -132,14 +170,9 @@ class _Block:
 
 def _shortlist(parts: list[_Block], chosen: list[int], active: Tensor) -> Tensor:
     """The columns with the most evidence, or none if no column is significant."""
-    margins = []
-    for part in parts:
-        residual, jumps = part.scaled_residual(chosen, active)
-        scores = (part.x.T @ residual).square_() / part.unexplained(chosen)[:, None]
-        found = evidence(scores, part.spikes[:, None] * jumps) - part.y_bar[active]
-        margins.append(found.amax(1) - part.x_bar)
+    margins = [part.margins(chosen, active, slice(None)).amax(1) for part in parts]
     best = torch.stack(margins).amax(0).topk(min(_WORKING_SET, parts[0].x.shape[1]))
-    return best.indices if best.values[0] > _bar(parts) else best.indices[:0]
+    return best.indices if best.values[0] > 0 else best.indices[:0]
 
 
 def _forward(parts: list[_Block], chosen: list[int], fresh: Tensor, active: Tensor) -> list[int]:
@@ -156,7 +189,7 @@ def _forward(parts: list[_Block], chosen: list[int], fresh: Tensor, active: Tens
             for each in residuals
         ]
     )
-    bars = torch.stack([p.x_bar[fresh, None] + p.y_bar[active] for p in parts]) + _bar(parts)
+    bars = torch.stack([p.x_bar[fresh, None] + p.y_bar[active] for p in parts])
     freedom = left.new_tensor([part.freedom(chosen) for part in parts])
     chosen = list(chosen)
     for _ in range(count):
@@ -194,7 +227,7 @@ def _backward(parts: list[_Block], chosen: list[int], kept: int, targets: Tensor
                 inverse @ (x.T @ y.double()),
                 residual.double().square().sum(0),
                 torch.outer(spikiness(own_parts), spikiness(residual)) / math.sqrt(part.rows),
-                part.x_bar[chosen, None] + part.y_bar[targets] + _bar(parts),
+                part.x_bar[chosen, None] + part.y_bar[targets],
             )
         )
     inverse, weights, left, jumps, bars = map(torch.stack, zip(*summaries, strict=True))
@@ -215,7 +248,9 @@ def _backward(parts: list[_Block], chosen: list[int], kept: int, targets: Tensor
         inverse = inverse - pivot * inverse[:, weakest, None]
 
 
-def _predictable(parts: list[_Block], chosen: list[int], tested: Tensor) -> Tensor:
+def _predictable(
+    parts: list[_Block], chosen: list[int], tested: Tensor, strictness: float
+) -> Tensor:
     """The targets that the chosen columns predict, best first."""
     rank = sum(part.basis(chosen).shape[1] for part in parts)
     if rank == 0:
@@ -224,16 +259,12 @@ def _predictable(parts: list[_Block], chosen: list[int], tested: Tensor) -> Tens
         [(part.basis(chosen).T @ part.y).square().sum(0) * (part.rows - 1) for part in parts]
     ).sum(0)
     # Chernoff's bound for a χ² with `rank` degrees of freedom. A target that is a rare event
-    # breaks that bound, so it has to have passed a test of its own.
+    # breaks that bound, so it has to pass a test of its own.
     ratio = (scores / rank).clamp(min=1)
-    jointly = rank * (ratio - 1 - ratio.log()) / 2 > math.log(len(scores)) + 1
-    smooth = torch.stack([spikiness(part.y) ** 2 * 20 < part.rows for part in parts]).any(0)
+    jointly = rank * (ratio - 1 - ratio.log()) / 2 > math.log(len(scores)) + strictness
+    smooth = torch.stack([part.smooth for part in parts]).any(0)
     passed = jointly & smooth
-    passed[tested] |= ratio[tested] > 1.5
+    for part in parts:
+        passed[tested] |= part.margins([], tested, chosen).amax(0) > 0
     order = scores.argsort(descending=True)
     return order[passed[order]]
-
-
-def _bar(parts: list[_Block]) -> float:
-    """What every test needs beyond its column's and its target's share."""
-    return math.log(len(parts)) + 1

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchlmdp.algorithms.prediction import standardised
+from torchlmdp.data.experience import Experience, Transitions
 from torchlmdp.features.learned import Learned
-from torchlmdp.policies.experience import Experience, Transitions
+from torchlmdp.training.prediction import standardised
 
 Rewards = Callable[[Transitions], Tensor]
 

@@ -5,15 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from torchlmdp.algorithms.base import Progress
-from torchlmdp.algorithms.dynamics import StepData
-from torchlmdp.algorithms.logged import LoggedData, as_experience, episode_steps, layout_of
-from torchlmdp.algorithms.representation import PathPoint, Trainer
-from torchlmdp.algorithms.training_sample import Rewards, read_samples
+from torchlmdp.data.experience import Experience
+from torchlmdp.data.logged import LoggedData, as_experience, episode_steps, layout_of
+from torchlmdp.data.steps import StepData
 from torchlmdp.errors import require, whole
 from torchlmdp.features.base import Featurizer
 from torchlmdp.features.learned import Learned, learned_parts
-from torchlmdp.policies.experience import Experience
+from torchlmdp.training.samples import Rewards, read_samples
+from torchlmdp.training.trainer import PathPoint, Trainer
 
 
 def fit_encoder(encoder: nn.Module, data: LoggedData, seed: int = 0) -> list[list[PathPoint]]:
@@ -65,19 +64,19 @@ def train_encoders(
     return paths
 
 
-def training_progress(paths: list[list[PathPoint]]) -> Progress:
-    """What the dashboard shows of the networks that were just trained."""
+def training_figures(paths: list[list[PathPoint]]) -> tuple[dict[str, float], dict[str, Tensor]]:
+    """The scalars and histograms of the networks that were just trained."""
     points = [point for path in paths for point in path if point.chosen]
     if not points:
-        return Progress()
+        return {}, {}
     scalars = {"representation/loss": -sum(point.score for point in points) / len(points)}
     gated = [point for point in points if point.group_norms is not None]
     if not gated:
-        return Progress(scalars)
+        return scalars, {}
     norms = torch.cat([point.group_norms for point in gated if point.group_norms is not None])
     scalars["representation/open_groups"] = int(norms.count_nonzero()) / len(gated)
     scalars["representation/penalty_strength"] = sum(p.strength for p in gated) / len(gated)
-    return Progress(scalars, histograms={"representation/group_norms": norms.cpu()})
+    return scalars, {"representation/group_norms": norms.cpu()}
 
 
 def next_state_summary(featurizer: Featurizer, experience: Experience, step: int) -> Tensor:
@@ -85,9 +84,7 @@ def next_state_summary(featurizer: Featurizer, experience: Experience, step: int
     data = StepData(experience, featurizer, step)
     waiting: list[Learned] = [part for part in learned_parts(featurizer) if not part.shared]
     if not waiting:
-        return data.next_features()
+        return data.mean_features()
     encoder, slot = waiting[0], waiting[0].slot(step)
-    raw = data.gather(
-        lambda part: encoder.prepared(part.next_observations.to(encoder.device), slot)
-    )
-    return torch.cat([data.next_features(), raw.flatten(1)], 1)
+    raw = data.read("after", lambda seen, _: encoder.prepared(seen, slot))
+    return torch.cat([data.mean_features(), raw.flatten(1)], 1)

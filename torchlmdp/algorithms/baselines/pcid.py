@@ -1,5 +1,6 @@
 """A baseline: PCID (after Du, Krishnamurthy, Jiang, Agarwal, Dudík and Langford, 2019)."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,16 +9,23 @@ import torch
 from torch import Tensor
 
 from torchlmdp.algorithms.base import Algorithm, Progress
-from torchlmdp.algorithms.dynamics import StepData
+from torchlmdp.data.steps import StepData
 from torchlmdp.envs.base import Environment
-from torchlmdp.envs.tabular import TabularModel
 from torchlmdp.errors import require, whole
 from torchlmdp.features.base import Encoder, Featurizer
+from torchlmdp.heads.ridge import least_squares
 from torchlmdp.heads.values import DecodedQ
 from torchlmdp.memory import require_memory
+from torchlmdp.migrations import current_state
+from torchlmdp.planning.bonuses import Caution
+from torchlmdp.planning.loops import plan_backward
+from torchlmdp.planning.regressors import Options, Table
+from torchlmdp.planning.reward_scale import RewardScale
 from torchlmdp.policies.base import Mixture, Policy, RollIn, UniformPolicy
-from torchlmdp.policies.optimistic import ValuePolicy
-from torchlmdp.solvers.least_squares import BlockLeastSquares, with_intercept
+from torchlmdp.policies.greedy import ValuePolicy
+from torchlmdp.solvers.columns import with_intercept
+
+_RIDGE = 1e-6  # Only so that an untried action has a value.
 
 
 class PCID(Algorithm):
@@ -34,18 +42,19 @@ class PCID(Algorithm):
         self,
         env: Environment,
         featurizer: Encoder | Featurizer,
-        episodes: int,
+        episodes: int | None = None,
         seed: int = 0,
         *,
+        steps: int | None = None,
         states: int = 4,
     ) -> None:
-        super().__init__(env, featurizer, episodes, seed)
+        super().__init__(env, featurizer, episodes, seed, steps=steps)
         self._require_fixed_features()
         states, actions, horizon = whole("states", states), self.spec.num_actions, self.spec.horizon
         least = 2 * states * actions * horizon
         require(
             self.sampler.budget >= least,
-            f"episodes={self.sampler.budget} is too small: PCID tries each action in each state at "
+            f"{self.sampler.limit} is too small: PCID tries each action in each state at "
             f"each step, so it needs at least {least}. Raise episodes.",
         )
         width = self.featurizer.width
@@ -54,8 +63,7 @@ class PCID(Algorithm):
         like = torch.zeros(0, dtype=torch.float64, device=self.featurizer.device)
         # Equal scores decode as state 0, which is the start.
         self._decoders = like.new_zeros(horizon, width + 1, states)
-        self._transitions = like.new_zeros(horizon, states, actions, states)
-        self._rewards = like.new_zeros(horizon, states, actions)
+        self._tables: list[Table] = []  # Each step's transitions between the decoded states.
         self._step = 0
 
     def run(self) -> Iterator[Progress]:
@@ -67,40 +75,49 @@ class PCID(Algorithm):
             )
             self.experience.extend(rollout.pieces)
             if self.experience.count(step):
-                self._fit(StepData(self.experience, self.featurizer, step))
+                self._decode_next_step(self._tabulate(step))
             self._step += 1
             yield Progress(step=step)
 
     @property
     def policy(self) -> Policy:
-        return self._plan(self._rewards)
+        return self._plan(self._tables)
 
     def covers(self) -> dict[int, Policy]:
         return {step: self._cover(step) for step in range(self._step)}
 
     def state_dict(self) -> dict[str, Any]:
-        model = [each.clone() for each in (self._decoders, self._transitions, self._rewards)]
-        return super().state_dict() | {"model": model, "step": self._step}
+        return super().state_dict() | {"decoders": self._decoders.clone(), "step": self._step}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = current_state(state)
         super().load_state_dict(state)
-        model = (each.to(self.featurizer.device, copy=True) for each in state["model"])
-        self._decoders, self._transitions, self._rewards = model
-        self._step = state["step"]
+        self._decoders = state["decoders"].to(self.featurizer.device, copy=True)
+        self._step, self._tables = state["step"], []
+        for step in range(self.experience.depth):
+            self._tabulate(step)
 
-    def _fit(self, data: StepData) -> None:
-        """Estimate this step's rewards and transitions, and the next step's decoder."""
+    def _tabulate(self, step: int) -> StepData:
+        """Add the step's table."""
+        data, actions = StepData(self.experience, self.featurizer, step), self.spec.num_actions
+        decoded = DecodedQ.decode(data.states(), self._decoders[step])
+        rows = data.rows._replace(
+            pairs=decoded[data.rows.pairs // actions] * actions + data.actions
+        )
+        shape = self._decoders.shape[-1], actions
+        self._tables.append(Table(rows, shape, _RIDGE, Options(data.legal(), decoded)))
+        return data
+
+    def _decode_next_step(self, data: StepData) -> None:
         from scipy.cluster.vq import kmeans  # SciPy is slow to import.
 
-        step, (states, actions), going = data.step, self._rewards.shape[1:], ~data.ended
-        decoded = DecodedQ.decode(data.rows(), self._decoders[step])
-        pairs = torch.nn.functional.one_hot(decoded * actions + data.actions, states * actions)
-        shares = pairs.double() / pairs.sum(0).clamp(min=1)
-        self._rewards[step] = (data.rewards.double() @ shares).view(states, actions)
+        step, table, going = data.step, self._tables[-1], ~data.ended
         if step + 1 == self.spec.horizon or not going.any():
             return
-        arrivals = data.next_features()[going].double()
-        backward = BlockLeastSquares(arrivals).solve(pairs[going])[0]
+        states, actions = table.shape
+        pairs = torch.nn.functional.one_hot(table.rows.pairs[going], states * actions)
+        arrivals = data.mean_features()[going].double()
+        backward = least_squares(arrivals, pairs)[0]
         predictions = (with_intercept(arrivals) @ backward).cpu().numpy()
         rng = np.random.default_rng(int(torch.randint(2**62, (), generator=self.generator)))
         found = kmeans(predictions, min(states, len(predictions)), iter=10, rng=rng)[0]
@@ -108,21 +125,27 @@ class PCID(Algorithm):
         # The nearest centre is the one with the highest of these linear scores.
         self._decoders[step + 1] = backward @ centres.T
         self._decoders[step + 1, -1] -= centres.square().sum(1) / 2
-        labels = DecodedQ.decode(arrivals[:, None], self._decoders[step + 1])
-        arrived = torch.nn.functional.one_hot(labels, states).double()
-        self._transitions[step] = (shares[going].T @ arrived).view(states, actions, states)
 
     def _cover(self, step: int) -> Policy:
-        members = []
-        for arrival in self._transitions[step - 1].unbind(-1) if step else ():
-            if arrival.any():
-                rewards = torch.cat([torch.zeros_like(self._rewards[: step - 1]), arrival[None]])
-                members.append(self._plan(rewards))
-        return RollIn(Mixture(members) if members else UniformPolicy(self.spec), step)
+        """A plan to reach each state that has been seen at `step`."""
+        arrived = StepData(self.experience, self.featurizer, step)
+        if not step or arrived.empty:
+            return RollIn(UniformPolicy(self.spec), step)
+        labels = DecodedQ.decode(arrived.states(), self._decoders[step])
+        unpaid = [
+            Table(
+                each.rows._replace(rewards=0 * each.rows.rewards), each.shape, _RIDGE, each.options
+            )
+            for each in self._tables[:step]
+        ]
+        members = [self._plan(unpaid, (labels == state).double()) for state in labels.unique()]
+        return RollIn(Mixture(members), step)
 
-    def _plan(self, rewards: Tensor) -> Policy:
-        start = torch.eye(rewards.shape[1])[0]
-        tables = TabularModel(self._transitions, self._rewards, start).plan(rewards)
-        pairs = zip(self._decoders, tables, strict=False)
-        heads = [DecodedQ(decoder.clone(), table.clone()) for decoder, table in pairs]
-        return ValuePolicy(self.spec, self.featurizer, heads)
+    def _plan(self, tables: list[Table], values: Tensor | None = None) -> Policy:
+        paid = torch.cat([torch.arange(2.0), *(table.rows.rewards.cpu() for table in tables)])
+        # That range holds every reward, and a probability too.
+        scale = RewardScale(self.spec.horizon, [float(paid.min()), float(paid.max())])
+        plan = list(plan_backward(tables, Caution(scale), values))[::-1]
+        pairs = zip(self._decoders, plan, strict=False)
+        heads = [DecodedQ(decoder.clone(), each.action_values) for decoder, each in pairs]
+        return ValuePolicy(self.spec, copy.deepcopy(self.featurizer), heads)

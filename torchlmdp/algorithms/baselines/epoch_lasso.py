@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from torchlmdp.algorithms.base import Algorithm, Progress
-from torchlmdp.algorithms.lasso_planning import lasso_policy, names_by_step
+from torchlmdp.algorithms.baselines.lasso import lasso_policy, names_by_step
 from torchlmdp.envs.base import Environment
 from torchlmdp.errors import number
 from torchlmdp.features.base import Encoder, Featurizer
-from torchlmdp.policies.optimistic import ValuePolicy
+from torchlmdp.policies.greedy import ValuePolicy
 
 
 class EpochLasso(Algorithm):
@@ -25,13 +25,14 @@ class EpochLasso(Algorithm):
         self,
         env: Environment,
         featurizer: Encoder | Featurizer,
-        episodes: int,
+        episodes: int | None = None,
         seed: int = 0,
         *,
+        steps: int | None = None,
         strength: float = 0.5,
         beta: float = 0.3,
     ) -> None:
-        super().__init__(env, featurizer, episodes, seed)
+        super().__init__(env, featurizer, episodes, seed, steps=steps)
         self._strength, self._beta = number("strength", strength, above=True), number("beta", beta)
         self._require_fixed_features()
         self._require_room(self.spec.horizon + 1, 6)

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlmdp.algorithms.prediction import Heads, significant, standardised, whitened
-from torchlmdp.algorithms.training_sample import Sample
 from torchlmdp.features.gate import Gate
 from torchlmdp.features.learned import PENALTIES, Learned
+from torchlmdp.heads.ridge import RidgeQ
 from torchlmdp.solvers.selection import select
+from torchlmdp.training.prediction import directions, predicted, significant, standardised, whitened
+from torchlmdp.training.samples import Sample
 
 _ROUND = 20  # Updates between looks at the held-out transitions.
 _PATIENCE = 2
@@ -57,7 +58,8 @@ class Trainer:
         newest: bool,
     ) -> None:
         self._encoder, self._slot, self._net = encoder, slot, encoder.nets[slot]
-        self._samples, self._num_actions, self._generator = samples, num_actions, generator
+        self._samples, self._generator = samples, generator
+        self._head = RidgeQ(encoder.width + 1, blocks=num_actions).to(encoder.device)
         # The heads are fitted to each batch, so a small one would mostly teach chance patterns.
         self._rows = max(512, min(1024, _BATCH_ENTRIES // encoder.space.size))
         self._mask: Tensor | None = None  # The inputs that the first layer may read.
@@ -186,11 +188,12 @@ class Trainer:
             arrived = self._net(self._jittered(sample.next_inputs[rows], sample))
             targets = torch.cat([targets, whitened(arrived, sample.going[rows])], 1)
         codes = self._net(self._jittered(sample.inputs[rows], sample))
-        ridge = 1.0
+        head = self._head
         if isinstance(self._net, Gate) and self._net.outputs is not None:
             # Free heads would undo any scale, and the outputs' gates would all fall together.
-            ridge = _GATED_RIDGE * len(rows) / self._num_actions
-        return -Heads(codes, sample.actions[rows], self._num_actions, ridge).explained(targets)
+            blocks, dim = head.weights.shape
+            head = RidgeQ(dim, _GATED_RIDGE * len(rows) / blocks, blocks=blocks)
+        return -(predicted(head, codes, sample.actions[rows], targets) * targets).sum() / len(rows)
 
     def _jittered(self, inputs: Tensor, sample: Sample) -> Tensor:
         """Noise keeps a network from memorising its samples when they are few for its inputs."""
@@ -214,15 +217,13 @@ class Trainer:
         """
         fit, held = slice(sample.fitted), slice(sample.fitted, None)
         codes = self._codes(sample.inputs)
-        heads = Heads(codes[fit], sample.actions[fit], self._num_actions)
-        directions = heads.directions(sample.arrivals[fit], codes.shape[1])
-        fixed = torch.cat(
-            [sample.outcomes, standardised(sample.arrivals @ directions, sample.going)], 1
-        )
+        best = directions(self._head, codes[fit], sample.actions[fit], sample.arrivals[fit])
+        fixed = torch.cat([sample.outcomes, standardised(sample.arrivals @ best, sample.going)], 1)
         targets = fixed
         if self._encoder.shared:
             targets = torch.cat([fixed, whitened(self._codes(sample.next_inputs), sample.going)], 1)
-        gains = heads.gains(targets[fit], codes[held], sample.actions[held], targets[held])
+        errors = targets - predicted(self._head, codes, sample.actions, targets, sample.fitted)
+        gains = (targets.square() - errors.square())[held]
         real = significant(gains)
         useful = real[: fixed.shape[1]] | ~real.any()
         useful[: sample.outcomes.shape[1]] = True

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 
 from torchlmdp.algorithms.base import Algorithm, Progress
-from torchlmdp.algorithms.lasso_planning import lasso_policy, names_by_step
+from torchlmdp.algorithms.baselines.lasso import lasso_policy, names_by_step
 from torchlmdp.envs.base import Environment
 from torchlmdp.errors import number
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.policies.base import Policy, UniformPolicy
-from torchlmdp.policies.optimistic import ValuePolicy
+from torchlmdp.policies.greedy import ValuePolicy
 
 
 class LassoFQI(Algorithm):
@@ -26,14 +26,15 @@ class LassoFQI(Algorithm):
         self,
         env: Environment,
         featurizer: Encoder | Featurizer,
-        episodes: int,
+        episodes: int | None = None,
         seed: int = 0,
         *,
+        steps: int | None = None,
         strength: float = 0.5,
         explore: float = 1.0,
         behaviour: Policy | None = None,
     ) -> None:
-        super().__init__(env, featurizer, episodes, seed)
+        super().__init__(env, featurizer, episodes, seed, steps=steps)
         self._strength = number("strength", strength, above=True)
         share = number("explore", explore, 0, 1, above=True)
         self._exploring = math.ceil(share * self.sampler.budget)

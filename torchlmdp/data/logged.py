@@ -8,13 +8,13 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from torchlmdp.data.experience import Experience, Frames, Transitions
+from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs.base import Environment, spec_of
 from torchlmdp.envs.spec import ObservationSpec, Space
 from torchlmdp.errors import InputError, require, whole
 from torchlmdp.features.declared import declared_space
 from torchlmdp.policies.base import Policy, require_same_spaces
-from torchlmdp.policies.experience import Experience, Frames, Transitions
-from torchlmdp.policies.sampler import Sampler
 
 _EPISODE_FIELDS = "observations", "actions", "rewards", "terminations"
 

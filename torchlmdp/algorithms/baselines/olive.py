@@ -1,5 +1,6 @@
 """A baseline: OLIVE (after Jiang, Krishnamurthy, Agarwal, Langford and Schapire, 2016)."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from itertools import combinations, product
@@ -9,15 +10,17 @@ import torch
 from torch import Tensor
 
 from torchlmdp.algorithms.base import Algorithm, Progress
-from torchlmdp.algorithms.dynamics import StepData, step_data
-from torchlmdp.algorithms.planning import action_values
+from torchlmdp.data.steps import StepData, step_data
 from torchlmdp.envs.base import Environment
 from torchlmdp.errors import number, require, whole
 from torchlmdp.features.base import Encoder, Featurizer, row_of
+from torchlmdp.heads.values import fitted
 from torchlmdp.memory import require_memory
+from torchlmdp.planning.loops import legal_values
+from torchlmdp.planning.regressors import Options
 from torchlmdp.policies.base import Policy, RollIn, UniformPolicy
-from torchlmdp.policies.linear import LinearPolicy
-from torchlmdp.solvers.least_squares import with_intercept
+from torchlmdp.policies.greedy import linear_policy
+from torchlmdp.solvers.columns import with_intercept
 
 _MOST_CANDIDATES = 4096
 _STANDARD_ERRORS = 3.5
@@ -39,15 +42,16 @@ class OLIVE(Algorithm):
         self,
         env: Environment,
         featurizer: Encoder | Featurizer,
-        episodes: int,
+        episodes: int | None = None,
         seed: int = 0,
         *,
+        steps: int | None = None,
         sparsity: int = 2,
         values: Sequence[float] = (1.0,),
         tolerance: float = 0.1,
         batch: int | None = None,
     ) -> None:
-        super().__init__(env, featurizer, episodes, seed)
+        super().__init__(env, featurizer, episodes, seed, steps=steps)
         self._require_fixed_features()
         budget, horizon = self.sampler.budget, self.spec.horizon
         self._tolerance = number("tolerance", tolerance, above=True)
@@ -125,7 +129,9 @@ class OLIVE(Algorithm):
     def _greedy(self, chain: list[int]) -> Policy:
         columns = torch.arange(self.featurizer.width, device=self.featurizer.device)
         weights = [self._class[..., each].double() for each in chain[:-1]]
-        return LinearPolicy.of(self.spec, self.featurizer, [columns] * len(weights), weights)
+        return linear_policy(
+            self.spec, copy.deepcopy(self.featurizer), [columns] * len(weights), weights
+        )
 
     def _explore(self, policy: Policy, step: int) -> StepData:
         behaviour = RollIn(policy, step)
@@ -134,14 +140,15 @@ class OLIVE(Algorithm):
 
     def _values(self, data: StepData, arrived: bool, chosen: slice = slice(None)) -> Tensor:
         """[n, A, candidates]: Q at the transitions' states, or at those that they `arrived` at."""
-        rows = data.next_rows() if arrived else data.rows()
-        values = action_values(with_intercept(rows).to(self._class), self._class[..., chosen])
-        return values * ~data.ended[:, None, None] if arrived else values
+        which = "after" if arrived else "before"
+        values = fitted(with_intercept(data.states(which=which)), self._class[..., chosen]).float()
+        values = legal_values(values, Options(data.legal(which)))
+        return torch.where(data.ended[:, None, None], 0, values) if arrived else values
 
     def _own_error(self, data: StepData, chain: list[int]) -> float:
         now, then = (slice(each, each + 1) for each in chain[data.step : data.step + 2])
         drops = self._values(data, False, now).amax(1) - self._values(data, True, then).amax(1)
-        return float(drops.sum() - data.rewards.sum()) / self._batch
+        return float(drops.sum() - data.rows.rewards.sum()) / self._batch
 
     def _eliminate(self, data: StepData) -> None:
         """Estimate every pair's average Bellman error, by weighting the uniform action."""
@@ -149,8 +156,9 @@ class OLIVE(Algorithm):
             return
         values, following = self._values(data, False), self._values(data, True).amax(1)
         greedy = (values == values.amax(1, keepdim=True)).to(values)
-        weights = row_of(greedy / greedy.mean(1, keepdim=True), data.actions)
-        own = weights * (row_of(values, data.actions) - data.rewards.to(values)[:, None])
+        choices = values.isfinite().sum(1, keepdim=True)
+        weights = row_of(greedy * choices / greedy.sum(1, keepdim=True), data.actions)
+        own = weights * (row_of(values, data.actions) - data.rows.rewards.to(values)[:, None])
         mean = (own.sum(0)[:, None] - weights.T @ following) / self._batch
         squares = own.square().sum(0)[:, None] - 2 * (own * weights).T @ following
         squares += weights.square().T @ following.square()

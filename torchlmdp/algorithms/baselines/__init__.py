@@ -1,0 +1,1 @@
+"""Four earlier methods, for comparison."""

@@ -1,0 +1,80 @@
+"""Fitted Q-iteration with a Lasso at each step, for the two Lasso baselines."""
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchlmdp.data.experience import Experience
+from torchlmdp.data.steps import StepData
+from torchlmdp.envs.spec import EnvSpec
+from torchlmdp.features.base import Featurizer
+from torchlmdp.heads.values import Confidence
+from torchlmdp.planning.bonuses import Bonus
+from torchlmdp.planning.loops import plan_backward
+from torchlmdp.planning.regressors import Fit
+from torchlmdp.planning.selected import Selected, least_squares_on
+from torchlmdp.policies.greedy import ValuePolicy
+from torchlmdp.solvers import lasso
+from torchlmdp.solvers.columns import centre_and_spread
+
+
+def lasso_policy(
+    spec: EnvSpec, experience: Experience, featurizer: Featurizer, strength: float, beta: float = 0
+) -> ValuePolicy:
+    """Greedy on the fitted values. With `beta`, on optimistic ones, clipped to the best target."""
+    featurizer = copy.deepcopy(featurizer).eval()
+    steps = [StepData(experience, featurizer, step) for step in range(experience.depth)]
+    regressors = [_Lasso(data, strength, beta) for data in steps]
+    plan: Any = list(plan_backward(regressors, _Clipped() if beta else Bonus()))[::-1]
+    columns = [estimate.fit.regressor.columns for estimate in plan]
+    return ValuePolicy(spec, featurizer, [estimate.head() for estimate in plan], columns)
+
+
+def names_by_step(policy: ValuePolicy) -> dict[int, list[str]]:
+    """The names of the features that each step's Lasso kept."""
+    steps = enumerate(() if policy.columns is None else policy.columns)
+    return {step: list(map(policy.featurizer.name, columns.tolist())) for step, columns in steps}
+
+
+class _Lasso(Selected):
+    """A Lasso for each block, whose values are raised by `beta` times its rate of error."""
+
+    def __init__(self, data: StepData, strength: float, beta: float) -> None:
+        super().__init__(data)
+        self._strength, self._beta = strength, beta
+
+    def fit(self, targets: Tensor, tuned: bool = False) -> Fit:
+        data, featurizer = self.data, self.data.featurizer
+        features, blocks = data.features(), data.blocks
+        weights = targets.new_zeros(featurizer.blocks, featurizer.width + 1)
+        for block in range(featurizer.blocks):
+            rows = slice(None) if blocks is None else blocks == block
+            own = targets[rows]
+            rate = math.sqrt(2 * math.log(2 * featurizer.dim) / max(1, len(own)))
+            if len(own) > 1 and own.std() > 0:
+                weights[block] = _regression(features[rows], own, self._strength * rate)
+            else:
+                weights[block, -1] = (own if len(own) else targets).mean()
+            weights[block, -1] += self._beta * rate * (targets.max() - targets.min())
+        columns = weights[:, :-1].any(0).nonzero().squeeze(1)
+        kept = torch.cat([weights[:, columns], weights[:, -1:]], 1)
+        return least_squares_on(data, columns, data.states(columns), self.rows).given(kept, targets)
+
+
+class _Clipped(Bonus):
+    def confidence(self, fit: Fit, step: int) -> Confidence:
+        return Confidence(fit.offset, 0.0, 0.0, math.inf, float(fit.targets.max()))
+
+
+def _regression(features: Tensor, targets: Tensor, penalty: float) -> Tensor:
+    """[d + 1]: a Lasso on standardised columns and targets, in the given units. Intercept last."""
+    mean, spread = centre_and_spread(features)
+    scale = float(targets.std())
+    fit = lasso(
+        (features - mean) / spread, (targets - targets.mean()) / scale, alpha=penalty, tol=1e-4
+    )
+    slopes = fit.weights * scale / spread
+    return torch.cat([slopes, (targets.mean() - slopes @ mean.double())[None]])

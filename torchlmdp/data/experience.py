@@ -1,0 +1,219 @@
+"""Stored transitions: each observation once, in its own dtype, with bits packed."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlmdp.bits import pack, unpack
+from torchlmdp.recipes import Rebuildable, describe, rebuild
+
+_CHUNK_ENTRIES = 2**23
+
+
+@dataclass(frozen=True, eq=False)
+class Frames(Rebuildable, kind="frames"):
+    """Observations of one `shape` and `dtype`; `packed` when every entry is 0 or 1.
+
+    `legal` [frames, A] marks the actions that each allows, where the environment has a mask.
+    """
+
+    data: Tensor
+    shape: Sequence[int]
+    dtype: torch.dtype
+    packed: bool
+    legal: Tensor | None = None
+
+    @staticmethod
+    def of(batches: Sequence[Tensor], legal: Tensor | None = None) -> "Frames":
+        shape, dtype = batches[0].shape[1:], batches[0].dtype
+        if math.prod(shape) >= 8 and all(map(_is_binary, batches)):
+            data = torch.cat([pack(batch.flatten(1).bool()) for batch in batches])
+            return Frames(data, list(shape), dtype, True, legal)
+        return Frames(torch.cat(list(batches)), list(shape), dtype, False, legal)
+
+    def take(self, index: Tensor) -> Tensor:
+        return self.unpacked(self.data.index_select(0, index))
+
+    def chunks(self, stride: int = 1) -> Iterator[Tensor]:
+        """Every `stride`-th observation, in chunks that are small once unpacked."""
+        return map(self.unpacked, self.data[::stride].split(self.chunk))
+
+    @property
+    def chunk(self) -> int:
+        return max(1, _CHUNK_ENTRIES // math.prod(self.shape))
+
+    def unpacked(self, rows: Tensor) -> Tensor:
+        if not self.packed:
+            return rows
+        return unpack(rows, math.prod(self.shape)).to(self.dtype).reshape(-1, *self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Transitions(Rebuildable, kind="transitions"):
+    """n transitions, as tensors of shape [n]. `before` and `after` index `frames`."""
+
+    frames: Frames
+    before: Tensor
+    after: Tensor
+    steps: Tensor
+    actions: Tensor
+    rewards: Tensor
+    terminated: Tensor
+    truncated: Tensor
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Transitions":
+        frames, *columns = vars(self).values()
+        return Transitions(frames, *(column[rows] for column in columns))
+
+    @property
+    def observations(self) -> Tensor:
+        return self.frames.take(self.before)
+
+    @property
+    def next_observations(self) -> Tensor:
+        return self.frames.take(self.after)
+
+    @property
+    def ended(self) -> Tensor:
+        return self.terminated | self.truncated
+
+
+class Part(NamedTuple):
+    """One piece's `rows` at one step, and the frames that are the step's `states`.
+
+    States are numbered within their step, across all pieces. `start` is each row's, and `successor`
+    the one that it arrives at, or −1 if its episode has ended.
+    """
+
+    rows: Transitions
+    states: Tensor
+    start: Tensor
+    successor: Tensor
+
+    def frames(self, which: str) -> Tensor:
+        """The frames of the `states`, or those `before` or `after` each row."""
+        return self.states if which == "states" else getattr(self.rows, which)
+
+
+class Experience:
+    """Transitions in append-only pieces, read back one step at a time.
+
+    In a `pooled` one every transition counts as step 0, and only a termination ends an episode.
+    """
+
+    def __init__(self, pieces: Sequence[Transitions] = (), pooled: bool = False) -> None:
+        self.pieces, self._pooled = list(pieces), pooled
+        self._forget()
+
+    def _forget(self) -> None:
+        self._parts: dict[int, dict[int, Part]] = {}  # By step, and then by piece.
+        self._states = torch.zeros(0, dtype=torch.long)  # How many each step has.
+        self._indexed = self._depth = 0
+
+    def extend(self, pieces: Sequence[Transitions]) -> None:
+        self.pieces.extend(pieces)
+
+    @property
+    def depth(self) -> int:
+        """One more than the last step that has transitions."""
+        self._index()
+        return self._depth
+
+    def count(self, step: int) -> int:
+        return sum(len(part.rows) for part in self.parts(step))
+
+    def parts(self, step: int, pieces: range | None = None) -> list[Part]:
+        """What all or some pieces hold of `step`, oldest first."""
+        self._index()
+        own = self._parts.get(step, {})
+        return list(own.values()) if pieces is None else [own[i] for i in pieces if i in own]
+
+    def chunks(self, step: int) -> Iterator[Transitions]:
+        """The transitions at `step`, oldest first, in chunks that are small once unpacked."""
+        for rows, *_ in self.parts(step):
+            for first in range(0, len(rows), rows.frames.chunk):
+                yield rows[first : first + rows.frames.chunk]
+
+    def gather(self, step: int, read: Callable[[Transitions], Tensor]) -> Tensor:
+        """`read` of every chunk at `step`, joined. The step must have transitions."""
+        return joined(self.count(step), self.chunks(step), lambda chunk, _: read(chunk))
+
+    def state(self) -> list[Any]:
+        return describe(self.pieces)
+
+    def restore(self, state: list[Any]) -> None:
+        self.pieces = rebuild(state)
+        self._forget()
+
+    def _index(self) -> None:
+        """Sort new pieces by step. It waits until it is needed, as a table never needs it."""
+        for piece in self.pieces[self._indexed :]:
+            for step, part in enumerate(self._split(piece)):
+                if len(part.states):
+                    self._parts.setdefault(step, {})[self._indexed] = part
+                    self._depth = max(self._depth, step + 1 if len(part.rows) else 0)
+            self._indexed += 1
+
+    def _split(self, piece: Transitions) -> Iterator[Part]:
+        steps = torch.zeros_like(piece.steps) if self._pooled else piece.steps
+        going = ~(piece.terminated if self._pooled else piece.ended)
+        frame_steps = torch.full((len(piece.frames.data),), -1)
+        frame_steps[piece.after[going]] = steps[going] + (not self._pooled)
+        frame_steps[piece.before] = steps
+        states = frame_steps.argsort(stable=True)[int((frame_steps < 0).sum()) :]
+        sizes = frame_steps[states].bincount(minlength=len(self._states))
+        known = torch.nn.functional.pad(self._states, (0, len(sizes) - len(self._states)))
+        numbers, firsts = torch.empty_like(frame_steps), sizes.cumsum(0) - sizes
+        numbers[states] = torch.arange(len(states)) + (known - firsts)[frame_steps[states]]
+        self._states = known + sizes
+        order, counts = steps.argsort(stable=True), steps.bincount(minlength=len(sizes))
+        rows, successors = piece[order], torch.where(going, numbers[piece.after], -1)[order]
+        starts, ends = numbers[rows.before], counts.cumsum(0).tolist()
+        for own, first, end in zip(states.split(sizes.tolist()), [0, *ends], ends, strict=False):
+            yield Part(rows[first:end], own, starts[first:end], successors[first:end])
+
+
+def observations(parts: Sequence[Part], which: str) -> Iterator[Tensor]:
+    """The parts' `frames(which)`, in chunks. Small parts share one, which is much quicker."""
+    for _, alike in groupby(parts, lambda part: part.rows.frames.packed):
+        waiting: list[Tensor] = []
+        count = 0
+        for part in alike:
+            frames = part.rows.frames
+            for index in part.frames(which).split(frames.chunk):
+                if count + len(index) > frames.chunk:
+                    yield frames.unpacked(torch.cat(waiting))
+                    waiting, count = [], 0
+                waiting.append(frames.data.index_select(0, index))
+                count += len(index)
+        if count:
+            yield frames.unpacked(torch.cat(waiting))
+
+
+def joined(size: int, chunks: Iterable[Any], read: Callable[[Any, slice], Tensor]) -> Tensor:
+    """`read(chunk, its rows)` of chunks with `size` rows in all, with no second copy."""
+    whole, filled = None, 0
+    for chunk in chunks:
+        own = slice(filled, filled + len(chunk))
+        values, filled = read(chunk, own), own.stop
+        if len(values) == size:
+            return values
+        whole = values.new_empty(size, *values.shape[1:]) if whole is None else whole
+        whole[own] = values
+    assert whole is not None
+    return whole
+
+
+def _is_binary(batch: Tensor) -> bool:
+    # Real-valued observations fail on their first row, which spares a pass over the batch.
+    return batch.dtype == torch.bool or all(
+        ((part == 0) | (part == 1)).all() for part in (batch[:1], batch)
+    )

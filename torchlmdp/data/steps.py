@@ -1,0 +1,131 @@
+"""One step's stored transitions, read as features."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchlmdp.data.experience import Experience, Part, Transitions, joined, observations
+from torchlmdp.errors import InputError
+from torchlmdp.features.base import Featurizer
+from torchlmdp.solvers.dynamics import Dynamics, find_dynamics
+
+
+class Rows(NamedTuple):
+    """n rows, each of which stands for `counts` transitions that differ only in their reward.
+
+    `pairs` is state·A + action. `after` is the next state, and −1 where nothing follows.
+    `rewards` is the mean reward and `scatter` its variance within the row.
+    """
+
+    pairs: Tensor
+    after: Tensor
+    counts: Tensor
+    rewards: Tensor
+    scatter: Tensor
+
+
+class StepData:
+    """Reads the n transitions at `step` through `featurizer`, onto its device, oldest first.
+
+    The step's m states are those that a transition starts from or arrives at. `pieces` limits the
+    reading to those pieces of the experience, whose states keep their numbers.
+    """
+
+    def __init__(
+        self, experience: Experience, featurizer: Featurizer, step: int, pieces: range | None = None
+    ) -> None:
+        self.experience, self.featurizer, self.step = experience, featurizer, step
+        self._parts = experience.parts(step, pieces)
+
+    def __len__(self) -> int:
+        return sum(len(part.rows) for part in self._parts)
+
+    @property
+    def empty(self) -> bool:
+        """Whether there is not even a state."""
+        return not self._parts
+
+    @cached_property
+    def actions(self) -> Tensor:
+        return self._column(lambda part: part.rows.actions)
+
+    @property
+    def blocks(self) -> Tensor | None:
+        """[n]: each transition's block of the features, or None if there is only one."""
+        return None if self.featurizer.blocks == 1 else self.actions
+
+    @cached_property
+    def rows(self) -> Rows:
+        pairs = self._column(lambda part: part.start) * self.featurizer.num_actions + self.actions
+        after = self._column(lambda part: part.successor)
+        rewards = self._column(lambda part: part.rows.rewards).double()
+        return Rows(pairs, after, torch.ones_like(rewards), rewards, torch.zeros_like(rewards))
+
+    @property
+    def ended(self) -> Tensor:
+        return self.rows.after < 0
+
+    def legal(self, which: str = "states") -> Tensor | None:
+        """[·, A]: the legal actions at the `states`, or `before` or `after` each transition."""
+        if self._parts[0].rows.frames.legal is None:
+            return None
+        return self._column(lambda part: part.rows.frames.legal[part.frames(which)])  # type: ignore[index]
+
+    def states(self, columns: Tensor | None = None, which: str = "states") -> Tensor:
+        """[·, A or 1, c]: all or chosen features of every action, at the same places as `legal`."""
+        step = self.step + (which == "after")
+        return self.read(which, lambda seen, _: self.featurizer.rows(seen, step, columns))
+
+    def features(self) -> Tensor:
+        """[n, width]: the features of the action that was taken."""
+        featurizer = self.featurizer
+        return self.read(
+            "before", lambda seen, own: featurizer.taken(seen, self.actions[own], self.step)
+        )
+
+    def mean_features(self, which: str = "after") -> Tensor:
+        """[n, width]: the features `after` or `before` each transition, averaged over actions."""
+        step = self.step + (which == "after")
+        return self.read(which, lambda seen, _: self.featurizer.averaged(seen, step))
+
+    @property
+    def going(self) -> Tensor | slice:
+        """The transitions whose episode went on."""
+        return ~self.ended if self.ended.any() else slice(None)
+
+    def dynamics(
+        self, features: Tensor, seeds: Tensor | None, arrivals: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor | None, Dynamics]:
+        """The `features`, mean next features and blocks of the rows `going`, and their dynamics.
+
+        Ended episodes are left out. As zeros, they would make every column predictable.
+        """
+        going, per_action = self.going, self.blocks is None
+        features, actions = features[going], self.actions[going]
+        arrivals = (self.mean_features() if arrivals is None else arrivals)[going]
+        blocks = None if per_action else actions
+        contrasts = (lambda: features - self.mean_features("before")[going]) if per_action else None
+        found = find_dynamics(features, arrivals, actions, blocks, seeds, contrasts)
+        return features, arrivals, blocks, found
+
+    @torch.no_grad()
+    def read(self, which: str, featurize: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        """`featurize(observations, their rows)` of every chunk of those observations, joined."""
+        size = sum(len(part.frames(which)) for part in self._parts)
+        chunks, device = observations(self._parts, which), self.featurizer.device
+        features = joined(size, chunks, lambda seen, own: featurize(seen.to(device), own))
+        if not features.sum().isfinite() and not features.isfinite().all():
+            step = self.step + (which == "after")
+            raise InputError(f"The featurizer gave a NaN or infinite feature at step {step}.")
+        return features
+
+    def _column(self, read: Callable[[Part], Tensor]) -> Tensor:
+        return torch.cat([read(part) for part in self._parts]).to(self.featurizer.device)
+
+
+def step_data(pieces: Sequence[Transitions], featurizer: Featurizer, step: int) -> StepData:
+    """The transitions at `step` of episodes that are used once, and not stored."""
+    return StepData(Experience(pieces), featurizer, step)

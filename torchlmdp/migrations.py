@@ -1,0 +1,36 @@
+"""Reading what earlier releases stored. Each format's changes are undone here, and nowhere else."""
+
+from typing import Any
+
+from torchlmdp.files import FORMAT_VERSION, require_known_format
+from torchlmdp.heads.values import StepwiseQ
+from torchlmdp.policies.greedy import ValuePolicy
+from torchlmdp.recipes import RETIRED
+
+
+def _linear_policy(spec: Any, featurizer: Any, columns: Any, weights: Any, offsets: Any) -> Any:
+    """Format 1 had a second greedy policy, for heads that are stacked."""
+    return ValuePolicy(spec, featurizer, StepwiseQ(weights, offsets), columns)
+
+
+RETIRED["linear_policy"] = _linear_policy
+
+
+def current_state(state: dict[str, Any]) -> dict[str, Any]:
+    """An algorithm's `state_dict`, as this release writes it. Format 1 had no version in it."""
+    version = state.get("format_version", 1)
+    require_known_format("The algorithm's state", version)
+    return state if version == FORMAT_VERSION else _from_format_1(state)
+
+
+def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
+    state = old | {"format_version": 2}
+    if "scale" in old:  # The LSVI algorithms. Lengths that differ assume nothing of the task.
+        state["scale"] = old["scale"] | {"shortest": 0.0, "longest": 1.0}
+    if "selected_at" in old:  # Sparse LSVI.
+        state["selected_at"] = old["selected_at"][0]
+    if "legs" in old:  # POEM, which then finds again what actions move.
+        state["moved"] = {}
+    if "model" in old:  # PCID, whose model follows from its decoders and its experience.
+        state["decoders"] = old["model"][0]
+    return state

@@ -1,0 +1,1 @@
+"""Fitted Q-iteration: two loops, and the regressors and bonuses that they are given."""

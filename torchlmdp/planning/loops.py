@@ -1,0 +1,67 @@
+"""The two loops of fitted Q-iteration. They hold the only maximum over actions."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from torchlmdp.planning.bonuses import Estimate, ScaledBonus
+from torchlmdp.planning.regressors import Linear, Options, Regressor
+
+_BONUS_EVERY = 10  # Sweeps. A bonus follows the residuals, which change slowly.
+
+Backup = Callable[[Regressor, Tensor, int], Estimate]
+
+
+def plan_backward(
+    regressors: Sequence[Regressor], backup: Backup, values: Tensor | None = None
+) -> Iterator[Estimate]:
+    """Each step's estimate of Q, from the last step back to the first.
+
+    `backup(regressor, targets, step)` fits a step; a `Bonus` is one. `values` are those of the
+    states after the last step, which otherwise earn nothing.
+    """
+    for step, regressor in reversed(list(enumerate(regressors))):
+        estimate = backup(regressor, regressor.targets(values), step)
+        yield estimate
+        values = state_values(estimate)
+
+
+def plan_discounted(
+    regressor: Linear, bonus: ScaledBonus, discount: float, sweeps: int, start: Tensor | None = None
+) -> Estimate:
+    """One estimate of Q for all steps, iterated from the action values `start` [m, A]."""
+    bounds = bonus.scale.bounds(0, bonus.hopeful)
+    ending = discount * bonus.scale.level * bonus.scale.ahead(0)
+
+    def backed_up(action_values: Tensor, offset: float) -> Tensor:
+        values = (best_values(action_values, regressor.options) + offset).clamp(*bounds)
+        return regressor.targets(discount * values, ending)
+
+    first = regressor.rows.rewards if start is None else backed_up(start, 0)
+    fit = regressor.fit(first)
+    for sweep in range(sweeps - 1):
+        if sweep % _BONUS_EVERY == 0:
+            extra = bonus.confidence(fit, 0).bonus(regressor.leverages)
+        fit = regressor.refit(backed_up(fit.values + extra, fit.offset), fit)
+    return bonus.estimate(fit, 0)
+
+
+def state_values(estimate: Estimate) -> Tensor:
+    """V at the states that the step before leads to."""
+    options = estimate.fit.regressor.options
+    return best_values(estimate.action_values, options).clamp(*estimate.bounds)
+
+
+def best_values(action_values: Tensor, options: Options) -> Tensor:
+    """[m, A, ...] → [m, ...]: the highest value of a legal action."""
+    return legal_values(action_values, options).amax(1)
+
+
+def legal_values(action_values: Tensor, options: Options) -> Tensor:
+    """The action values, with −∞ for each illegal action."""
+    values = action_values if options.states is None else action_values[options.states]
+    if options.legal is None:
+        return values
+    legal = options.legal.view(*values.shape[:2], *[1] * (values.ndim - 2))
+    return values.masked_fill(~legal, -torch.inf)

@@ -1,0 +1,184 @@
+"""The regression that fitted Q-iteration solves again and again, and its form for a table."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchlmdp.data.steps import Rows
+from torchlmdp.heads.values import Confidence, TableQ
+
+
+class Options(NamedTuple):
+    """Where the rows of the step before arrive: at `states` [k], with `legal` [k, A] actions.
+
+    None stands for each state in turn, and for every action.
+    """
+
+    legal: Tensor | None = None
+    states: Tensor | None = None
+
+
+class Fit(NamedTuple):
+    """The `regressor`'s fit of `targets` − `offset`. `values` [m, A] is ⟨φ, w⟩ at its states.
+
+    For K targets at once, each of these has a last dimension of K, and `offset` is a tensor.
+    """
+
+    regressor: "Linear"
+    targets: Tensor
+    offset: Any
+    weights: Tensor
+    values: Tensor
+
+    @property
+    def residuals(self) -> Tensor:
+        return self.targets - self.offset - self.regressor.taken(self.values)
+
+
+class Regressor(ABC):
+    """n `rows` that start from m states. A row's `after` indexes the next regressor's `options`."""
+
+    rows: Rows
+    options = Options()
+
+    def targets(self, next_values: Tensor | None, ending: float = 0.0) -> Tensor:
+        """[n, ...]: the reward plus the next state's value, which is `ending` after an end."""
+        if next_values is None:
+            return self.rows.rewards
+        padded = torch.cat([next_values, next_values.new_full((1, *next_values.shape[1:]), ending)])
+        return _along(self.rows.rewards, padded) + padded[self.rows.after]
+
+    @abstractmethod
+    def fit(self, targets: Tensor, tuned: bool = False) -> Fit:
+        """Regress `targets` [n, ...]. A `tuned` fit shrinks as far as their noise calls for."""
+
+
+class Linear(Regressor):
+    """Ridge regression on fixed features. It shrinks towards the mean target."""
+
+    ridge: float
+    shape: tuple[int, int]  # m and A.
+    _weights: Tensor | float = 1.0
+
+    @property
+    @abstractmethod
+    def leverages(self) -> Tensor:
+        """[m, A]: φᵀΛ⁻¹φ, the square of the elliptical bonus."""
+
+    @abstractmethod
+    def solve(self, sums: Tensor, start: Tensor | None = None) -> Tensor:
+        """The ridge weights, from each state and action's total target [m, A, ...].
+
+        With `start`, the totals are of the residuals that those weights leave.
+        """
+
+    @abstractmethod
+    def values(self, weights: Tensor) -> Tensor:
+        """[m, A, ...]: ⟨φ, w⟩."""
+
+    @abstractmethod
+    def head(self, fit: Fit, confidence: Confidence) -> nn.Module:
+        """A frozen head that gives these values at any state."""
+
+    @abstractmethod
+    def evaluate(self, head: nn.Module) -> Tensor:
+        """[m, A]: the values of a head that an earlier state of this regressor made."""
+
+    @abstractmethod
+    def weighted(self, weights: Tensor) -> "Linear":
+        """The same problem, with each row counted `weights` [n] times as much."""
+
+    def taken(self, table: Tensor) -> Tensor:
+        """[m, A, ...] → [n, ...]: each row's entry."""
+        return table.flatten(0, 1).index_select(0, self.rows.pairs)
+
+    def totals(self, amounts: Tensor) -> Tensor:
+        """[n, ...] → [m, A, ...]: the sum over the transitions from each state and action."""
+        totals = amounts.new_zeros(self.shape[0] * self.shape[1], *amounts.shape[1:])
+        totals.index_add_(0, self.rows.pairs, amounts * _along(self.rows.counts, amounts))
+        return totals.unflatten(0, self.shape)
+
+    def mean(self, targets: Tensor) -> Any:
+        """The transitions' mean target. It is exact for a constant, so that actions then tie."""
+        mean = targets[0] + self.rows.counts @ (targets - targets[0]) / self.rows.counts.sum()
+        return mean if mean.ndim else float(mean)
+
+    def fit(self, targets: Tensor, tuned: bool = False) -> Fit:
+        offset = self.mean(targets)
+        centred = targets - offset
+        weights = self._tuned(centred) if tuned else self.solve(self.totals(centred))
+        return Fit(self, targets, offset, weights, self.values(weights))
+
+    def refit(self, targets: Tensor, last: Fit) -> Fit:
+        """`fit`, as a correction to `last`: when the change is small, so is its rounding."""
+        offset = self.mean(targets)
+        weights = self.solve(self.totals(targets - offset - self.taken(last.values)), last.weights)
+        return Fit(self, targets, offset, weights, self.values(weights))
+
+    def _tuned(self, targets: Tensor) -> Tensor:
+        return self.solve(self.totals(targets))
+
+    def influence(self, visits: Tensor) -> Tensor:
+        """[n]: each row's share in the fitted value, summed over `visits` [m, A] to the states."""
+        counts = self.rows.counts
+        shares = self.taken(self.values(self.solve(visits))) * counts
+        return shares + (visits.sum() - shares.sum()) * counts / counts.sum()
+
+    def squared_errors(self, fit: Fit) -> Tensor:
+        """[n]: the mean squared residual of each row's transitions."""
+        return self.rows.scatter + fit.residuals.square()
+
+    def noise(self, fit: Fit) -> float:
+        """The targets' standard deviation around the fit.
+
+        Rows count by their leverage, so that a quiet state that is visited all the time does not
+        hide the noise in the others.
+        """
+        shares, freedom = self._noise_shares
+        return (float(shares @ self.squared_errors(fit)) / freedom) ** 0.5
+
+    @cached_property
+    def _noise_shares(self) -> tuple[Tensor, float]:
+        own = self.taken(self.leverages)
+        shares = own * self.rows.counts
+        freedom = float(shares @ (1 - own * self._weights))
+        return shares * self._weights, max(freedom, 0.5)
+
+
+class Table(Linear):
+    """One-hot features, whose Gram matrix is the diagonal of visit counts."""
+
+    def __init__(self, rows: Rows, shape: tuple[int, int], ridge: float, options: Options) -> None:
+        self.rows, self.shape, self.ridge, self.options = rows, shape, ridge, options
+
+    @cached_property
+    def leverages(self) -> Tensor:
+        return (self.totals(torch.ones_like(self.rows.counts)) + self.ridge).reciprocal()
+
+    def solve(self, sums: Tensor, start: Tensor | None = None) -> Tensor:
+        if start is None:
+            return sums * self.leverages
+        return start + (sums - self.ridge * start) * self.leverages
+
+    def values(self, weights: Tensor) -> Tensor:
+        return weights
+
+    def head(self, fit: Fit, confidence: Confidence) -> nn.Module:
+        return TableQ(confidence.values(fit.values, self.leverages))
+
+    def evaluate(self, head: nn.Module) -> Tensor:
+        return head(slice(None))
+
+    def weighted(self, weights: Tensor) -> "Table":
+        rows = self.rows._replace(counts=self.rows.counts * weights)
+        table = Table(rows, self.shape, self.ridge, self.options)
+        table._weights = weights
+        return table
+
+
+def _along(column: Tensor, like: Tensor) -> Tensor:
+    """[n], shaped to broadcast over any further dimensions of `like`."""
+    return column if like.ndim == 1 else column[:, None]

@@ -1,0 +1,50 @@
+"""The regressor that chooses its columns for the targets at hand."""
+
+import torch
+from torch import Tensor
+
+from torchlmdp.data.steps import Rows, StepData
+from torchlmdp.heads.values import Standardizer
+from torchlmdp.planning.regressors import Fit, Options, Regressor
+from torchlmdp.planning.ridge import Ridge
+from torchlmdp.solvers.selection import select
+
+
+class Selected(Regressor):
+    """Least squares on the `known` columns and, with `search`, any that predict a target's parts.
+
+    `rewards` [n] replace the stored ones.
+    """
+
+    def __init__(
+        self,
+        data: StepData,
+        known: Tensor | None = None,
+        search: bool = True,
+        rewards: Tensor | None = None,
+    ) -> None:
+        self.data, self._search, self.options = data, search, Options(data.legal())
+        self.rows = data.rows if rewards is None else data.rows._replace(rewards=rewards)
+        self.known = self.rows.pairs[:0] if known is None else known
+
+    def fit(self, targets: Tensor, tuned: bool = False) -> Fit:
+        return self.chosen_for(targets).fit(targets, tuned)
+
+    def chosen_for(self, targets: Tensor) -> Ridge:
+        data, columns, rewards = self.data, self.known, self.rows.rewards
+        if self._search and targets.min() < targets.max():
+            # Apart, a small reward is not lost beside a noisy value. The subtraction leaves
+            # rounding errors, which would pass for a signal where the value is constant.
+            values = targets - rewards
+            values *= bool(values.max() - values.min() > 1e-12 * targets.abs().max())
+            parts = torch.stack([rewards, values], 1)
+            columns = select(data.features(), parts, data.blocks, columns).columns
+        return least_squares_on(data, columns, data.states(columns), self.rows)
+
+
+def least_squares_on(data: StepData, columns: Tensor, states: Tensor, rows: Rows) -> Ridge:
+    """The regressor of `heads.ridge.least_squares`, on `states` that hold the step's `columns`."""
+    featurizer = data.featurizer
+    ridge = Ridge(featurizer.num_actions, featurizer.blocks, 1.0, Standardizer.by_spread, columns)
+    ridge.add(states.double(), data.legal(), rows)
+    return ridge

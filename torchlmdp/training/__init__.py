@@ -1,0 +1,1 @@
+"""Training learned encoders on stored transitions."""
