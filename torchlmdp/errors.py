@@ -41,3 +41,10 @@ def number(
         f"{name} must be a number {bounds}, not {value!r}.",
     )
     return result
+
+
+def checked_seed(name: str, value: object) -> int:
+    """Torch's generator reads 32 bits, so a larger seed would repeat a smaller one's stream."""
+    seed = whole(name, value, 0)
+    require(seed < 2**32, f"{name} must be below 2**32, not {value!r}.")
+    return seed

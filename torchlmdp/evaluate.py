@@ -13,24 +13,26 @@ from torch import Tensor
 
 from torchlmdp.cli.arguments import split_arguments
 from torchlmdp.cli.build import (
+    as_text,
     build_algorithm,
     build_env,
     build_featurizer,
     built_in,
-    checked_seed,
     resolved,
 )
 from torchlmdp.cli.refusals import plain_refusals, unknown_setting
 from torchlmdp.cli.sweep import RECORD
 from torchlmdp.data.sampler import Sampler
-from torchlmdp.errors import require, whole
+from torchlmdp.errors import checked_seed, require, whole
 from torchlmdp.evaluation.exact import optimal_return
+from torchlmdp.evaluation.returns import cut_warnings
 from torchlmdp.policies.base import Policy, require_same_spaces
 from torchlmdp.runs import storage
 from torchlmdp.runs.checkpoint import Checkpoint
 from torchlmdp.runs.comparison import interval
 from torchlmdp.runs.run import default_eval_episodes
 
+_UNFINISHED = "The run is not finished. This is its last checkpoint's policy."
 _EPILOG = """examples:
   python -m torchlmdp.evaluate DIR episodes=5000 seed=1
   python -m torchlmdp.evaluate DIR env.sigma=0.5
@@ -65,7 +67,7 @@ def _replay(folder: Path, overrides: list[str]) -> dict[str, Any]:
     config = storage.read_config(folder) | {"device": "cpu"}
     changed = _changed(config, overrides)
     seed = checked_seed("seed", changed["seed"])
-    finished = (folder / storage.POLICY).exists()
+    finished = storage.finished(folder)
     policy = _stored_policy(folder, config) if finished else _checkpoint_policy(folder, config)
     with closing(build_env(changed)) as env:
         require_same_spaces(policy, env.spec.observation, env.spec.num_actions)
@@ -84,12 +86,18 @@ def _replay(folder: Path, overrides: list[str]) -> dict[str, Any]:
             "episodes": episodes,
             "steps": int(rollout.lengths.sum()),
             "finished": finished,
+            "warnings": [
+                *cut_warnings(env, int((rollout.lengths == env.spec.horizon).sum())),
+                *([] if finished else [_UNFINISHED]),
+            ],
         }
 
 
 def _changed(config: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
     """The run's environment, and how to replay it. A new `seed` keeps the environment's layout."""
-    changed = OmegaConf.create({"env": config["env"], "episodes": None, "seed": config["seed"]})
+    changed = OmegaConf.create(
+        {"env": as_text(config["env"]), "episodes": None, "seed": config["seed"]}
+    )
     parsed = OverridesParser.create().parse_overrides(overrides)
     for override in sorted(parsed, key=lambda each: each.key_or_group != "env"):
         key, value = override.key_or_group, override.value()
@@ -157,9 +165,7 @@ def _summary(result: dict[str, Any]) -> str:
         *([] if optimal is None else [f"Optimal     {optimal:.4g}"]),
         f"Episodes    {episodes:,}, of {result['steps'] / episodes:.4g} steps on average",
     ]
-    if not result["finished"]:
-        lines.append("Warning     The run is not finished. This is its last checkpoint's policy.")
-    return "\n".join(lines)
+    return "\n".join([*lines, *(f"Warning     {warning}" for warning in result["warnings"])])
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ MINE = f"{GYM}my_module:MyEnv-v0 env.horizon=3 episodes=200"
         ("seed=0,1", "Add -m"),
         ("seed=(", "seed=( cannot be read"),
         ("seed=-1", "seed must be a whole number"),
-        ("seed=1e30", "seed must be below"),
+        ("seed=4294967296", "seed must be below"),
         ("env.seed=abc", "env.seed must be a whole number"),
         ("algo=lsvi_ucb algo.share_steps=no", "algo.share_steps must be true or false"),
         ("episodes=2.5", "episodes must be a whole number"),

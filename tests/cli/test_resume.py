@@ -4,13 +4,16 @@ import shlex
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import filelock
+import gymnasium
 import pytest
 import torch
 
 import torchlmdp
-from torchlmdp.runs import run
+from torchlmdp import evaluate
+from torchlmdp.runs import run, storage, summary
 
 
 @pytest.fixture
@@ -82,7 +85,8 @@ def test_a_disk_that_fills_at_any_write(cli, monkeypatch, eager_checkpoints):
     for write in (2, 3, 5, 6, *range(writes - 2, writes + 1)):
         left[0] = write
         assert cli.attempt(*cli.lock, f"hydra.run.dir=full{write}") == 1
-        assert "No space left" in cli.err and not list(Path().rglob("*.partial"))
+        assert f"No space left on device: '{Path.cwd()}/full{write}/" in cli.err
+        assert not list(Path().rglob("*.partial"))
         assert cli.attempt(*advice(cli.err)) == 0
         cli.assert_same_run(f"full{write}", "run")
 
@@ -91,7 +95,8 @@ def test_a_run_is_never_overwritten_changed_or_shared(cli):
     cli.train(*cli.lock)
     stored = {file: file.read_bytes() for file in Path("run").rglob("*.*") if file.name != ".lock"}
     assert "resume=" in cli.refusal(*cli.lock, "seed=1", "hydra.run.dir=run")
-    assert "episodes cannot change" in cli.refusal("resume=run", "episodes=900")
+    assert "episodes cannot change for POEM" in cli.refusal("resume=run", "episodes=900")
+    assert "env.dim cannot change" in cli.refusal("resume=run", "env.dim=64")
     with filelock.FileLock("run/.lock"):
         assert "in use" in cli.refusal("resume=run")
     assert "exp cannot change" in cli.refusal("resume=run", "+exp=signed")
@@ -120,3 +125,71 @@ def test_unusable_checkpoints_are_refused_by_name(cli):
     assert "does not exist" in cli.refusal("resume=nowhere")
     assert not Path("nowhere").exists()
     assert "holds no checkpoint" in cli.refusal("resume=.")
+
+
+@pytest.mark.parametrize("name", ["policy.pt", "covers.pt", "result.json"])
+@pytest.mark.parametrize("spoil", [Path.unlink, lambda file: os.truncate(file, 200)])
+def test_a_finished_runs_files_are_restored_from_its_checkpoint(cli, name, spoil):
+    cli.train(*cli.corridor)
+    spoil(shutil.copytree("run", Path("spoilt")) / name)
+    shutil.copytree("spoilt", "bare", ignore=shutil.ignore_patterns("checkpoint"))
+    assert cli.attempt("resume=spoilt") == 0
+    cli.assert_same_run("spoilt", "run")
+    assert torchlmdp.load_cover("spoilt", 2).steps == 2
+    cli.refusal("resume=bare")
+
+
+def edit_config(old, new):
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize("algo", ["lsvi_ucb", "lsvi_ucb_pp", "lsvi_discounted", "sparse_lsvi"])
+def test_the_lsvi_learners_go_on_to_a_larger_budget(cli, algo):
+    import my_module
+
+    first = cli.train(*cli.corridor, f"algo={algo}", "episodes=40")
+    my_module.Corridor.episodes = 0
+    assert cli.attempt("resume=run", "episodes=100") == 0, cli.err
+    result = cli.result("run")
+    assert result["episodes"] == result["return_curve"][-1][0] == 100
+    assert result["return_curve"][:3] == first["return_curve"][:3]
+    assert len(result["return_curve"]) > len(first["return_curve"])
+    assert my_module.Corridor.episodes < 60 + result["eval_episodes"]
+    edit_config("episodes: 100", "episodes: 120")
+    assert cli.attempt("resume=run") == 0 and cli.result("run")["episodes"] == 120
+    assert "cannot fall below 120" in cli.refusal("resume=run", "episodes=110")
+    edit_config("growth: 0.", "growth: 0.9")
+    assert "algo.growth cannot change" in cli.refusal("resume=run")
+
+
+@pytest.mark.parametrize(
+    ("change", "name"), [({"size": 4}, "observation space"), ({"actions": 3}, "action space")]
+)
+def test_a_resume_after_the_spaces_changed_is_refused(cli, fuse, monkeypatch, change, name):
+    cli.attempt(*cli.corridor, fuse(60, int(signal.SIGINT)), "hydra.run.dir=run")
+    monkeypatch.setattr(gymnasium.registry["MyEnv-v0"], "kwargs", change)
+    assert f"{name} has changed" in cli.refusal("resume=run")
+
+
+@pytest.mark.parametrize("sweep", [[], ["-m"]])
+def test_text_that_looks_like_an_interpolation_stays_text(cli, fuse, sweep):
+    settings = *cli.corridor, fuse(60, int(signal.SIGINT)), r"+env.kwargs.nan='\${x}'"
+    assert cli.attempt(*sweep, *settings, r"hydra.run.dir=c \${x}") == 130
+    assert cli.attempt(*advice(cli.err), *([] if sweep else settings)) == 0, cli.err
+    folder = Path("c ${x}", "0" if sweep else "")
+    assert storage.read_config(folder)["env"]["kwargs"]["nan"] == "${x}"
+    assert cli.call(evaluate.main, folder, "episodes=5") == 0 and "Return      1 " in cli.out
+
+
+def test_a_file_system_without_locks(cli, monkeypatch):
+    def unsupported(_):
+        raise NotImplementedError("FileSystem does not appear to support flock")
+
+    monkeypatch.setattr(filelock.FileLock, "acquire", unsupported)
+    assert cli.train(*cli.corridor)["return"] == 1 and "cannot be locked" in cli.err
+
+
+def test_the_command_for_cmd_exe_has_double_quotes(monkeypatch):
+    monkeypatch.setattr(summary, "sys", SimpleNamespace(platform="win32"))
+    assert summary.resume_command(r"C:\my runs\1").endswith(r' "resume=C:\my runs\1"')

@@ -1,5 +1,6 @@
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -52,12 +53,15 @@ def test_a_stopped_sweep_goes_on_as_a_whole(cli, fuse):
     assert Path("né/1/checkpoint").exists() and not Path("né/2").exists()
     first = Path("né/0/result.json").read_bytes()
 
+    Path("conf/exp/mine.yaml").write_text("algo: {share: 0.9}")
+    assert "another sweep" in cli.refusal("-m", *settings, "seed=0,1,2", "hydra.sweep.dir=né")
     assert "another sweep" in cli.refusal("-m", *settings, "seed=7,8", "hydra.sweep.dir=né")
     assert "seed cannot change" in cli.refusal("resume=né", "seed=3")
     assert cli.attempt("resume=né", "threads=1") == 0
     assert "torchlmdp.report" in cli.out
     assert Path("né/0/result.json").read_bytes() == first and cli.result("né/2")["return"] == 1
-    cli.train(*settings, "seed=1")
+    assert "share: 0.4" in Path("né/2/config.yaml").read_text()
+    cli.train(*settings, "seed=1", "algo.share=0.4")
     cli.assert_same_run("né/1", "run")
 
 
@@ -84,3 +88,16 @@ def test_a_refused_sweep_frees_its_folder_and_a_finished_one_needs_no_checkpoint
     assert cli.call(evaluate.main, "sweep") == 1 and "holds a sweep" in cli.err
     Path("sweep/multirun.yaml").write_text("")
     assert "multirun.yaml is damaged" in cli.refusal("resume=sweep")
+
+
+def test_stopping_a_slurm_sweep_says_how_to_cancel_its_jobs(cli, monkeypatch):
+    def submit_and_be_stopped(*_, **__):
+        for job in ("4711", "4711_0", "4711_1"):
+            Path("sweep/.submitit", job).mkdir(parents=True)
+        signal.raise_signal(signal.SIGINT)
+
+    cli.attempt("--cfg", "job")  # Hydra loads its plugins anew on first use.
+    plugin = sys.modules["hydra_plugins.hydra_submitit_launcher.submitit_launcher"]
+    monkeypatch.setattr(plugin.SlurmLauncher, "launch", submit_and_be_stopped)
+    assert cli.attempt("-m", "seed=0,1", "hydra/launcher=slurm", "hydra.sweep.dir=sweep") == 130
+    assert "scancel 4711\n" in cli.err

@@ -1,6 +1,7 @@
 """Command-line words as users type them, put in the form that Hydra's grammar wants."""
 
 import re
+from os.path import exists, expanduser
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
@@ -10,6 +11,11 @@ _ACCENTED_WORD = re.compile(r"[^\[\]{},]*[^\0-\x7f][^\[\]{},]*")
 
 def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def escaped(text: str) -> str:
+    """`text` with no interpolation in it."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def key_of(override: str) -> str:
@@ -28,7 +34,8 @@ def split_arguments(arguments: list[str]) -> tuple[list[str], list[str]]:
         if previous in ("--config-dir", "-cd") or word.startswith("-") or not equals:
             (overrides if word.startswith("~") else options).append(word)
         elif key in _PATH_KEYS and value not in ("", "null") and value[0] not in "'\"":
-            overrides.append(f"{key}={quoted(value)}")
+            named = escaped(value) if exists(expanduser(value)) else value
+            overrides.append(f"{key}={quoted(named)}")
         elif re.search("['\"]", value) or value.startswith("{"):
             overrides.append(word)
         else:

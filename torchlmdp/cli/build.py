@@ -10,9 +10,10 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from torchlmdp.algorithms.base import Algorithm
 from torchlmdp.cli import CONF
+from torchlmdp.cli.arguments import escaped
 from torchlmdp.cli.refusals import unknown_choice, unknown_setting
 from torchlmdp.envs.base import Environment, spec_of
-from torchlmdp.errors import InputError, require, whole
+from torchlmdp.errors import InputError, checked_seed, require, whole
 from torchlmdp.features.base import FeatureMap
 from torchlmdp.features.joined import concat
 from torchlmdp.runs.storage import GROUPS
@@ -43,10 +44,13 @@ def checked_config(composed: DictConfig) -> dict[str, Any]:
     return config
 
 
-def checked_seed(key: str, value: object) -> int:
-    seed = whole(key, value, 0)
-    require(seed < 2**63, f"{key} must be below 2**63, not {value!r}.")
-    return seed
+def as_text(value: Any) -> Any:
+    """Plain values, with each `${` escaped so that OmegaConf gives them back as they are."""
+    if isinstance(value, dict):
+        return {key: as_text(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [as_text(entry) for entry in value]
+    return escaped(value) if isinstance(value, str) else value
 
 
 def resolved(composed: DictConfig) -> dict[str, Any]:

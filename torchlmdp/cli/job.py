@@ -14,18 +14,20 @@ from omegaconf import DictConfig, OmegaConf
 from torchlmdp.cli.arguments import key_of
 from torchlmdp.cli.build import build_algorithm, build_env, checked_config
 from torchlmdp.cli.refusals import plain_refusals
-from torchlmdp.errors import InputError, require, whole
+from torchlmdp.cli.resume import repeats, resumed_config
+from torchlmdp.errors import InputError, whole
 from torchlmdp.evaluation.monitor import Monitor
 from torchlmdp.runs.checkpoint import Checkpoint
 from torchlmdp.runs.run import Run
-from torchlmdp.runs.storage import FREE_ON_RESUME, GROUPS, finished
+from torchlmdp.runs.storage import BUDGETS, FREE_ON_RESUME, finished
 from torchlmdp.runs.summary import closing_summary, resume_command, return_text
 
 
 def run_job(composed: DictConfig) -> float:
     """Returns the final policy's return."""
     hydra = HydraConfig.get()
-    made, sweeping = Path(hydra.runtime.output_dir), hydra.mode == RunMode.MULTIRUN
+    runtime: Any = OmegaConf.to_container(hydra.runtime)  # Unresolved, since a path may hold `${`.
+    made, sweeping = Path(runtime["output_dir"]), hydra.mode == RunMode.MULTIRUN
     resumed = composed.get("resume")
     folder = made if resumed is None else Path(str(resumed)).expanduser().resolve()
     name = f"#{hydra.job.num} {' '.join(hydra.overrides.task)}" if sweeping else ""
@@ -52,15 +54,15 @@ def _run(composed: DictConfig, folder: Path, sweeping: bool) -> dict[str, Any]:
     hydra, checkpoint = HydraConfig.get(), Checkpoint(folder)
     resume = composed.get("resume") is not None
     if resume:
-        config = _resumed_config(composed, checkpoint.config())
+        config = resumed_config(folder, composed, hydra.overrides.task)
     else:
         config = checked_config(composed)
         # A sweep that is launched again, or a job that Slurm requeues, finds its own run here.
         if sweeping and (checkpoint.exists() or finished(folder)):
             stored = checkpoint.config()
-            resume = all(config[key] == stored[key] for key in config.keys() - {*FREE_ON_RESUME})
-            if resume:
-                config["threads"] = config["threads"] or stored["threads"]
+            if resume := _is_same_job(config, stored):
+                threads = config["threads"] or stored["threads"]
+                config = stored | {"device": config["device"], "threads": threads}
     launcher = hydra.launcher._target_ if sweeping else "BasicLauncher"
     # Parallel workers share the cores. The count is stored, since it can change the rounding.
     share = None if "Basic" in launcher else hydra.launcher.get("cpus_per_task") or 1
@@ -77,19 +79,11 @@ def _run(composed: DictConfig, folder: Path, sweeping: bool) -> dict[str, Any]:
         return run.execute(resume, swept, show_bar="Joblib" not in launcher)
 
 
-def _resumed_config(composed: DictConfig, config: dict[str, Any]) -> dict[str, Any]:
-    """The stored config. Overrides may repeat it, or choose where it runs."""
-    stored = OmegaConf.create(config)
-    for key in map(key_of, HydraConfig.get().overrides.task):
-        if key not in FREE_ON_RESUME:
-            affected = (*GROUPS, "episodes") if key == "exp" else (key,)
-            require(
-                all(OmegaConf.select(composed, k) == OmegaConf.select(stored, k) for k in affected),
-                f"{key} cannot change when a run is resumed. Leave it out, or start a new run.",
-            )
-        elif key != "resume":
-            config[key] = composed[key]
-    return config
+def _is_same_job(config: dict[str, Any], stored: dict[str, Any]) -> bool:
+    """The stored run may since have been given a larger budget."""
+    budgets = all((config.get(key) or 0) <= (stored.get(key) or 0) for key in BUDGETS)
+    others = stored.keys() - {*FREE_ON_RESUME, *BUDGETS}
+    return budgets and all(repeats(config.get(key), stored[key]) for key in others)
 
 
 def _failure(error: Exception, folder: Path) -> str:

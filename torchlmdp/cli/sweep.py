@@ -1,6 +1,5 @@
 """A sweep as a whole: stopping it, going on with it, and what to do when it ends."""
 
-import shlex
 import signal
 import sys
 from pathlib import Path
@@ -11,13 +10,15 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from torchlmdp.cli.arguments import key_of, quoted
+from torchlmdp import files
+from torchlmdp.cli.arguments import escaped, key_of, quoted
 from torchlmdp.errors import require
 from torchlmdp.runs.signals import STOP_SIGNALS
-from torchlmdp.runs.storage import FREE_ON_RESUME, read_text_file
-from torchlmdp.runs.summary import dashboard_lines, resume_command
+from torchlmdp.runs.storage import FREE_ON_RESUME, GROUPS, read_text_file
+from torchlmdp.runs.summary import dashboard_lines, resume_command, shell_word
 
 RECORD = "multirun.yaml"  # Hydra's.
+_SETTINGS = ".conf"  # The config files as they were when the sweep started.
 
 
 class SweepNotices(Callback):
@@ -26,17 +27,25 @@ class SweepNotices(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         folder = Path(config.hydra.sweep.dir).resolve()
         command = resume_command(folder)
-        # A sweep whose jobs were all refused leaves nothing but its record.
-        if (folder / RECORD).exists() and any(map(Path.is_dir, folder.iterdir())):
-            stored = _record(folder)["overrides"]["task"]
-            if _binding(stored) != _binding(OmegaConf.to_container(config.hydra.overrides.task)):
+        settings = _config_files(config)
+        # A sweep whose jobs were all refused leaves nothing but its record and its settings.
+        if (folder / RECORD).exists() and set(folder.glob("*/")) - {folder / _SETTINGS}:
+            stored = _binding(_record(folder)["overrides"]["task"])
+            kept = _files_in(folder / _SETTINGS)
+            edited = any(settings.get(name, text) != text for name, text in kept.items())
+            if edited or stored != _binding(OmegaConf.to_container(config.hydra.overrides.task)):
                 # Hydra would turn any other exception from a callback into a warning.
                 sys.exit(
                     f"Error: hydra.sweep.dir {folder} already holds another sweep. Choose another "
                     f"folder, or go on with: {command}"
                 )
+        for name, text in settings.items():
+            (folder / _SETTINGS / name).parent.mkdir(parents=True, exist_ok=True)
+            files.write(folder / _SETTINGS / name, text)
 
         def stop(number: int, _frame: object) -> None:
+            if config.hydra.launcher._target_.endswith("SlurmLauncher"):
+                print(f"\n{_how_to_cancel(config)}", end="", file=sys.stderr)
             print(f"\nStopped. To go on: {command}", file=sys.stderr)
             raise SystemExit(128 + number)
 
@@ -46,7 +55,7 @@ class SweepNotices(Callback):
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
         folder = Path(config.hydra.sweep.dir).resolve()
-        print(f"Report      python -m torchlmdp.report {shlex.quote(str(folder))}")
+        print(f"Report      python -m torchlmdp.report {shell_word(str(folder))}")
         print(dashboard_lines(folder))
 
 
@@ -55,7 +64,8 @@ def resumed_sweep(overrides: list[str], options: list[str]) -> tuple[list[str], 
     given = [override for override in overrides if key_of(override) == "resume"]
     if not given:
         return overrides, options
-    folder = Path(str(OverridesParser.create().parse_override(given[-1]).value())).expanduser()
+    typed = OverridesParser.create().parse_override(given[-1]).value()
+    folder = Path(str(OmegaConf.create({"resume": typed}).resume)).expanduser()
     if not (folder / RECORD).is_file():
         return overrides, options
     added = [override for override in overrides if override not in given]
@@ -76,12 +86,34 @@ def resumed_sweep(overrides: list[str], options: list[str]) -> tuple[list[str], 
     config_dirs = [
         f"--config-dir={source['path']}"
         for source in record["runtime"]["config_sources"]
-        if source["provider"] == "command-line"
+        if source["provider"] == "command-line" and Path(source["path"]).is_dir()
     ]
+    if (folder / _SETTINGS).is_dir():
+        config_dirs.append(f"--config-path={(folder / _SETTINGS).resolve()}")
     return (
-        [*stored, *added, f"hydra.sweep.dir={quoted(str(folder))}"],
+        [*stored, *added, f"hydra.sweep.dir={quoted(escaped(str(folder)))}"],
         ["--multirun", f"--config-name={record['job']['config_name']}", *config_dirs, *options],
     )
+
+
+def _config_files(config: DictConfig) -> dict[Path, bytes]:
+    """Each config file that a job might read. The first source that has a name wins."""
+    sources: Any = OmegaConf.to_container(config.hydra.runtime.config_sources)
+    folders = [Path(source["path"]) for source in sources if source["schema"] == "file"]
+    return {name: text for each in reversed(folders) for name, text in _files_in(each).items()}
+
+
+def _files_in(folder: Path) -> dict[Path, bytes]:
+    # A --config-dir may be a whole project, so only the folders of groups are searched.
+    patterns = ["*.yaml", *(f"{group}/**/*.yaml" for group in (*GROUPS, "exp", "hydra"))]
+    found = [file for pattern in patterns for file in folder.glob(pattern) if file.name != RECORD]
+    return {file.relative_to(folder): file.read_bytes() for file in found}
+
+
+def _how_to_cancel(config: DictConfig) -> str:
+    logs = Path(config.hydra.launcher.submitit_folder).parent
+    jobs = " ".join(sorted({each.name.split("_")[0] for each in logs.glob("[0-9]*")}))
+    return f"Slurm's jobs run on. Cancel them before you go on: scancel {jobs or 'JOB_ID'}"
 
 
 def _record(folder: Path) -> dict[str, Any]:

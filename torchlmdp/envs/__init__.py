@@ -4,6 +4,7 @@ from torchlmdp.envs import registration  # noqa: F401  It registers the locks wi
 from torchlmdp.envs.base import Environment, Step
 from torchlmdp.envs.block_locks import DiabolicalLock, PCIDLock
 from torchlmdp.envs.clutter import Clutter
+from torchlmdp.envs.copies import check_copies
 from torchlmdp.envs.deep_sea import DeepSea
 from torchlmdp.envs.finite import FiniteLinearMDP
 from torchlmdp.envs.gym import GymEnvironment
@@ -28,4 +29,5 @@ __all__ = [
     "SparseLock",
     "Step",
     "TreeLock",
+    "check_copies",
 ]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchlmdp.envs.latent import LatentEnvironment
 from torchlmdp.envs.tabular import TabularModel
-from torchlmdp.errors import number, require, whole
+from torchlmdp.errors import checked_seed, number, require, whole
 
 _LIVE, _STATES = 2, 3  # The dead state comes last.
 
@@ -24,7 +24,7 @@ class DiabolicalLock(LatentEnvironment):
     ) -> None:
         horizon, actions = whole("horizon", horizon), whole("actions", actions, 2)
         self._sigma = number("sigma", sigma)
-        generator = torch.Generator().manual_seed(whole("seed", seed, 0))
+        generator = torch.Generator().manual_seed(checked_seed("seed", seed))
         right = torch.randint(actions, (horizon, _LIVE, 1), generator=generator)
         survives = right == torch.arange(actions)
         transitions, rewards = _fatal(horizon, actions)
@@ -68,7 +68,7 @@ class PCIDLock(LatentEnvironment):
             f"noise must be bernoulli or gaussian, not {noise!r}.",
         )
         self._gaussian, self._sigma = noise == "gaussian", number("sigma", sigma)
-        generator = torch.Generator().manual_seed(whole("seed", seed, 0))
+        generator = torch.Generator().manual_seed(checked_seed("seed", seed))
         transitions, rewards = _fatal(horizon, 4)
         outcomes = transitions.new_tensor([[0.9, 0.1, 0], [0.1, 0.9, 0]])
         for step in range(horizon):

@@ -61,8 +61,9 @@ class GymEnvironment(Environment):
         space, actions = first.observation_space, first.action_space
         combinations = _combinations(id, actions)
         self._obeys_masks, self._mask_is_observed = action_mask, _has_mask(space)
-        self.unplayed_resets = int(action_mask and not self._mask_is_observed)
-        masked = MASK in started(first, 0)[1] if self.unplayed_resets else bool(action_mask)
+        # Only a reset shows whether `info` has a mask.
+        self.resets = int(action_mask and not self._mask_is_observed)
+        masked = MASK in started(first, 0)[1] if self.resets else bool(action_mask)
         horizon = horizon or (first.spec.max_episode_steps if first.spec else None)
         self.spec = EnvSpec(
             layout(space, [(MASK,)] if masked and self._mask_is_observed else []),
@@ -89,9 +90,8 @@ class GymEnvironment(Environment):
 
     def start(self, seeds: Mapping[int, int]) -> Tensor:
         """Reset the instances whose numbers are the keys of `seeds`."""
-        while len(self._instances) <= max(seeds):
-            self._instances.append(self._another())
-        self._running, self._step = [self._instances[index] for index in seeds], 0
+        self._running, self._step = [self.instance(index) for index in seeds], 0
+        self.resets += len(seeds)
         observations, infos = zip(*map(started, self._running, seeds.values()), strict=True)
         return self._observe(observations, infos, [False] * len(seeds))
 
@@ -114,14 +114,16 @@ class GymEnvironment(Environment):
     def action_mask(self) -> Tensor | None:
         return self._mask
 
-    def _another(self) -> gymnasium.Env:
+    def instance(self, index: int) -> gymnasium.Env:
         try:
-            return self._make()
+            while len(self._instances) <= index:
+                self._instances.append(self._make())
         except Exception as error:
             raise InputError(
                 f"Instance {len(self._instances) + 1} of the environment cannot be made "
                 f"({type(error).__name__}: {error}). Set env.copies={len(self._instances)}."
             ) from error
+        return self._instances[index]
 
     def _observe(self, observations: Sequence[Any], infos: Sequence[Any], ended: Any) -> Tensor:
         batch = stacked(self.spec.observation, observations, self._step)

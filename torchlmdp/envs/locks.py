@@ -10,7 +10,7 @@ from torch import Tensor
 from torchlmdp.bits import unpack
 from torchlmdp.envs.latent import LatentEnvironment
 from torchlmdp.envs.tabular import TabularModel
-from torchlmdp.errors import whole
+from torchlmdp.errors import checked_seed, whole
 
 
 def lock_model(horizon: int, actions: int, live: int, generator: torch.Generator) -> TabularModel:
@@ -73,7 +73,7 @@ class SparseLock(_HiddenFeatureLock):
     def __init__(
         self, dim: int = 4096, horizon: int = 10, actions: int = 6, live: int = 3, seed: int = 0
     ) -> None:
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator().manual_seed(checked_seed("seed", seed))
         super().__init__(lock_model(horizon, actions, live, generator), dim, 0, np.bool_, generator)
 
     def _emit(self, states: Tensor, step: int) -> Tensor:
@@ -100,7 +100,7 @@ class SignedLock(_HiddenFeatureLock):
     def __init__(
         self, dim: int = 2048, horizon: int = 10, actions: int = 6, live: int = 3, seed: int = 0
     ) -> None:
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator().manual_seed(checked_seed("seed", seed))
         model = lock_model(horizon, actions, live, generator)
         super().__init__(model, dim, -1, np.float32, generator)
         gaussian = torch.randn(self.spec.horizon, self._rank, self._rank, generator=generator)

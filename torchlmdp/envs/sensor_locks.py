@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchlmdp.envs.latent import LatentEnvironment
 from torchlmdp.envs.locks import lock_model
-from torchlmdp.errors import number, require, whole
+from torchlmdp.errors import checked_seed, number, require, whole
 
 _SIDE, _SHAPE_SIDE = 24, 7
 _DIMMEST = 64  # No colour is lost against the black background.
@@ -29,7 +29,7 @@ class NoisyInputLock(LatentEnvironment):
         live: int = 3,
         seed: int = 0,
     ) -> None:
-        generator = torch.Generator().manual_seed(whole("seed", seed, 0))
+        generator = torch.Generator().manual_seed(checked_seed("seed", seed))
         model = lock_model(horizon, actions, live, generator)
         states = len(model.start)
         informative = whole("informative", informative, (states - 1).bit_length())
@@ -62,7 +62,7 @@ class ImageLock(LatentEnvironment):
         self, dots: int = 12, horizon: int = 10, actions: int = 6, live: int = 3, seed: int = 0
     ) -> None:
         self._dots = whole("dots", dots, 0)
-        generator = torch.Generator().manual_seed(whole("seed", seed, 0))
+        generator = torch.Generator().manual_seed(checked_seed("seed", seed))
         model = lock_model(horizon, actions, live, generator)
         shapes = _shape_pixels()
         require(

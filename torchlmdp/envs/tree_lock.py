@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchlmdp.envs.latent import LatentEnvironment
 from torchlmdp.envs.locks import lock_model
-from torchlmdp.errors import require, whole
+from torchlmdp.errors import checked_seed, require, whole
 from torchlmdp.memory import require_memory
 
 
@@ -30,7 +30,7 @@ class TreeLock(LatentEnvironment):
     ) -> None:
         bits = whole("bits", bits, 2)
         require(isinstance(parity, bool), f"parity must be true or false, not {parity!r}.")
-        generator = torch.Generator().manual_seed(whole("seed", seed, 0))
+        generator = torch.Generator().manual_seed(checked_seed("seed", seed))
         model = lock_model(horizon, actions, live, generator)
         super().__init__(model, MultiBinary(bits))
         horizon, states = model.rewards.shape[:2]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.envs.spec import Space
-from torchlmdp.errors import number, whole
+from torchlmdp.errors import checked_seed, number
 from torchlmdp.features.observed import Identity
 from torchlmdp.features.scaled import KernelEncoder
 from torchlmdp.memory import require_memory
@@ -33,7 +33,7 @@ class Fourier(KernelEncoder, kind="fourier"):
         require_memory(
             8 * self.inputs.width * self.width, f"width={self.width:,}", "Use fewer features."
         )
-        generator = torch.Generator().manual_seed(whole("seed", seed, 0))
+        generator = torch.Generator().manual_seed(checked_seed("seed", seed))
         entries = self.space.size
         orders = (2 + torch.arange(self.width) % 2).clamp(max=entries)
         ranks = torch.rand(entries, self.width, generator=generator).argsort(0)

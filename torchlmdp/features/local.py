@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.envs.spec import Space
-from torchlmdp.errors import number, whole
+from torchlmdp.errors import checked_seed, number, whole
 from torchlmdp.features.observed import Identity
 from torchlmdp.features.scaled import KernelEncoder
 
@@ -64,7 +64,7 @@ class Tiles(KernelEncoder, kind="tiles"):
         self.tilings, self.bins = whole("tilings", tilings), whole("bins", bins, 2)
         sides = min(2, inputs.space.size)
         super().__init__(inputs, self.tilings * self.bins**sides)
-        generator = torch.Generator().manual_seed(whole("seed", seed, 0))
+        generator = torch.Generator().manual_seed(checked_seed("seed", seed))
         # Whole permutations of the entries, so that all are used before any is used again.
         turns = [
             torch.randperm(self.space.size, generator=generator)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchlmdp.errors import require
+from torchlmdp.errors import checked_seed, require
 from torchlmdp.recipes import Rebuildable
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
@@ -25,7 +25,7 @@ class Perceptron(Rebuildable, nn.Module, kind="perceptron"):
 
     def __init__(self, sizes: Sequence[int], softmax: bool, seed: int = 0) -> None:
         super().__init__()
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator().manual_seed(checked_seed("seed", seed))
         self.softmax = softmax
         self.layers: Any = nn.ModuleList(
             _seeded(nn.Linear, generator, 1.0 if index < len(sizes) - 2 else 0.1, *pair)
@@ -68,7 +68,7 @@ class Convolutions(Rebuildable, nn.Module, kind="convolutions"):
             f"cnn needs images, [height, width] or with up to 16 channels first or last, not "
             f"{list(shape)}. Use featurizer=mlp for a vector.",
         )
-        generator = torch.Generator().manual_seed(seed)
+        generator = torch.Generator().manual_seed(checked_seed("seed", seed))
         self.shape = list(shape)
         self._channels_last = len(shape) == 3 and shape[2] <= shape[0]
         channels = 1 if len(shape) == 2 else min(shape[0], shape[2])

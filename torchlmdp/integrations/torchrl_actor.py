@@ -10,7 +10,7 @@ from torchrl.envs import EnvBase
 from torchrl.modules import QValueActor
 
 from torchlmdp.envs.spec import ObservationSpec
-from torchlmdp.errors import InputError, number, require, whole
+from torchlmdp.errors import InputError, checked_seed, number, require
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
 from torchlmdp.features.declared import require_reads
 from torchlmdp.heads.ridge import RidgeQ
@@ -57,7 +57,7 @@ class _ActionValues(nn.Module):
         super().__init__()
         self.featurizer, self.head = featurizer, head
         self._reader, self._optimism = reader, optimism
-        self._generator = torch.Generator().manual_seed(whole("seed", seed, 0))
+        self._generator = torch.Generator().manual_seed(checked_seed("seed", seed))
 
     def forward(self, *entries: Tensor) -> Tensor:
         """Observation entries [..., *] → [..., A]."""

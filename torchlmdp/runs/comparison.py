@@ -96,16 +96,14 @@ def group_runs(runs: Iterable[Path]) -> list[Group]:
     return groups
 
 
-def _flat(node: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def _flat(config: dict[str, Any]) -> dict[str, Any]:
     """The config by dotted keys, without those that only say where it ran."""
     flat = {}
-    for key, value in node.items():
-        if key == "_target_":
-            flat[prefix.rstrip(".")] = value.rsplit(".", 1)[-1]
-        elif isinstance(value, dict):
-            flat |= _flat(value, f"{prefix}{key}.")
-        elif f"{prefix}{key}" not in storage.FREE_ON_RESUME:
-            flat[f"{prefix}{key}"] = value
+    for key, value in storage.flat(config).items():
+        if key.endswith("._target_"):
+            flat[key.removesuffix("._target_")] = value.rsplit(".", 1)[-1]
+        elif key not in storage.FREE_ON_RESUME:
+            flat[key] = value
     return flat
 
 

@@ -9,6 +9,8 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from torchlmdp.files import naming
+
 _NAME = "events.out.tfevents.{}.torchlmdp"
 
 
@@ -31,7 +33,8 @@ class EventLog:
         # Readers order the files by name, and the clocks of a cluster's nodes may disagree.
         stamp = max([int(time.time()), *(int(file.name.split(".")[3]) + 1 for file in earlier)])
         self._name = _NAME.format(stamp)
-        self._file = (folder / self._name).open("xb")
+        self._path = folder / self._name
+        self._file = self._path.open("xb")
         self._records = RecordWriter(self._file)
         self._write(Event(file_version="brain.Event:2"))
 
@@ -42,7 +45,8 @@ class EventLog:
         self._write(Event(summary=summary, step=self._positions[tag]))
 
     def flush(self) -> None:
-        self._file.flush()
+        with naming(self._path):
+            self._file.flush()
 
     def state(self) -> dict[str, Any]:
         self.flush()
@@ -50,8 +54,10 @@ class EventLog:
         return {"sizes": sizes, "positions": dict(self._positions)}
 
     def close(self) -> None:
-        self._file.close()
+        with naming(self._path):
+            self._file.close()
 
     def _write(self, event: Event) -> None:
         event.wall_time = time.time()
-        self._records.write(event.SerializeToString())
+        with naming(self._path):
+            self._records.write(event.SerializeToString())

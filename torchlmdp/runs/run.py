@@ -4,34 +4,42 @@ import json
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+import zlib
+from collections.abc import Mapping
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import filelock
+import torch
 import yaml
 from tqdm import tqdm
 
 from torchlmdp import files
+from torchlmdp.algorithms import LSVIUCB, DiscountedLSVI, LSVIUCBPlusPlus, SparseLSVI
 from torchlmdp.algorithms.base import Algorithm, Progress
 from torchlmdp.envs.base import Environment
+from torchlmdp.envs.copies import check_copies
+from torchlmdp.envs.gym import GymEnvironment
+from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.evaluation.codes import sample_codes
 from torchlmdp.evaluation.exact import optimal_return
 from torchlmdp.evaluation.monitor import Monitor
-from torchlmdp.evaluation.returns import mean_return
-from torchlmdp.policies.base import Policy
+from torchlmdp.evaluation.returns import Measurement, beats_uniform, cut_warnings, measure
+from torchlmdp.policies.base import Policy, UniformPolicy
 from torchlmdp.runs import storage
 from torchlmdp.runs.checkpoint import Checkpoint
 from torchlmdp.runs.dashboard import HORIZON, Dashboard
+from torchlmdp.runs.lock import exclusive
 from torchlmdp.runs.signals import StopSignals
 from torchlmdp.runs.summary import printable, result_lines, resume_command, selected_lines
 
+_EXTENSIBLE = LSVIUCB | LSVIUCBPlusPlus | DiscountedLSVI | SparseLSVI
 _CURVE_POINTS = 8  # Evaluations over the budget, the final one included.
 _REGRET_POINTS = 50  # In result.json.
+_LEAST_UNIFORM_EPISODES = 30
 _CHECKPOINT_SHARE = 0.02  # Of the run's time.
 _CHECKPOINT_SECONDS = 1, 300  # The shortest and the longest wait between checkpoints.
 
@@ -42,12 +50,15 @@ class _Tally:
 
     seconds: float = 0.0
     eval_episodes: int = 0
+    check_episodes: int = 0
     evaluations: int = 0
     explored: int = 0
     regret: float = 0.0
     return_curve: list[list[float]] = field(default_factory=list)
     regret_curve: list[list[float]] = field(default_factory=list)
     dashboard: dict[str, Any] = field(default_factory=dict)
+    spaces: dict[str, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
 
 class Run:
@@ -70,22 +81,17 @@ class Run:
 
     def execute(self, resume: bool, swept: Mapping[str, Any], show_bar: bool) -> dict[str, Any]:
         """Learn, evaluate and store; return the content of result.json."""
-        with _exclusive(self._folder), self._signals:
-            if resume and storage.finished(self._folder):
-                if self._checkpoint.exists():
-                    self._checkpoint.load()  # So that damage is reported.
-                return storage.read_result(self._folder)
-            if resume:
-                tally, state = self._checkpoint.load()
-                self._tally = _Tally(**tally)
-                self._algorithm.load_state_dict(state)
-                del state  # The algorithm has what it needs, and experience is large.
-            else:
+        with exclusive(self._folder), self._signals:
+            if not resume:
                 self._require_no_run()
+                self._check_env()
                 self._write_checkpoint()
+            elif (result := self._restore()) is not None:
+                return result
             self._started = time.perf_counter() - self._tally.seconds
             text = yaml.safe_dump(self._config, sort_keys=False, allow_unicode=True)
             files.write(self._folder / storage.CONFIG, text.encode())
+            (self._folder / storage.RESULT).unlink(missing_ok=True)  # It is unfinished again.
             with closing(Dashboard(self._folder, self._tally.dashboard)) as self._dashboard:
                 if not self._tally.dashboard:
                     self._dashboard.settings(self._config, swept)
@@ -93,6 +99,46 @@ class Run:
                     self._dashboard.flush()
                 self._learn(show_bar)
                 return self._finish()
+
+    def _restore(self) -> dict[str, Any] | None:
+        """Load the checkpoint, or return the result if there is nothing left to do."""
+        if not self._checkpoint.exists():
+            stored = storage.read_config(self._folder)
+            require(
+                all(self._config.get(key) == stored.get(key) for key in storage.BUDGETS),
+                f"The budget cannot be raised, since {self._folder} no longer has its checkpoint.",
+            )
+            return storage.read_finished(self._folder)
+        tally, state = self._checkpoint.load()
+        stored = self._checkpoint.config()
+        raised = [key for key in storage.BUDGETS if self._config.get(key) != stored.get(key)]
+        if not raised:
+            with suppress(InputError):  # What is missing or damaged is made again.
+                return storage.read_finished(self._folder)
+        require(
+            not raised or isinstance(self._algorithm, _EXTENSIBLE),
+            f"{' and '.join(raised)} cannot change for {type(self._algorithm).__name__}, which "
+            "divides its budget in advance. Only the LSVI learners go on to a larger one. Keep the "
+            "stored value, or start a new run.",
+        )
+        self._tally = _Tally(**tally)
+        now = _spaces(self._env.spec)
+        for name, then in self._tally.spaces.items():
+            require(
+                then == now[name],
+                f"The environment's {name} has changed since the run started, from {then} to "
+                f"{now[name]}. Restore the environment, or start a new run.",
+            )
+        self._algorithm.load_state_dict(state)
+        if raised:
+            self._tally.evaluations = self._curve_point()
+        return None
+
+    def _check_env(self) -> None:
+        self._tally.spaces = _spaces(self._env.spec)
+        if isinstance(self._env, GymEnvironment):
+            self._tally.warnings = check_copies(self._env)
+            self._tally.eval_episodes = self._tally.check_episodes = self._env.resets
 
     def _require_no_run(self) -> None:
         folder = self._folder
@@ -152,10 +198,14 @@ class Run:
             dashboard.scalars({**progress.by_step, **coverage}, position, HORIZON)
             tally.explored = position + 1
         self._monitor.clear()
-        point = _CURVE_POINTS * sampler.episodes // sampler.budget
+        point = self._curve_point()
         if tally.evaluations < point < _CURVE_POINTS:
             self._add_curve_point(point)
         dashboard.flush()
+
+    def _curve_point(self) -> int:
+        sampler = self._algorithm.sampler
+        return _CURVE_POINTS * sampler.episodes // sampler.budget
 
     def _add_curve_point(self, point: int) -> None:
         self._tally.evaluations = point
@@ -170,19 +220,35 @@ class Run:
             curve.pop()
         curve.append([sampler.episodes, tally.regret])
 
-    def _evaluate(self, policy: Policy, episodes: int) -> float:
-        value = mean_return(self._env, policy, episodes, self._evaluation_seed())
-        position = self._algorithm.sampler.episodes
-        self._tally.eval_episodes += episodes
+    def _evaluate(self, policy: Policy, episodes: int) -> Measurement:
+        """Measure `policy`, and put its return on the curve."""
+        measured = self._measure(policy, episodes)
+        value, position = measured.value, self._algorithm.sampler.episodes
         earlier = [point for point in self._tally.return_curve if point[0] < position]
         self._tally.return_curve = [*earlier, [position, value]]
         values = {"eval/return": value, "eval/optimal_return": self._optimal}
         self._dashboard.scalars(values, position)
-        return value
+        return measured
+
+    def _measure(self, policy: Policy, episodes: int) -> Measurement:
+        self._tally.eval_episodes += episodes
+        return measure(self._env, policy, episodes, self._evaluation_seed())
+
+    def _warnings(self, final: Measurement) -> list[str]:
+        env, found = self._env, [*self._tally.warnings, *self._algorithm.warnings()]
+        episodes = max(_LEAST_UNIFORM_EPISODES, self._final_episodes // 10)
+        uniform = self._measure(UniformPolicy(env.spec), episodes)
+        if env.spec.num_actions > 1 and not beats_uniform(final, uniform, self._optimal):
+            found.append(
+                f"The policy is no better than uniform play, which earns {uniform.value:.4g}. "
+                "Raise the budget, or choose another featurizer or algorithm."
+            )
+        own = env.warnings if isinstance(env, GymEnvironment) else []
+        return [*found, *own, *cut_warnings(env, final.cut)]
 
     def _evaluation_seed(self) -> int:
         # Each evaluation has its own stream, apart from the learner's.
-        return (self._config["seed"] + 1_000_003 * (self._tally.evaluations + 1)) % 2**63
+        return (self._config["seed"] + 1_000_003 * (self._tally.evaluations + 1)) % 2**32
 
     def _finish(self) -> dict[str, Any]:
         algorithm, tally, dashboard = self._algorithm, self._tally, self._dashboard
@@ -191,23 +257,26 @@ class Run:
             storage.save_covers(covers, self._folder)
         storage.save_policy(policy, self._folder)
         tally.evaluations = _CURVE_POINTS
-        value = self._evaluate(policy, self._final_episodes)
+        final = self._evaluate(policy, self._final_episodes)
         tally.evaluations += 1
-        # With the curve's seven tenths, evaluation stays within twice the final episodes.
-        most = min(self._final_episodes * 3 // 10, 300)
+        warnings = self._warnings(final)
+        # With the curve's seven tenths and uniform play's one, 1,000 episodes stay within 2,000.
+        most = min(self._final_episodes * 3 // 10, 180)
         samples, spent = sample_codes(self._env, algorithm, most, self._evaluation_seed())
         dashboard.codes(samples, episodes)
         selected = {str(step): names for step, names in algorithm.selected().items()}
         rules = algorithm.rules()
         result = {
             "format_version": files.FORMAT_VERSION,
-            "return": value,
+            "return": final.value,
             "optimal_return": self._optimal,
             "episodes": episodes,
             "steps": algorithm.sampler.steps,
             "eval_episodes": tally.eval_episodes + spent,
+            "check_episodes": tally.check_episodes,
             "seconds": time.perf_counter() - self._started,
-            "warnings": algorithm.warnings(),
+            "warnings": warnings,
+            "covers": len(covers),
             "selected_features": selected,
             "rules": rules,
             "return_curve": tally.return_curve,
@@ -242,14 +311,15 @@ def default_eval_episodes(env: Environment) -> int:
     return max(100, min(1000, 100_000 // env.spec.horizon))
 
 
-@contextmanager
-def _exclusive(folder: Path) -> Iterator[None]:
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(f"{folder} is in use by a run that is still going.") from None
-    try:
-        yield
-    finally:
-        lock.release()
+def _spaces(spec: EnvSpec) -> dict[str, str]:
+    """What must stay the same for a run's experience to keep its meaning."""
+    seen = spec.observation
+    layout = [seen.low.tolist(), seen.high.tolist(), [*map(list, seen.paths)], [*seen.sizes]]
+    actions = spec.own_actions(torch.arange(spec.num_actions)).tolist()
+    return {
+        "observation space": f"{list(seen.shape)} of {seen.dtype}, with bounds and keys of "
+        f"checksum {zlib.crc32(repr(layout).encode()):x}",
+        "action space": f"{len(actions)} actions, from {actions[0]} to {actions[-1]}",
+        "horizon": str(spec.horizon),
+        "action mask": "present" if spec.masked else "absent",
+    }

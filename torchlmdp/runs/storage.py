@@ -22,6 +22,7 @@ CONFIG = "config.yaml"
 RESULT = "result.json"
 
 GROUPS = ("env", "featurizer", "algo")  # The keys of a config that each name a class.
+BUDGETS = ("episodes", "steps")
 FREE_ON_RESUME = ("resume", "device", "threads")  # They say where a run goes on, not what it is.
 
 
@@ -31,6 +32,24 @@ def finished(folder: Path) -> bool:
 
 def read_config(folder: Path) -> dict[str, Any]:
     return read_text_file(folder / CONFIG, yaml.safe_load, "featurizer")
+
+
+def flat(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A config by dotted keys."""
+    values: dict[str, Any] = {}
+    for key, value in node.items():
+        nested = isinstance(value, dict)
+        values |= flat(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+    return values
+
+
+def read_finished(folder: Path) -> dict[str, Any]:
+    """A finished run's result, once its policy and covers have been found whole."""
+    result = read_result(folder)
+    load(folder / POLICY, "policy")
+    if result.get("covers") or (folder / COVERS).exists():
+        load(folder / COVERS, "covers")
+    return result
 
 
 def read_result(folder: Path) -> dict[str, Any]:

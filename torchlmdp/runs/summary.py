@@ -1,6 +1,7 @@
 """The words that a run prints when it ends."""
 
 import shlex
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -30,10 +31,12 @@ def return_text(value: float, optimal: float | None) -> str:
 
 
 def result_lines(result: dict[str, Any]) -> list[str]:
+    checks = result.get("check_episodes")
     return [
         f"Return      {return_text(result['return'], result['optimal_return'])}",
         f"Episodes    {result['episodes']:,} for learning, "
-        f"{result['eval_episodes']:,} for evaluation",
+        f"{result['eval_episodes']:,} for evaluation"
+        + (f" ({checks} of them to check the environment)" if checks else ""),
         f"Time        {result['seconds']:.1f} s",
         *(f"Warning     {warning}" for warning in result["warnings"]),
     ]
@@ -56,13 +59,18 @@ def closing_summary(result: dict[str, Any], folder: Path) -> str:
 def dashboard_lines(folder: Path) -> str:
     # With so few points, TensorBoard's default smoothing would draw a return of 0.9 as 0.6.
     return (
-        f"Dashboard   tensorboard --logdir {shlex.quote(str(folder))}\n"
+        f"Dashboard   tensorboard --logdir {shell_word(str(folder))}\n"
         "            then open http://localhost:6006/#custom_scalars&_smoothingWeight=0"
     )
 
 
 def resume_command(folder: Path) -> str:
-    return f"python -m torchlmdp.train {shlex.quote(f'resume={folder}')}"
+    return f"python -m torchlmdp.train {shell_word(f'resume={folder}')}"
+
+
+def shell_word(text: str) -> str:
+    """`text` as one word for the user's shell. To cmd.exe, a single quote is just a character."""
+    return f'"{text}"' if sys.platform == "win32" else shlex.quote(text)
 
 
 def _listing(title: str, lines: list[str]) -> list[str]:

@@ -57,6 +57,7 @@ class Corridor(gymnasium.Env):
 
 gymnasium.register("MyEnv-v0", Corridor, max_episode_steps=20)
 gymnasium.register("Endless-v0", Corridor)
+gymnasium.register("Unseeded-v0", lambda: Corridor(spread=np.random.rand()))
 
 
 class Rotated(Encoder):

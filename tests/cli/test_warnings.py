@@ -1,0 +1,63 @@
+"""What a run says about a result that should not be trusted."""
+
+from pathlib import Path
+
+import pytest
+
+from torchlmdp.evaluation.returns import Measurement, beats_uniform
+
+LAKE = "env=gym env.id=FrozenLake-v1 featurizer=one_hot algo=lsvi_ucb episodes=40"
+
+
+@pytest.mark.parametrize(
+    ("typed", "warns"),
+    [
+        ("env.dim=32 env.horizon=3 env.actions=3 episodes=600", False),
+        ("env=pcid_lock env.horizon=3 featurizer=identity algo=watcher", True),
+        ("+exp=mountain_car env.horizon=20 episodes=5", True),
+        (f"{LAKE} env.horizon=2", False),  # The goal is out of reach, so uniform play is optimal.
+        (f"{LAKE} +env.kwargs.desc=[GGG,GSG,GGG]", False),
+    ],
+)
+def test_a_policy_that_is_no_better_than_uniform_play(cli, typed, warns):
+    result = cli.train(*typed.split(), "eval_episodes=100", cli.own_configs)
+    assert any("uniform play" in warning for warning in result["warnings"]) == warns
+    assert ("no better than uniform play" in cli.out) == warns
+
+
+@pytest.mark.parametrize(
+    ("policy", "uniform", "optimal", "expected"),
+    [
+        ((24, 1), (22, 2), None, False),
+        ((40, 1), (22, 2), None, True),
+        ((0.05, 0), (0.04, 0), 1, False),
+        ((0.8, 0), (0.3, 0.4), 1, True),
+        ((0.49, 0.02), (0.52, 0.05), 0.5, True),
+    ],
+)
+def test_what_counts_as_better(policy, uniform, optimal, expected):
+    assert beats_uniform(Measurement(*policy, 0), Measurement(*uniform, 0), optimal) == expected
+
+
+def test_every_episode_is_accounted_for(cli):
+    import my_module
+
+    my_module.Corridor.episodes = 0
+    result = cli.train(*cli.corridor, "env.action_mask=true")
+    assert my_module.Corridor.episodes == result["episodes"] + result["eval_episodes"]
+    assert f"({result['check_episodes']} of them to check" in cli.out and not result["warnings"]
+
+
+def test_instances_with_layouts_of_their_own_are_refused_before_learning(cli):
+    settings = *cli.corridor, "env.id=my_module:Unseeded-v0"
+    assert "fixed seed" in cli.refusal(*settings, "hydra.run.dir=run")
+    assert not Path("run/checkpoint").exists()
+    assert cli.train(*settings, "env.copies=1")["return"] > 0
+
+
+@pytest.mark.parametrize(("size", "warns"), [(3, False), (1001, True)])
+def test_evaluation_episodes_that_the_stand_in_limit_cut(cli, size, warns):
+    settings = "env=gym", "env.id=my_module:Endless-v0", f"+env.kwargs.size={size}"
+    budget = "episodes=10", "eval_episodes=2"
+    result = cli.train(*settings, *budget, "featurizer=identity", "algo=watcher", cli.own_configs)
+    assert any("2 evaluation episodes were cut" in each for each in result["warnings"]) == warns
