@@ -1,3 +1,4 @@
+import argparse
 import json
 import os
 import shutil
@@ -96,3 +97,16 @@ def test_a_wheel_runs_a_users_experiment_from_another_directory(tmp_path):
     assert str(site) in python(*typed.split(), cwd=work, env=os.environ | {"PYTHONPATH": str(site)})
     (result,) = (json.loads(file.read_text()) for file in work.glob("outputs/*/result.json"))
     assert (result["episodes"], result["return"], result["optimal_return"]) == (300, 1, None)
+
+
+def test_the_command_starts_where_argparse_checks_help_as_python_3_14_does(cli, monkeypatch):
+    add = argparse.ArgumentParser.add_argument
+
+    def checked(parser, *names, **options):
+        action = add(parser, *names, **options)
+        parser._check_help(action)
+        return action
+
+    monkeypatch.setattr(argparse.ArgumentParser, "add_argument", checked)
+    monkeypatch.setattr(argparse.ArgumentParser, "_check_help", lambda _, a: "%" in a.help, False)
+    assert cli.attempt("--cfg", "job") == 0 and "episodes: 5000" in cli.out

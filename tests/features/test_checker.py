@@ -2,7 +2,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from torchlmdp import InputError
+from torchlmdp import InputError, features
 from torchlmdp.features import (
     Conjunctions,
     Crossed,
@@ -80,3 +80,21 @@ def test_a_shortcut_that_disagrees_and_hidden_state_are_named():
     first, second = (Own(lambda self, x: x * self.gain, gain=gain) for gain in (1, 2))
     with pytest.raises(InputError, match="outside its state_dict"):
         check_featurizer(first, BOX, fresh=second)
+
+
+@pytest.mark.parametrize("learned", [features.MLP, features.Softmax])
+def test_an_untrained_network_passes(learned):
+    space = spaces.Box(-1, 1, (3,))
+    horizon = {"horizon": 2} if learned is features.Softmax else {}
+    check_featurizer(learned(space, **horizon), space)
+
+
+def test_a_modules_device_is_that_of_its_children():
+    class Mine(features.Encoder):
+        def __init__(self):
+            super().__init__(2)
+            self.network = torch.nn.Linear(3, 2, device="meta")
+
+    fixed = features.Identity(spaces.Box(-1, 1, (3,))).to("meta")
+    joined = features.concat(features.concat(fixed, fixed), fixed)
+    assert {each.device.type for each in (Mine(), joined, features.Crossed(joined, 2))} == {"meta"}

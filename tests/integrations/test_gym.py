@@ -163,3 +163,19 @@ for name in "sb3", "torchrl":
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert ".[sb3]" in output.stdout and ".[torchrl]" in output.stdout, output
+
+
+@pytest.mark.parametrize("episodic", [True, False])
+def test_state_survives_inference_mode(walk, episodic):
+    def bonuses(inference):
+        with torch.inference_mode(inference):
+            env = EllipticalBonusWrapper(walk(1000), episodic=episodic)
+            env.reset(seed=0)
+        paid = []
+        for step in range(300):  # Past the calibration.
+            with torch.inference_mode(inference and step % 2 == 1):
+                paid.append(env.step(0)[4]["intrinsic_reward"])
+        assert not any(buffer.is_inference() for buffer in env.bonus.buffers())
+        return paid
+
+    assert bonuses(True) == bonuses(False)

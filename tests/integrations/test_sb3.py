@@ -172,3 +172,16 @@ def test_replay_buffer_keeps_terminations_and_refuses_what_does_not_fit():
         sb3.fill_replay_buffer(agent(DQN, "MountainCar-v0"), data)
     with pytest.raises(InputError, match="replay buffer"):
         sb3.fill_replay_buffer(agent(PPO, "CartPole-v1"), data)
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 8), (8, 8, 3)])
+def test_an_image_in_a_dict_is_read_wherever_its_channels_are(shape):
+    space = spaces.Dict(image=spaces.Box(0, 255, shape, np.uint8), speed=spaces.Box(0, 1, (2,)))
+    encoder, observation = Identity(space), space.sample()
+    network = {
+        "features_extractor_class": sb3.EncoderExtractor,
+        "features_extractor_kwargs": {"encoder": encoder},
+    }
+    policy = PPO("MultiInputPolicy", Sampled(space), policy_kwargs=network).policy
+    features = policy.extract_features(policy.obs_to_tensor(observation)[0])
+    torch.testing.assert_close(features, encoder(encoder.space.stack([observation])))

@@ -5,7 +5,14 @@ import numpy as np
 import pytest
 import torch
 from torchrl.data import LazyTensorStorage, ReplayBuffer
-from torchrl.envs import GymEnv, GymWrapper, SerialEnv, TransformedEnv, check_env_specs
+from torchrl.envs import (
+    GymEnv,
+    GymWrapper,
+    SerialEnv,
+    TargetReturn,
+    TransformedEnv,
+    check_env_specs,
+)
 
 from torchlmdp import InputError
 from torchlmdp.features import Crossed, Identity, OneHot
@@ -92,3 +99,37 @@ def test_bad_input_is_named():
         EllipticalBonusTransform(env, in_keys=["pixels"])
     with pytest.raises(InputError, match=r"head must be a RidgeQ\(4, blocks=2\)"):
         q_value_actor(env, encoder, RidgeQ(4))
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_outside_the_reward_spec_the_bonus_leaves_one_reward(batched):
+    paid = []
+    for in_reward_spec in (True, False):
+        base = SerialEnv(2, lambda: GymEnv("CartPole-v1")) if batched else GymEnv("CartPole-v1")
+        env = TransformedEnv(base, EllipticalBonusTransform(base, in_reward_spec=in_reward_spec))
+        env.set_seed(0)
+        torch.manual_seed(0)
+        paid.append(env.rollout(40, break_when_any_done=False)["next", "intrinsic_reward"])
+    torch.testing.assert_close(*paid)
+    assert env.reward_key == "reward"
+    env.append_transform(TargetReturn(10, mode="reduce"))
+    check_env_specs(env)
+    assert env.rollout(3)["next", "target_return"][..., -1, 0].unique() == 7
+
+
+@pytest.mark.parametrize("categorical", [False, True])
+def test_the_actor_obeys_a_mask(categorical):
+    taxi = gymnasium.make("Taxi-v4")
+    space = {"observation": taxi.observation_space, "action_mask": gymnasium.spaces.MultiBinary(6)}
+    masked = gymnasium.wrappers.TransformObservation(
+        taxi,
+        lambda state: {"observation": state, "action_mask": taxi.unwrapped.action_mask(state)},
+        gymnasium.spaces.Dict(space),
+    )
+    env = GymWrapper(masked, categorical_action_encoding=categorical)
+    head = RidgeQ(500, blocks=6, diagonal=True)
+    head.weights[5] = 1  # Dropping the passenger off, which is rarely legal.
+    data = env.rollout(60, q_value_actor(env, OneHot(taxi.observation_space), head))
+    actions = data["action"] if categorical else data["action"].argmax(-1)
+    assert data["action_mask"][torch.arange(len(actions)), actions].all()
+    assert len(actions.unique()) > 1 and (data["chosen_action_value"] >= 0).all()

@@ -1,8 +1,10 @@
 """Starting Hydra on what the user typed."""
 
+import argparse
 import signal
 import sys
 from collections.abc import Callable
+from unittest.mock import patch
 
 from torchlmdp.cli.arguments import split_arguments
 from torchlmdp.cli.refusals import plain_refusals
@@ -19,7 +21,9 @@ def launch(main: Callable[[], object], arguments: list[str]) -> None:
             use_tolerant_reader()
             overrides, options = resumed_sweep(*split_arguments(arguments))
             sys.argv = [typed[0], *overrides, *options]
-            main()
+            # Python 3.14 checks that each option's help is a string, and one of Hydra 1.3's is not.
+            with patch.object(argparse.ArgumentParser, "_check_help", create=True):
+                main()
     finally:
         sys.argv = typed
         for number, handler in handlers.items():

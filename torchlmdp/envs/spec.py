@@ -35,6 +35,7 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
     categorical: Tensor
     paths: Sequence[Path]
     sizes: Sequence[int]
+    shapes: Sequence[Sequence[int]] = ()  # Of the arrays. Format 1 did not store them.
 
     @staticmethod
     def of(space: "Space") -> "ObservationSpec":
@@ -153,6 +154,7 @@ def layout(space: spaces.Space, left_out: Sequence[Path] = ()) -> ObservationSpe
         categorical=torch.tensor(np.repeat(categorical, sizes)),
         paths=tuple(found),
         sizes=sizes,
+        shapes=[[int(size) for size in leaf.shape] for leaf in leaves],
     )
 
 

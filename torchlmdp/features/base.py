@@ -30,7 +30,11 @@ class FeatureMap(Rebuildable, nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self._like.device
+        """That of its parts, which may have been moved before they were joined."""
+        for parameter in self.parameters():
+            return parameter.device
+        moved = [buffer.device for buffer in self.buffers() if buffer.device.type != "cpu"]
+        return moved[0] if moved else self._like.device
 
     def name(self, column: int) -> str:
         """What a reader should call this column."""

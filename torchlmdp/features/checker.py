@@ -84,7 +84,7 @@ def _check_forward(module: Encoder | Featurizer, batch: Tensor, step: int) -> Te
     after = module.state_dict()
     for name in after:
         require(
-            name in before and torch.equal(before[name], after[name]),
+            name in before and _same(before[name], after[name]),
             f"featurizer changes {name} in forward. Take statistics of the data in calibrate.",
         )
     _expect(
@@ -103,6 +103,11 @@ def _check_forward(module: Encoder | Featurizer, batch: Tensor, step: int) -> Te
         "must keep leading batch dimensions. Index from the end, as in x[..., 0]",
     )
     return features
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    """A buffer may hold NaN for a value that is not known yet."""
+    return first.shape == second.shape and torch.allclose(first, second, 0, 0, equal_nan=True)
 
 
 def _check_shortcuts(

@@ -54,6 +54,7 @@ class RewardBonus(Head):
     unscaled: Tensor
     _resizable = ("sample",)
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         space: Space,
@@ -105,6 +106,9 @@ class RewardBonus(Head):
             normalize=self.normalize,
         )
 
+    # State that was made in inference mode could not be changed outside it.
+    @torch.inference_mode(False)
+    @torch.no_grad()
     def start(self, observations: Tensor, mask: Tensor | None = None) -> None:
         """Begin episodes at `observations` [E, *shape], in all environments or those of `mask`."""
         mask = torch.ones_like(self.steps, dtype=torch.bool) if mask is None else mask
@@ -114,6 +118,7 @@ class RewardBonus(Head):
         if isinstance(self.head, EpisodicBonus):
             self.head.reset(mask.repeat_interleave(self._blocks))
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def step(
         self, actions: Any, successors: Tensor, rewards: Any, ended: Any, live: Tensor | None = None

@@ -42,16 +42,23 @@ class EncoderExtractor(BaseFeaturesExtractor):
         # DQN builds its network and its target from the same arguments.
         self.encoder = copy.deepcopy(encoder)
         shown, own = ObservationSpec.of(observation_space), declared_space(encoder)
+        # For each array, by its path: whether its channels were moved, should it be an image.
+        known = dict(zip(map(tuple, own.paths), own.shapes, strict=False)) if own else {}
+        if own is not None and not isinstance(observation_space, spaces.Dict):
+            known[()] = own.shape
+        self._moved = {
+            path: list(known[path]) != seen if path in known else channels_last
+            for path, seen in zip(map(tuple, shown.paths), shown.shapes, strict=True)
+        }
         shape = tuple(shown.shape)
-        if is_image_space(observation_space):
-            channels_last = channels_last if own is None else tuple(own.shape) != shape
-            shape = (*shape[1:], shape[0]) if channels_last else shape
+        if is_image_space(observation_space) and self._moved[()]:
+            shape = (*shape[1:], shape[0])
         require(
             own is None or tuple(own.shape) == shape,
             f"encoder reads observations of shape {own and list(own.shape)}, but the environment's "
             f"have the shape {list(shape)}. Build it from the environment's space.",
         )
-        self._normalized, self._channels_last = normalize_images, channels_last
+        self._normalized = normalize_images
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
         # PPO's orthogonal initialisation would overwrite the encoder's weights, frozen or not.
@@ -61,16 +68,16 @@ class EncoderExtractor(BaseFeaturesExtractor):
         space = self._observation_space
         if isinstance(observations, dict):
             assert isinstance(space, spaces.Dict)
-            parts = [self._restored(observations[key], part) for key, part in space.items()]
+            parts = [self._restored(observations[key], part, key) for key, part in space.items()]
             return self.encoder(torch.cat([part.reshape(len(part), -1) for part in parts], 1))
         return self.encoder(self._restored(observations, space))
 
-    def _restored(self, values: Tensor, space: spaces.Space) -> Tensor:
+    def _restored(self, values: Tensor, space: spaces.Space, *path: str) -> Tensor:
         if isinstance(space, spaces.Discrete):
             return values.argmax(-1).view(-1, 1)  # Buffers add a dimension that rollouts lack.
         if isinstance(space, spaces.MultiDiscrete):
             return torch.stack([code.argmax(-1) for code in values.split(list(space.nvec), -1)], -1)
         if is_image_space(space):
             values = (values * 255).round() if self._normalized else values
-            return (values.movedim(-3, -1) if self._channels_last else values).to(torch.uint8)
+            return (values.movedim(-3, -1) if self._moved[path] else values).to(torch.uint8)
         return values if space.shape else values[..., None]

@@ -26,11 +26,12 @@ def q_value_actor(
     optimism: float = 0.0,
     in_keys: Sequence[NestedKey] = ("observation",),
     seed: int = 0,
+    mask_key: NestedKey = "action_mask",
 ) -> QValueActor:
     """Acts greedily on ⟨φ, w⟩ + optimism·√(φᵀΛ⁻¹φ), for the features of step 0.
 
     It shares `featurizer` and `head`, so refitting the head changes the actor. Ties are broken at
-    random, from `seed`.
+    random, from `seed`. If the environment has the entry `mask_key`, only its actions are played.
     """
     reader = Reader(env, in_keys)
     if not isinstance(reader.action_space, spaces.Discrete):
@@ -45,8 +46,10 @@ def q_value_actor(
     values = _ActionValues(reader, crossed, head, number("optimism", optimism, -torch.inf), seed)
     # A Composite spec has the batch size that lets the actor check an action's shape.
     spec = env.full_action_spec_unbatched
+    entries = [*env.observation_spec.keys(True, True), *env.state_spec.keys(True, True)]
+    keys = [*in_keys, mask_key] if mask_key in entries else list(in_keys)
     return QValueActor(
-        values, in_keys=list(in_keys), spec=spec, action_key=env.action_key, strict_shape="auto"
+        values, in_keys=keys, spec=spec, action_key=env.action_key, strict_shape="auto"
     )
 
 
@@ -60,11 +63,18 @@ class _ActionValues(nn.Module):
         self._generator = torch.Generator().manual_seed(checked_seed("seed", seed))
 
     def forward(self, *entries: Tensor) -> Tensor:
-        """Observation entries [..., *] → [..., A]."""
-        rows = self.featurizer.rows(self._reader.observations(entries), 0)
+        """Observation entries [..., *], and then any mask [..., A] → [..., A]."""
+        entries, masks = entries[: len(self._reader.keys)], entries[len(self._reader.keys) :]
+        observations = self._reader.observations(entries)
+        rows = self.featurizer.rows(observations.to(self.featurizer.device), 0)
         values = self.head(rows)
         if self._optimism:
             values = values + self._optimism * self.head.bonus(rows)
+        values = values.to(observations.device)
+        for mask in masks:
+            # A finite value, since TorchRL multiplies the values by the action's one-hot code.
+            lowest = torch.finfo(values.dtype).min
+            values = values.masked_fill(~mask.bool().reshape(values.shape), lowest)
         # TorchRL takes the first of tied actions, or lights them all in a one-hot code. So one of
         # them is raised by a rounding error.
         chosen = best_actions(values.detach(), self._generator).to(values.device)[:, None]

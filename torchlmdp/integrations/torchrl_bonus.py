@@ -20,6 +20,9 @@ class EllipticalBonusTransform(Transform):
     `env` is the environment as the transform will see it; only its specs are read. `bonus` is the
     module that holds all the state; the options are in docs/integrations.md.
 
+    Code that needs the environment to have one reward, as `env.reward_key` does, works with
+    `in_reward_spec=False`. The bonus is then declared as an observation, which is 0 at a reset.
+
     `forward`, which a replay buffer calls, counts nothing. It brings a global bonus up to date, at
     the steps in `step_count` if that is present, and leaves an episodic one as it was stored.
     """
@@ -32,27 +35,37 @@ class EllipticalBonusTransform(Transform):
         in_keys: Sequence[NestedKey] = ("observation",),
         out_key: NestedKey = "intrinsic_reward",
         add_to_reward: bool = False,
+        in_reward_spec: bool = True,
         **options: Unpack[BonusOptions],
     ) -> None:
         reader = Reader(env, in_keys)
         super().__init__(in_keys=list(in_keys), out_keys=[out_key])
         self._reader, self.add_to_reward = reader, add_to_reward
+        self._in_reward_spec = in_reward_spec
         self._action_key, self._reward_key = env.action_key, env.reward_keys[0]
+        reward = env.full_reward_spec[self._reward_key]
+        self._paid_spec = Unbounded(reward.shape, device=reward.device, dtype=reward.dtype)
         sizes = reader.space, reader.action_space, env.batch_size.numel()
         self.bonus = RewardBonus(*sizes, featurizer, **options)
 
     def transform_reward_spec(self, reward_spec: Composite) -> Composite:
-        reward = reward_spec[self._reward_key]
-        added = Unbounded(reward.shape, device=reward.device, dtype=reward.dtype)
-        reward_spec[self.out_keys[0]] = added
+        if self._in_reward_spec:
+            reward_spec[self.out_keys[0]] = self._paid_spec.clone()
         if self.add_to_reward:
-            reward_spec[self._reward_key] = added.clone()
+            reward_spec[self._reward_key] = self._paid_spec.clone()
         return reward_spec
+
+    def transform_observation_spec(self, observation_spec: Composite) -> Composite:
+        if not self._in_reward_spec:
+            observation_spec[self.out_keys[0]] = self._paid_spec.clone()
+        return observation_spec
 
     def _reset(
         self, tensordict: TensorDictBase, tensordict_reset: TensorDictBase
     ) -> TensorDictBase:
         self.bonus.start(self._observations(tensordict_reset), self._mask(tensordict, "_reset"))
+        if not self._in_reward_spec:
+            tensordict_reset.set(self.out_keys[0], self._paid_spec.zero())
         return tensordict_reset
 
     def _step(self, tensordict: TensorDictBase, next_tensordict: TensorDictBase) -> TensorDictBase:

@@ -25,6 +25,7 @@ class Reader:
             keys and all(key in known for key in keys),
             f"in_keys must be among the observations {known}, not {keys!r}.",
         )
+        self.keys = list(keys)
         parts = [_space(observed[key]) for key in keys]
         self.space = ObservationSpec.of(parts[0] if len(parts) == 1 else spaces.Tuple(parts))
         self.action_space = _space(env.action_spec_unbatched)
