@@ -7,6 +7,7 @@ defaults:
   - override hydra/hydra_logging: default
 
 episodes: ???        # The most episodes to learn from. Each algo has a default.
+steps: null          # The most steps to learn from. With it, a default of episodes is dropped.
 seed: 0
 device: cpu          # Or cuda.
 threads: null        # Torch's own choice; one for each worker of a parallel sweep.

@@ -26,7 +26,7 @@ from torchlmdp.data.sampler import Sampler
 from torchlmdp.errors import checked_seed, require, whole
 from torchlmdp.evaluation.exact import optimal_return
 from torchlmdp.evaluation.returns import cut_warnings
-from torchlmdp.policies.base import Policy, require_same_spaces
+from torchlmdp.policies.base import MaskedPolicy, Policy, choose, require_same_spaces
 from torchlmdp.runs import storage
 from torchlmdp.runs.checkpoint import Checkpoint
 from torchlmdp.runs.comparison import interval
@@ -140,8 +140,8 @@ def _checkpoint_policy(folder: Path, config: dict[str, Any]) -> Policy:
         return algorithm.policy
 
 
-class _AsActed(Policy):
-    """Follows `act`, which keeps to the last step's rule when episodes outlast the horizon."""
+class _AsActed(MaskedPolicy):
+    """Keeps to the last step's rule when episodes outlast the horizon, as `act` does."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy.spec)
@@ -151,10 +151,15 @@ class _AsActed(Policy):
         return self.policy.start(episodes, generator)
 
     def forward(
-        self, observations: Tensor, step: int, generator: torch.Generator, state: Tensor | None
+        self,
+        observations: Tensor,
+        step: int,
+        generator: torch.Generator,
+        state: Tensor | None,
+        legal: Tensor | None = None,
     ) -> Tensor:
-        actions = self.policy.act(observations, step, generator=generator, state=state)
-        return actions - self.spec.first_action
+        step = min(step, self.spec.horizon - 1)
+        return choose(self.policy, observations, step, generator, state, legal)
 
 
 def _summary(result: dict[str, Any]) -> str:

@@ -25,6 +25,7 @@ _FORMATS = {
     "optimal": ".4g",
     "episodes": ",.0f",
     "seconds": ".1f",
+    "steps": ",.0f",
 }
 
 
@@ -61,6 +62,7 @@ def _row(group: Group) -> dict[str, Any]:
         "optimal": group.optimal_return,
         "episodes": fmean(group.values("episodes")),
         "seconds": fmean(group.values("seconds")),
+        "steps": fmean(group.values("steps")),
     }
 
 

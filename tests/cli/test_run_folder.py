@@ -108,6 +108,9 @@ def test_learned_features_are_shown_against_the_true_states(cli):
     assert "My own figure, by episodes" in [chart.title for chart in charts(events)]
     assert all(len(dict(points)) == len(points) for points in events.values())
     assert result["rules"][0] in cli.out and result["rules"][0] in text(events, "features/rules")
+    assert result["kept_inputs"] == {"x1\n": "actions move it"}
+    for tag, line in ("features/kept_inputs", r"x1\n: actions move it"), ("choices", "It acts"):
+        assert line in cli.out and line in text(events, tag)
     with pytest.raises(torchlmdp.InputError, match="no covers"):
         torchlmdp.load_cover("run", 1)
 

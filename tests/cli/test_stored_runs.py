@@ -70,6 +70,8 @@ def test_a_stored_checkpoint_goes_on_with_all_of_its_experience(cli, stored):
     assert now["return"] >= 0.9 * then["return"] > 0.4
     assert now["return_curve"][0] == then["return_curve"][0]
     assert cli.call(report.main, stored / "finished", "--out", "report") == 0
+    shutil.copytree(stored / "finished", "finished")
+    assert cli.attempt("resume=finished") == 0 and cli.result("finished") == then
 
 
 @each("global.pt")

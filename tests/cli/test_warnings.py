@@ -58,6 +58,6 @@ def test_instances_with_layouts_of_their_own_are_refused_before_learning(cli):
 @pytest.mark.parametrize(("size", "warns"), [(3, False), (1001, True)])
 def test_evaluation_episodes_that_the_stand_in_limit_cut(cli, size, warns):
     settings = "env=gym", "env.id=my_module:Endless-v0", f"+env.kwargs.size={size}"
-    budget = "episodes=10", "eval_episodes=2"
-    result = cli.train(*settings, *budget, "featurizer=identity", "algo=watcher", cli.own_configs)
+    learner = "featurizer=fourier", "featurizer.width=4", "algo=lsvi_discounted"
+    result = cli.train(*settings, *learner, "episodes=1", "eval_episodes=2")
     assert any("2 evaluation episodes were cut" in each for each in result["warnings"]) == warns

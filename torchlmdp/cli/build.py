@@ -16,14 +16,15 @@ from torchlmdp.envs.base import Environment, spec_of
 from torchlmdp.errors import InputError, checked_seed, require, whole
 from torchlmdp.features.base import FeatureMap
 from torchlmdp.features.joined import concat
-from torchlmdp.runs.storage import GROUPS
+from torchlmdp.runs.storage import BUDGETS, GROUPS
 
-_KEYS = (*GROUPS, "episodes", "seed", "device", "threads", "eval_episodes", "resume")
+_KEYS = (*GROUPS, "episodes", "steps", "seed", "device", "threads", "eval_episodes", "resume")
 
 
 def checked_config(composed: DictConfig) -> dict[str, Any]:
     """The config as plain values, with its top level checked. Constructors check the rest."""
     config = resolved(composed)
+    config.setdefault("steps", None)  # A whole config that was written before the key was.
     for key in config:
         require(key in _KEYS, unknown_setting(str(key), _KEYS))
     for key in _KEYS:
@@ -38,8 +39,9 @@ def checked_config(composed: DictConfig) -> dict[str, Any]:
             f"the defaults list, as in '- override /{group}: NAME'.",
         )
     config["seed"] = checked_seed("seed", config["seed"])
-    config["episodes"] = whole("episodes", config["episodes"])
-    for key in ("eval_episodes", "threads"):
+    if config["steps"] is None:
+        whole("episodes", config["episodes"])
+    for key in (*BUDGETS, "eval_episodes", "threads"):
         config[key] = None if config[key] is None else whole(key, config[key])
     return config
 
@@ -106,7 +108,17 @@ def build_algorithm(config: dict[str, Any], env: Environment) -> Algorithm:
     given = {key: config[key] for key in ("episodes", "seed")}
     for key in given:
         require(key not in config["algo"], f"algo.{key} is not a setting. Did you mean {key}?")
-    return _build("algo", config["algo"], {"env": env, "featurizer": features, **given})
+    steps = config.get("steps")
+    given |= {} if steps is None else {"steps": steps}  # A user's class may predate the keyword.
+    algorithm = _build("algo", config["algo"], {"env": env, "featurizer": features, **given})
+    require(
+        algorithm.sampler.most_steps == steps,
+        "algo.steps is not a setting. Did you mean steps?"
+        if "steps" in config["algo"]
+        else f"steps does not reach {type(algorithm).__name__}. Give its constructor the keyword "
+        "steps, and pass that on to Algorithm's. Or use episodes.",
+    )
+    return algorithm
 
 
 def _parts(given: Any) -> list[Any]:

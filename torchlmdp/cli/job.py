@@ -15,6 +15,7 @@ from torchlmdp.cli.arguments import key_of
 from torchlmdp.cli.build import build_algorithm, build_env, checked_config
 from torchlmdp.cli.refusals import plain_refusals
 from torchlmdp.cli.resume import repeats, resumed_config
+from torchlmdp.cli.sources import episodes_were_given
 from torchlmdp.errors import InputError, whole
 from torchlmdp.evaluation.monitor import Monitor
 from torchlmdp.runs.checkpoint import Checkpoint
@@ -56,6 +57,9 @@ def _run(composed: DictConfig, folder: Path, sweeping: bool) -> dict[str, Any]:
     if resume:
         config = resumed_config(folder, composed, hydra.overrides.task)
     else:
+        typed = hydra.job.config_name, OmegaConf.to_container(hydra.overrides.task)
+        if composed.get("steps") is not None and not episodes_were_given(*typed):  # type: ignore
+            composed.episodes = None
         config = checked_config(composed)
         # A sweep that is launched again, or a job that Slurm requeues, finds its own run here.
         if sweeping and (checkpoint.exists() or finished(folder)):

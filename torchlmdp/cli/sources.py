@@ -2,14 +2,19 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra._internal.core_plugins import file_config_source
 from hydra._internal.sources_registry import SourcesRegistry
+from hydra.core.global_hydra import GlobalHydra
 from hydra.plugins.config_source import ConfigResult
-from omegaconf import OmegaConf
+from hydra.types import RunMode
+from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from torchlmdp.cli import CONF
+from torchlmdp.cli.arguments import key_of
 from torchlmdp.errors import InputError, require
 
 
@@ -57,3 +62,18 @@ class FileConfigSource(file_config_source.FileConfigSource):
 def use_tolerant_reader() -> None:
     """A sweep's workers inherit this through Hydra's pickled state."""
     SourcesRegistry.instance().types[FileConfigSource.scheme()] = FileConfigSource
+
+
+def episodes_were_given(config_name: str, overrides: list[str]) -> bool:
+    """Whether the user set `episodes`, rather than an algorithm's file or a built-in preset."""
+    loader: Any = GlobalHydra.instance().config_loader()
+    for entry in loader.compute_defaults_list(config_name, overrides, RunMode.RUN).defaults:
+        path = entry.config_path.removesuffix(".yaml")
+        if not path.startswith(("algo/", "hydra/")):
+            file = OmegaConf.to_container(loader.repository.load_config(path).config)
+            assert isinstance(file, dict)
+            # A preset that sets both budgets means both.
+            chosen = not (CONF / f"{path}.yaml").exists() or file.get("steps")
+            if chosen and file.get("episodes", MISSING) != MISSING:
+                return True
+    return "episodes" in map(key_of, overrides)

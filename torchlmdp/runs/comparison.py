@@ -36,11 +36,11 @@ class Group:
         return None if not optima or None in optima else round(float(np.mean(optima)), 9)
 
     def curves(self, key: str) -> tuple[np.ndarray, np.ndarray]:
-        """Episodes [n] that every run has reached, and the runs' values there, [runs, n].
+        """Episodes or steps [n] that every run has reached, and the runs' values there, [runs, n].
 
         Runs measure at different episodes, so values are interpolated between their points.
         """
-        curves = [np.array(result[key]).T for result in self.results if result[key]]
+        curves = [np.array(result[key]).T for result in self.results if result.get(key)]
         if not curves:
             return np.zeros(0), np.zeros((0, 0))
         first = max(episodes[0] for episodes, _ in curves)
@@ -97,12 +97,15 @@ def group_runs(runs: Iterable[Path]) -> list[Group]:
 
 
 def _flat(config: dict[str, Any]) -> dict[str, Any]:
-    """The config by dotted keys, without those that only say where it ran."""
-    flat = {}
+    """The config by dotted keys, without those that only say where it ran, or why."""
+    # The keys that the first release did not store.
+    flat: dict[str, Any] = {"steps": None}
+    if config["env"]["_target_"].endswith(".GymEnvironment"):
+        flat["env.action_mask"] = False
     for key, value in storage.flat(config).items():
         if key.endswith("._target_"):
             flat[key.removesuffix("._target_")] = value.rsplit(".", 1)[-1]
-        elif key not in storage.FREE_ON_RESUME:
+        elif key not in (*storage.FREE_ON_RESUME, "auto"):
             flat[key] = value
     return flat
 

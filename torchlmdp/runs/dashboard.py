@@ -49,7 +49,8 @@ class Dashboard:
 
         The runs of a sweep add the keys that it sets. The table opens on the first five by name.
         """
-        values = {**swept, "episodes": config["episodes"], "seed": config["seed"]}
+        values = {**swept, "seed": config["seed"]}
+        values |= {key: config.get(key) or 0 for key in storage.BUDGETS}  # 0 is no limit.
         for group in storage.GROUPS:
             settings = dict(config[group])
             target = settings.pop("_target_").rsplit(".", 1)[-1]

@@ -40,12 +40,14 @@ def codes_figure(sample: CodeSample) -> np.ndarray:
 @rc_context({"text.parse_math": False})  # A dollar sign in a user's name is not mathematics.
 def report_plots(groups: Sequence[Group]) -> dict[str, bytes]:
     """PNG files by name."""
+    by_steps = all(group.settings["steps"] for group in groups)
+    curve = ("return_curve_by_steps", "Steps") if by_steps else ("return_curve", "Episodes")
     figures = {
         "final_return.png": _final_returns(groups),
-        "return.png": _curves(groups, "return_curve", "Return of the policy"),
+        "return.png": _curves(groups, *curve, "Return of the policy"),
     }
     if any(result["regret_curve"] for group in groups for result in group.results):
-        figures["regret.png"] = _curves(groups, "regret_curve", "Total regret")
+        figures["regret.png"] = _curves(groups, "regret_curve", "Episodes", "Total regret")
     files = {}
     for name, figure in figures.items():
         figure.savefig(buffer := io.BytesIO(), format="png", dpi=130)
@@ -53,7 +55,7 @@ def report_plots(groups: Sequence[Group]) -> dict[str, bytes]:
     return files
 
 
-def _curves(groups: Sequence[Group], key: str, quantity: str) -> Figure:
+def _curves(groups: Sequence[Group], key: str, unit: str, quantity: str) -> Figure:
     figure, axes = _figure(4 + 0.25 * len(groups), "mean, and 95% interval over seeds", quantity)
     for index, group in enumerate(groups):
         episodes, values = group.curves(key)
@@ -66,9 +68,9 @@ def _curves(groups: Sequence[Group], key: str, quantity: str) -> Figure:
                 episodes, means - halves, means + halves, alpha=0.15, lw=0, color=colour
             )
     optima = {group.optimal_return for group in groups}
-    if key == "return_curve" and len(optima) == 1 and None not in optima:
+    if key != "regret_curve" and len(optima) == 1 and None not in optima:
         axes.axhline(optima.pop() or 0, color="black", linestyle="--", lw=1, label="optimal")
-    axes.set(xlabel="Episodes of learning", ylabel=quantity)
+    axes.set(xlabel=f"{unit} of learning", ylabel=quantity)
     axes.set_xlim(left=0)
     figure.legend(loc="outside lower left", frameon=False)
     return figure

@@ -10,6 +10,7 @@ _RESULT, _MODEL, _DETAILS = _CATEGORIES = "Result", "What was learned", "Details
 
 # Category, title and tags. The first tag decides whether the chart is shown.
 _CHARTS = (
+    (_RESULT, "Return of the policy", "eval/return_by_steps"),
     (_RESULT, "Return of the policy", "eval/return", "eval/optimal_return"),
     (_RESULT, "Return while exploring", "train/return"),
     (_RESULT, "Total regret (levels off once optimal)", "train/regret"),

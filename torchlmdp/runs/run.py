@@ -17,8 +17,8 @@ import yaml
 from tqdm import tqdm
 
 from torchlmdp import files
-from torchlmdp.algorithms import LSVIUCB, DiscountedLSVI, LSVIUCBPlusPlus, SparseLSVI
 from torchlmdp.algorithms.base import Algorithm, Progress
+from torchlmdp.algorithms.lsvi import LSVI
 from torchlmdp.envs.base import Environment
 from torchlmdp.envs.copies import check_copies
 from torchlmdp.envs.gym import GymEnvironment
@@ -31,12 +31,17 @@ from torchlmdp.evaluation.returns import Measurement, beats_uniform, cut_warning
 from torchlmdp.policies.base import Policy, UniformPolicy
 from torchlmdp.runs import storage
 from torchlmdp.runs.checkpoint import Checkpoint
-from torchlmdp.runs.dashboard import HORIZON, Dashboard
+from torchlmdp.runs.dashboard import ENV_STEPS, HORIZON, Dashboard
 from torchlmdp.runs.lock import exclusive
 from torchlmdp.runs.signals import StopSignals
-from torchlmdp.runs.summary import printable, result_lines, resume_command, selected_lines
+from torchlmdp.runs.summary import (
+    kept_lines,
+    printable,
+    result_lines,
+    resume_command,
+    selected_lines,
+)
 
-_EXTENSIBLE = LSVIUCB | LSVIUCBPlusPlus | DiscountedLSVI | SparseLSVI
 _CURVE_POINTS = 8  # Evaluations over the budget, the final one included.
 _REGRET_POINTS = 50  # In result.json.
 _LEAST_UNIFORM_EPISODES = 30
@@ -55,6 +60,7 @@ class _Tally:
     explored: int = 0
     regret: float = 0.0
     return_curve: list[list[float]] = field(default_factory=list)
+    steps_curve: list[list[float]] = field(default_factory=list)
     regret_curve: list[list[float]] = field(default_factory=list)
     dashboard: dict[str, Any] = field(default_factory=dict)
     spaces: dict[str, str] = field(default_factory=dict)
@@ -116,7 +122,7 @@ class Run:
             with suppress(InputError):  # What is missing or damaged is made again.
                 return storage.read_finished(self._folder)
         require(
-            not raised or isinstance(self._algorithm, _EXTENSIBLE),
+            not raised or isinstance(self._algorithm, LSVI),
             f"{' and '.join(raised)} cannot change for {type(self._algorithm).__name__}, which "
             "divides its budget in advance. Only the LSVI learners go on to a larger one. Keep the "
             "stored value, or start a new run.",
@@ -158,10 +164,11 @@ class Run:
         due = time.perf_counter() + shortest
         # The default lock is a semaphore, which a killed worker would leak, with a warning.
         tqdm.set_lock(threading.RLock())
+        unit = "episodes" if sampler.most_steps is None else "steps"
         with tqdm(
-            total=sampler.budget,
-            initial=sampler.episodes,
-            unit=" episodes",
+            total=sampler.most_steps or sampler.budget,
+            initial=getattr(sampler, unit),
+            unit=f" {unit}",
             mininterval=0.2 if sys.stderr.isatty() else 10,
             disable=not show_bar,
         ) as bar:
@@ -169,7 +176,7 @@ class Run:
                 self._log(progress)
                 if curve := self._tally.return_curve:
                     bar.set_postfix_str(f"return {curve[-1][1]:.3g}", refresh=False)
-                bar.update(sampler.episodes - bar.n)
+                bar.update(getattr(sampler, unit) - bar.n)
                 if self._signals.pending or time.perf_counter() > due:
                     wait = self._save() / _CHECKPOINT_SHARE
                     due = time.perf_counter() + min(max(wait, shortest), longest)
@@ -204,8 +211,7 @@ class Run:
         dashboard.flush()
 
     def _curve_point(self) -> int:
-        sampler = self._algorithm.sampler
-        return _CURVE_POINTS * sampler.episodes // sampler.budget
+        return int(_CURVE_POINTS * self._algorithm.sampler.spent)
 
     def _add_curve_point(self, point: int) -> None:
         self._tally.evaluations = point
@@ -223,11 +229,13 @@ class Run:
     def _evaluate(self, policy: Policy, episodes: int) -> Measurement:
         """Measure `policy`, and put its return on the curve."""
         measured = self._measure(policy, episodes)
-        value, position = measured.value, self._algorithm.sampler.episodes
-        earlier = [point for point in self._tally.return_curve if point[0] < position]
-        self._tally.return_curve = [*earlier, [position, value]]
+        sampler, tally, value = self._algorithm.sampler, self._tally, measured.value
+        for curve, at in (tally.return_curve, sampler.episodes), (tally.steps_curve, sampler.steps):
+            curve[:] = [*(point for point in curve if point[0] < at), [at, value]]
         values = {"eval/return": value, "eval/optimal_return": self._optimal}
-        self._dashboard.scalars(values, position)
+        self._dashboard.scalars(values, sampler.episodes)
+        if sampler.most_steps is not None:
+            self._dashboard.scalars({"eval/return_by_steps": value}, sampler.steps, ENV_STEPS)
         return measured
 
     def _measure(self, policy: Policy, episodes: int) -> Measurement:
@@ -266,7 +274,7 @@ class Run:
         dashboard.codes(samples, episodes)
         selected = {str(step): names for step, names in algorithm.selected().items()}
         rules = algorithm.rules()
-        result = {
+        result: dict[str, Any] = {
             "format_version": files.FORMAT_VERSION,
             "return": final.value,
             "optimal_return": self._optimal,
@@ -278,11 +286,16 @@ class Run:
             "warnings": warnings,
             "covers": len(covers),
             "selected_features": selected,
+            "kept_inputs": algorithm.kept_inputs(),
+            "choices": [*filter(None, [self._config.get("auto")]), *algorithm.choices()],
             "rules": rules,
             "return_curve": tally.return_curve,
+            "return_curve_by_steps": tally.steps_curve,
             "regret_curve": tally.regret_curve,
         }
         dashboard.text("features/selected", selected_lines(selected), episodes)
+        dashboard.text("features/kept_inputs", kept_lines(result), episodes)
+        dashboard.text("choices", map(printable, result["choices"]), episodes)
         dashboard.text("features/rules", map(printable, rules), episodes)
         dashboard.text("result", result_lines(result), episodes)
         dashboard.flush()

@@ -26,6 +26,10 @@ def selected_lines(
     return lines
 
 
+def kept_lines(result: Mapping[str, Any]) -> list[str]:
+    return [printable(f"{name}: {why}") for name, why in result.get("kept_inputs", {}).items()]
+
+
 def return_text(value: float, optimal: float | None) -> str:
     return f"{value:.4g}" + ("" if optimal is None else f" (optimal {optimal:.4g})")
 
@@ -37,6 +41,7 @@ def result_lines(result: dict[str, Any]) -> list[str]:
         f"Episodes    {result['episodes']:,} for learning, "
         f"{result['eval_episodes']:,} for evaluation"
         + (f" ({checks} of them to check the environment)" if checks else ""),
+        f"Steps       {result['steps']:,} for learning",
         f"Time        {result['seconds']:.1f} s",
         *(f"Warning     {warning}" for warning in result["warnings"]),
     ]
@@ -48,6 +53,8 @@ def closing_summary(result: dict[str, Any], folder: Path) -> str:
             *_listing(
                 "Selected features", selected_lines(result["selected_features"], _MOST_NAMES)
             ),
+            *_listing("Kept inputs", kept_lines(result)),
+            *_listing("Choices", [printable(choice) for choice in result.get("choices", ())]),
             *_listing("Learned rules", [printable(rule) for rule in result["rules"]]),
             *result_lines(result),
             f"Run folder  {folder}",

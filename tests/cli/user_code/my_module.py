@@ -89,5 +89,18 @@ class Watcher(Algorithm):
     def codes(self, observations, step):
         return observations[:, :4].float()
 
+    def kept_inputs(self):
+        return {"x1\n": "actions move it"}
+
+    def choices(self):
+        return ["It acts uniformly."]
+
     def rules(self):
         return ["step 1: *a* and <b>"]
+
+
+class Older(Watcher):
+    """Written before there was a budget of steps."""
+
+    def __init__(self, env, featurizer, episodes, seed):
+        super().__init__(env, featurizer, episodes, seed)
