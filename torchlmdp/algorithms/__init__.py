@@ -1,16 +1,19 @@
 """Learners that spend a budget of episodes, and fits to logged data."""
 
+from torchlmdp.algorithms.auto import auto
 from torchlmdp.algorithms.base import Algorithm, Progress
 from torchlmdp.algorithms.baselines.epoch_lasso import EpochLasso
 from torchlmdp.algorithms.baselines.lasso_fqi import LassoFQI
 from torchlmdp.algorithms.baselines.olive import OLIVE
 from torchlmdp.algorithms.baselines.pcid import PCID
+from torchlmdp.algorithms.inputs import InputSelection, select_inputs
 from torchlmdp.algorithms.lsvi_discounted import DiscountedLSVI
 from torchlmdp.algorithms.lsvi_ucb import LSVIUCB
 from torchlmdp.algorithms.lsvi_ucb_pp import LSVIUCBPlusPlus
 from torchlmdp.algorithms.offline import OfflineFit, fit_offline
 from torchlmdp.algorithms.poem import POEM
 from torchlmdp.algorithms.poem_published import PublishedPOEM
+from torchlmdp.algorithms.sparse_discounted import SparseDiscountedLSVI
 from torchlmdp.algorithms.sparse_lsvi import SparseLSVI
 from torchlmdp.data.logged import LoggedData, collect
 from torchlmdp.training.encoders import fit_encoder
@@ -24,6 +27,7 @@ __all__ = [
     "Algorithm",
     "DiscountedLSVI",
     "EpochLasso",
+    "InputSelection",
     "LSVIUCBPlusPlus",
     "LassoFQI",
     "LoggedData",
@@ -31,8 +35,11 @@ __all__ = [
     "PathPoint",
     "Progress",
     "PublishedPOEM",
+    "SparseDiscountedLSVI",
     "SparseLSVI",
+    "auto",
     "collect",
     "fit_encoder",
     "fit_offline",
+    "select_inputs",
 ]

@@ -1,7 +1,7 @@
 """The contract of an algorithm."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +47,7 @@ class Algorithm(ABC):
 
     _one_head = False  # Whether one head serves all steps, so that no horizon is needed.
     _paced = False  # Whether it can do without knowing its number of episodes in advance.
+    _chosen_because: Sequence[str] = ()  # Set by `auto`.
 
     def __init__(
         self,
@@ -105,7 +106,7 @@ class Algorithm(ABC):
 
     def choices(self) -> list[str]:
         """What the algorithm has decided for itself, in sentences."""
-        return []
+        return list(self._chosen_because)
 
     def rules(self) -> list[str]:
         """With conjunctions as features, the policy as a decision list for each step."""

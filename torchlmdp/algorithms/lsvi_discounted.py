@@ -9,6 +9,7 @@ from torch import nn
 from torchlmdp.algorithms.base import Progress
 from torchlmdp.algorithms.lsvi import LSVI, plan_scalars
 from torchlmdp.envs.base import Environment, spec_of
+from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import number, require
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
 from torchlmdp.features.learned import learned_parts
@@ -55,15 +56,9 @@ class DiscountedLSVI(LSVI):
         race: float = 0.2,
     ) -> None:
         self.explore, self.race = number("explore", explore, 0, 1), number("race", race, 0, 1)
-        spec = spec_of(env)
-        if indicators_of(as_featurizer(featurizer, spec.num_actions)) is None:
-            usual = 0.3, 0.01, 0.99
-        else:
-            usual = 1.0, 1e-4, 0.99 if spec.open_ended else max(0.99, 1 - 0.5 / spec.horizon)
-        beta, ridge, discount = (
-            default if given is None else given
-            for given, default in zip((beta, ridge, discount), usual, strict=True)
-        )
+        spec, self._given = spec_of(env), (beta, ridge, discount)
+        tabular = indicators_of(as_featurizer(featurizer, spec.num_actions)) is not None
+        beta, ridge, discount = self._settings(spec, tabular)
         self.discount = number("discount", discount, 0, 1)
         require(
             discount < 1, "discount must be below 1. For undiscounted values use algo=lsvi_ucb."
@@ -73,6 +68,14 @@ class DiscountedLSVI(LSVI):
             encoder.share()  # One head reads one set of features.
         self._starts: dict[bool, nn.Module] = {}  # The last values, with and without optimism.
         self._race = Race()
+
+    def _settings(self, spec: EnvSpec, tabular: bool) -> list[float]:
+        """`beta`, `ridge` and `discount`: as given, or else as they suit the features."""
+        usual = 0.3, 0.01, 0.99
+        if tabular:
+            usual = 1.0, 1e-4, 0.99 if spec.open_ended else max(0.99, 1 - 0.5 / spec.horizon)
+        pairs = zip(self._given, usual, strict=True)
+        return [default if given is None else given for given, default in pairs]
 
     def _round(self) -> Progress:
         sampler, race = self.sampler, self._race

@@ -131,14 +131,15 @@ def collect(env: Environment, policy: Policy, episodes: int, seed: int = 0) -> L
     require_same_spaces(policy, spec_of(env).observation, env.spec.num_actions)
     episodes = whole("episodes", episodes)
     sampler = Sampler(env, episodes, torch.Generator().manual_seed(whole("seed", seed, 0)))
-    pieces = [_by_episode(piece) for piece in sampler.rollout(policy, episodes).pieces]
+    pieces = [by_episode(piece) for piece in sampler.rollout(policy, episodes).pieces]
     names = "observations", "actions", "rewards", "next_observations", "terminated", "truncated"
     joined = {n: torch.cat([getattr(piece, n) for piece in pieces]) for n in (*names, "steps")}
     joined["actions"] += env.spec.first_action
     return LoggedData(**joined, space=env.spec.observation)
 
 
-def _by_episode(piece: Transitions) -> Transitions:
+def by_episode(piece: Transitions) -> Transitions:
+    """The same transitions, in episode order."""
     owners = torch.arange(len(piece.frames.data))  # The frame at which each frame's episode began.
     for step in piece.steps.unique():
         rows = piece.steps == step

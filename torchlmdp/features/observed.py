@@ -148,7 +148,7 @@ class OneHot(SpaceEncoder, kind="one_hot"):
         values = (column // self._strides % self._counts + self._low).tolist()
         return " & ".join(f"{n}={v}" for n, v in zip(self._entry_names, values, strict=True))
 
-    def index(self, observations: Tensor) -> Tensor:
+    def index(self, observations: Tensor, step: int = 0) -> Tensor:
         """[..., *shape] → [...]: the column that is 1."""
         flat = self._flat(observations)
         if not self._lit:

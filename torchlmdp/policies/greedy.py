@@ -51,7 +51,7 @@ class ValuePolicy(MaskedPolicy, kind="value_policy"):
         featurizer = self.featurizer
         batch = batch.to(featurizer.device)
         if not isinstance(featurizer, Featurizer):
-            return self.heads[step](featurizer.index(batch))
+            return self.heads[step](featurizer.index(batch, step))
         columns = None if self.columns is None else self.columns[step].to(featurizer.device)
         return self.heads[step](featurizer.rows(batch, step, columns))
 

@@ -1,0 +1,103 @@
+"""Choosing a featurizer and an algorithm from an environment's spaces, horizon and budget."""
+
+import math
+from typing import NamedTuple
+
+from torchlmdp.algorithms.base import Algorithm
+from torchlmdp.algorithms.lsvi_discounted import DiscountedLSVI
+from torchlmdp.algorithms.lsvi_ucb import LSVIUCB
+from torchlmdp.algorithms.poem import POEM
+from torchlmdp.algorithms.sparse_discounted import SparseDiscountedLSVI
+from torchlmdp.algorithms.sparse_lsvi import SparseLSVI
+from torchlmdp.envs.base import Environment, spec_of
+from torchlmdp.envs.spec import EnvSpec
+from torchlmdp.errors import require
+from torchlmdp.features.observed import Identity, OneHot, PerAction
+from torchlmdp.solvers.relevance import SHORT_HORIZON
+
+_MOST_STATES = 4096  # With more, it pays to select entries, and to hold only the values seen.
+_MOST_FEATURES = 256  # That a head for each step can afford to fit without selecting.
+_COVER_EPISODES = 60  # For each action and step, which POEM needs to build its covers.
+
+_FEATURIZERS = {"identity": Identity, "one_hot": OneHot, "per_action": PerAction}
+_ALGORITHMS = {
+    "lsvi_discounted": DiscountedLSVI,
+    "lsvi_ucb": LSVIUCB,
+    "poem": POEM,
+    "sparse_discounted": SparseDiscountedLSVI,
+    "sparse_lsvi": SparseLSVI,
+}
+
+
+class Choice(NamedTuple):
+    """The names of a file in conf/featurizer/ and one in conf/algo/, and why."""
+
+    featurizer: str
+    algo: str
+    reason: str
+
+
+def auto(
+    env: Environment, episodes: int | None = None, seed: int = 0, *, steps: int | None = None
+) -> Algorithm:
+    """A learner that suits `env`, with a budget of `episodes`, `steps` or both.
+
+    Its `choices()` say what was chosen, and why.
+    """
+    require(episodes is not None or steps is not None, "auto needs a budget: episodes or steps.")
+    choice = choose(spec_of(env), episodes, steps)
+    featurizer = _FEATURIZERS[choice.featurizer](env.spec.observation)
+    learner = _ALGORITHMS[choice.algo](env, featurizer, episodes, seed, steps=steps)
+    learner._chosen_because = [choice.reason]
+    return learner
+
+
+def choose(spec: EnvSpec, episodes: int | None = None, steps: int | None = None) -> Choice:
+    """What can be decided before the first episode. `sparse_discounted` decides more from data."""
+    short = spec.horizon <= SHORT_HORIZON and not spec.open_ended
+    stepwise = f"episodes last at most {spec.horizon} steps, so each step has a head of its own"
+    pooled = "episodes may be long, so one head serves all steps"
+    if states := _states(spec):
+        seen = f"The observation takes {states:,} values, which a table can hold"
+        if short:
+            return Choice("one_hot", "lsvi_ucb", f"{seen}, and {stepwise}.")
+        return Choice("one_hot", "lsvi_discounted", f"{seen}, and {pooled}.")
+    if not _row_for_each_action(spec):
+        reason = (
+            f"Any of the observation's {spec.observation.size:,} entries may be irrelevant, so the "
+            "data decides which to keep, and the basis to put on them."
+        )
+        return Choice("identity", "sparse_discounted", reason)
+    width = spec.observation.shape[1]
+    seen = f"The observation is read as a row of {width:,} features for each action"
+    if not short:
+        return Choice("per_action", "sparse_discounted", f"{seen}, and {pooled}.")
+    if width <= _MOST_FEATURES:
+        return Choice("per_action", "lsvi_ucb", f"{seen}, and {stepwise}.")
+    budget = min(_limit(episodes), _limit(steps) / spec.horizon)
+    if budget < _COVER_EPISODES * spec.num_actions * spec.horizon:
+        return Choice("per_action", "sparse_lsvi", f"{seen}, and {stepwise}, on a few of them.")
+    return Choice("per_action", "poem", f"{seen}, and the budget allows exploring step by step.")
+
+
+def _limit(budget: object) -> float:
+    return budget if isinstance(budget, int | float) else math.inf  # The learner checks it.
+
+
+def _states(spec: EnvSpec) -> int | None:
+    """The number of values that a Discrete observation can take, if a table should hold them."""
+    space = spec.observation
+    if not space.categorical.all():
+        return None
+    states = float((space.high - space.low + 1).prod())
+    return int(states) if states <= _MOST_STATES or space.size == 1 else None
+
+
+def _row_for_each_action(spec: EnvSpec) -> bool:
+    """A board may have as many rows as there are actions, but it is small and holds indicators."""
+    space = spec.observation
+    if len(space.shape) != 2 or space.shape[0] != spec.num_actions:
+        return False
+    unit = bool((space.low == 0).all() and (space.high == 1).all())
+    real = space.dtype.is_floating_point and not unit
+    return real or space.shape[1] >= 8 * spec.num_actions

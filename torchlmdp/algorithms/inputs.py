@@ -1,0 +1,97 @@
+"""Selecting the inputs that matter from logged transitions, and saying why."""
+
+from dataclasses import dataclass, field
+
+from torchlmdp.data.episodes import logged_episodes
+from torchlmdp.data.logged import LoggedData, layout_of
+from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.errors import require
+from torchlmdp.features.base import Crossed, Encoder, FeatureMap
+from torchlmdp.features.observed import Identity
+from torchlmdp.features.selected import Selected, real_space
+from torchlmdp.solvers.relevance import STEP, Reason, Relevance, relevant_inputs
+
+
+@dataclass(frozen=True)
+class InputSelection:
+    """The kept `columns` in increasing order, the `reasons` by name, and grounds for doubt."""
+
+    columns: list[int]
+    reasons: dict[str, str]
+    warnings: list[str]
+    _inputs: Encoder = field(repr=False)
+
+    @property
+    def space(self) -> ObservationSpec:
+        """The space of the kept inputs, to build an encoder of them from."""
+        self._require_some()
+        return real_space(len(self.columns))
+
+    def encoder(self, then: Encoder | None = None) -> Encoder:
+        """An encoder of whole observations: the kept inputs, or the features `then` gives them."""
+        self._require_some()
+        return Selected(self._inputs, self.columns, then)
+
+    def _require_some(self) -> None:
+        require(self.columns, "No input was kept. Log more episodes, with more varied actions.")
+
+
+def select_inputs(data: LoggedData, encoder: Encoder | None = None) -> InputSelection:
+    """Find the inputs that actions move, or that bear on the reward, the end or such inputs.
+
+    The candidates are the columns of `encoder`, or the observation's entries. The rows of `data`
+    must be in episode order. Any policy may have played them, as long as its actions vary.
+    """
+    require(isinstance(data, LoggedData), f"data must be LoggedData, not a {type(data).__name__}.")
+    if encoder is None:
+        encoder = Identity(data.space or real_space(*data.observations.shape[1:]))
+    require(
+        isinstance(encoder, Encoder),
+        f"encoder must be a torchlmdp.features.Encoder, not a {type(encoder).__name__}.",
+    )
+    episodes = logged_episodes(data, Crossed(encoder, 1), layout_of(data, encoder).shape)
+    found = relevant_inputs(episodes)
+    warnings = doubts(found)
+    if STEP in found.kept:
+        # An encoder of observations is told no step, but an input may count them.
+        steps = episodes.steps - episodes.steps.float().mean()
+        alike = (steps @ episodes.inputs).abs() / (steps.std() * len(steps))
+        if alike.max() > 0.9:
+            found.kept.setdefault(int(alike.argmax()), found.kept[STEP])
+        else:
+            warnings.append("The step bears on the task, and no input shows it.")
+        del found.kept[STEP]
+    return InputSelection(sorted(found.kept), named_reasons(found.kept, encoder), warnings, encoder)
+
+
+def named_reasons(kept: dict[int, Reason], inputs: FeatureMap) -> dict[str, str]:
+    """Each kept input's name, and why it is kept."""
+
+    def name(column: int) -> str:
+        return "the step" if column == STEP else inputs.name(column)
+
+    def why(link: str, other: int | None) -> str:
+        if link == "moved":
+            return "actions move it" if other is None else f"actions and {name(other)} move it"
+        if link == "unlit":
+            return "it is on only while the indicators kept before it are off"
+        if link == "few":
+            return "there are too few inputs to risk dropping one"
+        return f"it bears on the {link}" if other is None else f"it bears on {name(other)}"
+
+    return {name(column): why(*kept[column]) for column in sorted(kept)}
+
+
+def doubts(found: Relevance) -> list[str]:
+    """Reasons to distrust a selection."""
+    if not found.kept:
+        return [
+            "No input was kept: none showed that actions move it, or that it bears on the reward "
+            "or the end. If some should, give it more episodes."
+        ]
+    if found.incomplete:
+        return [
+            "The reward follows something slow that the kept inputs do not explain. An input may "
+            "have been missed: give it more episodes."
+        ]
+    return []

@@ -1,0 +1,106 @@
+"""Encoders of a few chosen inputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.errors import require
+from torchlmdp.features.base import Encoder
+from torchlmdp.features.declared import declared_space
+
+_MIXER = 0x1E3779B97F4A7C15  # Odd, with irregular bits: products with it wrap around 2⁶⁴.
+
+
+class Selected(Encoder, kind="selected"):
+    """The `kept` columns of `inputs`, and with `clock` the step, as the observation of `then`."""
+
+    _kept: Tensor
+
+    def __init__(
+        self, inputs: Encoder, kept: Sequence[int], then: Encoder | None = None, clock: bool = False
+    ) -> None:
+        size = len(kept) + clock
+        require(
+            then is None or isinstance(then, Encoder),
+            f"then must be a torchlmdp.features.Encoder, not a {type(then).__name__}.",
+        )
+        own = None if then is None else declared_space(then)
+        require(
+            own is None or list(own.shape) == [size],
+            f"then reads observations of shape {own and list(own.shape)}, but {size} inputs are "
+            "kept. Build it from the selection's space.",
+        )
+        super().__init__(size if then is None else then.width)
+        self.inputs, self.then, self.clock = inputs, then, clock
+        self.register_buffer("_kept", torch.tensor(kept, dtype=torch.long), persistent=False)
+
+    def _arguments(self) -> dict[str, Any]:
+        kept = self._kept.tolist()
+        return {"inputs": self.inputs, "kept": kept, "then": self.then, "clock": self.clock}
+
+    def _default_name(self, column: int) -> str:
+        if self.then is not None:
+            return self.then.name(column)
+        return self.inputs.name(int(self._kept[column])) if column < len(self._kept) else "step"
+
+    def calibrate(self, observations: Tensor) -> None:
+        self.inputs.calibrate(observations)
+        if self.then is not None:
+            self.then.calibrate(self._narrowed(observations, 0))
+
+    def forward(self, observations: Tensor, step: int = 0) -> Tensor:
+        values = self._narrowed(observations, step)
+        return values if self.then is None else self.then(values, step)
+
+    def index(self, observations: Tensor, step: int = 0) -> Tensor:
+        """The column that is 1, where `then` gives indicators."""
+        then: Any = self.then
+        return then.index(self._narrowed(observations, step))
+
+    def _narrowed(self, observations: Tensor, step: int) -> Tensor:
+        values = self.inputs.columns(observations, 0 if self.clock else step, self._kept)
+        return torch.nn.functional.pad(values, (0, 1), value=step) if self.clock else values
+
+
+class Distinct(Encoder, kind="distinct"):
+    """An indicator for each vector that has been seen, and a last one for all others.
+
+    `seen` holds those vectors' `fingerprints`, in increasing order.
+    """
+
+    seen: Tensor
+
+    def __init__(self, seen: Tensor) -> None:
+        super().__init__(len(seen) + 1)
+        self.register_buffer("seen", seen, persistent=False)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"seen": self.seen}
+
+    def index(self, observations: Tensor, step: int = 0) -> Tensor:
+        """[..., k] → [...]: the column that is 1."""
+        prints, count = fingerprints(observations), len(self.seen)
+        places = torch.searchsorted(self.seen, prints).clamp(max=count - 1)
+        return torch.where(self.seen[places] == prints, places, count)
+
+    def forward(self, observations: Tensor, step: int = 0) -> Tensor:
+        return torch.nn.functional.one_hot(self.index(observations), self.width).to(self._like)
+
+
+def fingerprints(vectors: Tensor) -> Tensor:
+    """[..., k] → [...]: 64-bit hashes of the float32 values, and 0 for a vector of zeros."""
+    bits = (vectors.float() + 0.0).contiguous().view(torch.int32).long()  # Adding 0 turns −0 to 0.
+    mixed = bits * (2 * torch.arange(bits.shape[-1], device=bits.device) + 1) * _MIXER
+    for _ in range(2):
+        mixed = (mixed ^ (mixed >> 31)) * _MIXER
+    return mixed.sum(-1)
+
+
+def real_space(*shape: int) -> ObservationSpec:
+    """The space of the kept inputs, whose ranges are left to the data."""
+    return ObservationSpec.of(spaces.Box(-np.inf, np.inf, shape))

@@ -1,0 +1,152 @@
+"""The basis that a sparse learner puts on its kept inputs, and its experience as those show it."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchlmdp.data.experience import Experience, Frames, Transitions
+from torchlmdp.envs.spec import EnvSpec
+from torchlmdp.features.base import Crossed, Featurizer, as_featurizer
+from torchlmdp.features.fourier import Fourier
+from torchlmdp.features.observed import PerAction
+from torchlmdp.features.selected import Distinct, Selected, fingerprints, real_space
+from torchlmdp.planning.stores import PooledStore, Store, TableStore
+from torchlmdp.policies.greedy import ValuePolicy
+from torchlmdp.recipes import describe, rebuild
+from torchlmdp.solvers.relevance import STEP, Episodes
+
+_MOST_SMOOTH = 10  # Inputs. Beyond this, one width of Fourier features is spread thin.
+
+
+class Basis:
+    """A table where the kept inputs' values recur, and otherwise Fourier features of them.
+
+    Columns that differ by action are features already, and are used as they are. Planning reads a
+    copy of `experience` with the kept inputs alone, so its cost does not depend on the others.
+    """
+
+    _features: Distinct | Fourier | PerAction
+    _narrow: Experience
+
+    def __init__(
+        self, spec: EnvSpec, inputs: Featurizer, experience: Experience, seed: int
+    ) -> None:
+        self._spec, self._inputs, self._source, self._seed = spec, inputs, experience, seed
+        self._by_action = not isinstance(inputs, Crossed)
+        self._use([], Distinct(torch.zeros(1, dtype=torch.long)))
+
+    @property
+    def table(self) -> Distinct | None:
+        return self._features if isinstance(self._features, Distinct) else None
+
+    def choose(self, kept: list[int], episodes: Episodes) -> bool:
+        """Suit the basis to the `kept` inputs, as `episodes` show them. Says if it has changed."""
+        kept = [column for column in kept if column != STEP or not self._by_action]
+        values = [episodes.steps if each == STEP else episodes.inputs[:, each] for each in kept]
+        tabular = not kept or (not self._by_action and _recur(torch.stack(values, 1), episodes))
+        if kept == self._kept and tabular == (self.table is not None):
+            return False
+        if tabular:
+            self._use(kept, Distinct(torch.zeros(1, dtype=torch.long)))
+        elif self._by_action:
+            self._use(kept, PerAction(real_space(self._spec.num_actions, len(kept))))
+        else:
+            self._use(kept, Fourier(real_space(len(kept)), seed=self._seed))
+        self.follow()
+        return True
+
+    def follow(self) -> bool:
+        """Take in new experience. Says if that has changed the features."""
+        self._catch_up()
+        seen = torch.cat([piece.frames.data for piece in self._narrow.pieces])
+        features, seen = self._features, seen.to(self._inputs.device)
+        if not isinstance(features, Distinct):
+            return isinstance(features, Fourier) and features.rescale(seen)
+        self._features = Distinct(fingerprints(seen).unique()).to(seen.device)
+        return not torch.equal(self._features.seen, features.seen)
+
+    def store(self, ridge: float) -> Store:
+        """An empty store of the narrowed experience."""
+        self._catch_up()
+        actions = self._spec.num_actions
+        if self.table is not None:
+            return TableStore(self._narrow, ridge, self.table, actions, 0)
+        return PooledStore(self._narrow, ridge, as_featurizer(self._features, actions))
+
+    def policy(self, heads: Sequence[nn.Module], frozen: bool) -> ValuePolicy:
+        """Greedy on a head of this basis, given whole observations."""
+        featurizer: Any = self._inputs
+        if self._by_action and not self._kept:
+            heads = []
+        if not self._by_action and not isinstance(self._features, PerAction):
+            featurizer = Selected(featurizer.encoder, self._columns, self._features, self._clock)
+            featurizer.to(self._inputs.device)
+            if self.table is None:
+                featurizer = Crossed(featurizer, self._spec.num_actions).to(featurizer.device)
+        if frozen:
+            featurizer = copy.deepcopy(featurizer).requires_grad_(False).eval()
+        columns = [torch.tensor(self._columns)] if self._by_action else None
+        heads = list(heads) * (self._spec.horizon if self._clock else 1)
+        return ValuePolicy(self._spec, featurizer, heads, columns, stationary=not self._clock)
+
+    def describe(self) -> str:
+        kept = f"It kept {len(self._columns):,} of {self._inputs.width:,} inputs"
+        kept += " and the step" * self._clock
+        if not self._kept:
+            return f"{kept}, so its policy reads none."
+        if self.table is not None:
+            count = len(self.table.seen)
+            return f"{kept}. Their values recur, so it has a table of the {count:,} seen."
+        if self._by_action:
+            return f"{kept}. They differ by action, so values are linear in them."
+        return f"{kept}. Their values seldom recur, so it has Fourier features of them."
+
+    def warnings(self) -> list[str]:
+        if not isinstance(self._features, Fourier) or len(self._kept) <= _MOST_SMOOTH:
+            return []
+        return [
+            f"{len(self._kept)} inputs matter, which is too many for a fixed basis to be accurate. "
+            "Give fewer, or use a learned featurizer or a deep agent."
+        ]
+
+    def state(self) -> list[Any]:
+        return [self._kept, describe(self._features)]
+
+    def restore(self, state: list[Any]) -> None:
+        self._use(state[0], rebuild(state[1]))
+
+    def _use(self, kept: list[int], features: Any) -> None:
+        self._kept, self._features = kept, features.to(self._inputs.device)
+        self._columns, self._clock = [each for each in kept if each != STEP], STEP in kept
+        self._narrow = Experience()
+
+    def _catch_up(self) -> None:
+        fresh = self._source.pieces[len(self._narrow.pieces) :]
+        self._narrow.extend([self._narrowed(piece) for piece in fresh])
+
+    @torch.no_grad()
+    def _narrowed(self, piece: Transitions) -> Transitions:
+        values, device = torch.zeros(len(piece.frames.data), 1), self._inputs.device
+        if self._columns:
+            columns = torch.tensor(self._columns, device=device)
+            rows = [self._inputs.rows(x.to(device), 0, columns) for x in piece.frames.chunks()]
+            values = torch.cat(rows).cpu() if self._by_action else torch.cat(rows)[:, 0].cpu()
+        if self._clock:
+            steps = torch.zeros(len(values)).index_put_((piece.after,), piece.steps + 1.0)
+            values = torch.cat([values[:, : len(self._columns)], steps[:, None].to(values)], 1)
+            # With the step in view, nothing lies beyond the horizon.
+            last = piece.steps == self._spec.horizon - 1
+            piece = replace(piece, terminated=piece.terminated | last)
+        frames = Frames(values, list(values.shape[1:]), values.dtype, False, piece.frames.legal)
+        return replace(piece, frames=frames)
+
+
+def _recur(values: Tensor, episodes: Episodes) -> bool:
+    """Whether most distinct values of an episode turn up in another one too."""
+    states = fingerprints(values).unique(return_inverse=True)[1]
+    visits = (states * len(states) + (episodes.steps == 0).cumsum(0) - 1).unique() // len(states)
+    return bool((visits.bincount() == 1).sum() < len(visits) / 2)

@@ -1,0 +1,122 @@
+"""Evidence that series from the same episodes depend on each other.
+
+Series are columns, and rows are in episode order. Evidence is on the scale of z²: chance exceeds e
+with a probability of about exp(−e/2).
+"""
+
+import torch
+from torch import Tensor
+
+_NEIGHBOURS = 8  # Episodes that are compared with each other. It costs one in so many of them.
+_BLOCKS = 256  # More episodes than this are merged into blocks, which only saves time.
+_FOLDS = 4
+_ROUNDING = 1e-6  # Of float32, in a column of unit variance.
+
+
+class Timeline:
+    """Where each of n rows lies: `steps` [n] counts from 0 in each episode."""
+
+    def __init__(self, steps: Tensor) -> None:
+        self.steps = steps
+        self.episodes = (steps == 0).cumsum(0) - 1
+        count = int(self.episodes[-1]) + 1
+        self.blocks = self.episodes * min(count, _BLOCKS) // count
+        self._by_history = [(steps.clamp(max=2) == lags).nonzero()[:, 0] for lags in range(3)]
+        first = self.episodes // _NEIGHBOURS * (int(steps.max()) + 2)
+        _, peers, sizes = (first + steps + 1).unique(return_inverse=True, return_counts=True)
+        # Rows whose neighbours have all ended are compared with each other.
+        self._peers = torch.where(sizes[peers] > 1, first + steps + 1, first).unique(True, True)[1]
+
+    def surprises(self, series: Tensor) -> Tensor:
+        """[n, c]: what is left of each value once the column's last two have predicted it."""
+        surprises = torch.empty_like(series)
+        for lags, rows in enumerate(self._by_history):
+            # Differences span what the values do, and stay accurate for smooth series.
+            now, *past = (series.index_select(0, rows - lag) for lag in range(lags + 1))
+            terms = [
+                *past[:1],
+                *(past[0] - old for old in past[1:]),
+                now - past[0] if past else now,
+            ]
+            for index, term in enumerate(terms):
+                for earlier in terms[:index]:
+                    term.addcmul_(earlier, (term * earlier).mean(0), value=-1)
+                terms[index] = _unit(term.sub_(term.mean(0)))
+            surprises.index_copy_(0, rows, terms[-1])
+        return surprises
+
+    def contrasts(self, series: Tensor) -> Tensor:
+        """[n, c]: each value less the mean at the same step of neighbouring episodes.
+
+        What is left is uncorrelated with any clock, and with any trend over the episodes.
+        """
+        sizes = self._peers.bincount()
+        sums = series.new_zeros(len(sizes), series.shape[1]).index_add_(0, self._peers, series)
+        return series - (sums / sizes[:, None])[self._peers]
+
+    def held_out_errors(self, features: Tensor, targets: Tensor) -> Tensor:
+        """[n, t]: the residuals of ridge fits to other episodes, each target at its best ridge."""
+        folds = [(self.episodes % _FOLDS == fold).nonzero()[:, 0] for fold in range(_FOLDS)]
+        parts = [features[rows] for rows in folds]
+        grams = torch.stack([part.mT @ part for part in parts]).double()
+        moments = torch.stack([x.mT @ targets[rows] for x, rows in zip(parts, folds, strict=True)])
+        best, eye = targets, torch.eye(features.shape[1]) * features.shape[1]
+        for ridge in 0.01, 0.3, 10:
+            weights = torch.linalg.solve(
+                grams.sum(0) - grams + ridge * eye, (moments.sum(0) - moments).double()
+            )
+            errors = targets.clone()
+            for part, rows, own in zip(parts, folds, weights.float(), strict=True):
+                errors[rows] -= part @ own
+            best = torch.where(errors.square().sum(0) < best.square().sum(0), errors, best)
+        return best
+
+
+def standardized(series: Tensor) -> Tensor:
+    """[n, c] with mean 0 and variance 1, or all 0 where a column is constant."""
+    shifted = series - series[0]  # Exact for a constant, and for a huge offset.
+    shifted /= shifted.abs().amax(0).clamp(min=torch.finfo(series.dtype).tiny)
+    return _unit(shifted.sub_(shifted.mean(0)))
+
+
+def _unit(series: Tensor) -> Tensor:
+    size = series.square().mean(0).sqrt()
+    return series.mul_(torch.where(size > _ROUNDING, 1 / size, 0))
+
+
+def step_evidence(probes: Tensor, surprises: Tensor) -> Tensor:
+    """[n, m] and [n, c] → [m, c], where the products are uncorrelated from row to row.
+
+    The variance is a third of the observed one and two thirds of the expected one, which bounds a
+    martingale's tail however rare, skewed or heavy-tailed its terms are (Delyon's inequality).
+    """
+    left, right = probes.square(), surprises.square()
+    variance = (left.mT @ right + 2 * left.sum(0)[:, None] * right.mean(0)) / 3
+    return (probes.mT @ surprises).square() / variance.clamp(min=_ROUNDING)
+
+
+def episode_evidence(probes: Tensor, values: Tensor, blocks: Tensor) -> Tensor:
+    """[n, m] and [n, c] → [m, c], where only whole `blocks` [n] are independent of each other."""
+    total, observed = probes.new_zeros(2, probes.shape[1], values.shape[1])
+    sizes, sums, means = blocks.bincount().tolist(), [], []
+    for left, right in zip(probes.split(sizes), values.split(sizes), strict=True):
+        products = left.mT @ right
+        total += products
+        observed.addcmul_(products, products)
+        sums.append(left.sum(0))
+        means.append(right.mean(0))
+    # Two rare events that never meet leave too small an observed variance.
+    expected = sum(
+        left.square().sum(0)[:, None] * right.square().mean(0)
+        for left, right in ((probes, values), (torch.stack(sums), torch.stack(means)))
+    )
+    return total.square() / observed.clamp(min=expected / 2).clamp(min=_ROUNDING)
+
+
+def gain_evidence(before: Tensor, after: Tensor, episodes: Tensor) -> Tensor:
+    """Held-out squared errors [n, t] → [t]: Student's test that they fall, episode by episode."""
+    count = int(episodes[-1]) + 1
+    old, new = (x.new_zeros(count, x.shape[1]).index_add_(0, episodes, x) for x in (before, after))
+    gains = (old - new) / (old + new)
+    agreement = gains.mean(0).clamp(min=0).square() / gains.square().mean(0).clamp(min=_ROUNDING)
+    return -(count - 1) * torch.log1p(_ROUNDING - agreement)

@@ -1,0 +1,312 @@
+"""Which inputs actions move, and which bear on the reward, the end or those inputs.
+
+A probe is a series that the task made, such as the action times a kept input. Clutter is
+independent of every probe, however well it predicts itself.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+
+from torchlmdp.solvers.dependence import (
+    Timeline,
+    episode_evidence,
+    gain_evidence,
+    standardized,
+    step_evidence,
+)
+
+STEP = -1  # Stands for the step among the kept inputs.
+SHORT_HORIZON = 50  # Up to this, there is data enough at each step to tell the steps apart.
+
+_RISK = 0.02  # The chance that a pass over the inputs keeps one that is foreign to the task.
+_HARMONICS = 5  # Cosines of an input's rank, which stand for any smooth function of it.
+_WIDEST = 256  # Columns of context times actions, which bounds the cost of testing an input.
+_TRIED = 3  # Inputs that get a model of their own when no test is passed outright.
+_NEGLIGIBLE = 0.05  # A share of a variance that a better model of the same inputs might explain.
+_CHUNK_ENTRIES = 2**19
+
+# Columns of the inputs, [N, c] → the evidence that each probe has for each, [m, c].
+Test = Callable[[Tensor], Tensor]
+
+
+class Episodes(NamedTuple):
+    """N observations in episode order, each episode's last included, and the n steps between them.
+
+    `inputs` is [N, d], and `steps` [N] counts from 0 in each episode. Where inputs differ by
+    action, `inputs` holds their mean and `taken` the chosen action's; otherwise they are one
+    tensor. The others are [n].
+    """
+
+    inputs: Tensor
+    taken: Tensor
+    steps: Tensor
+    actions: Tensor
+    rewards: Tensor
+    terminated: Tensor
+
+
+class Reason(NamedTuple):
+    """`link` is "moved", "unlit", "reward", "end" or "input". `other` is a kept input."""
+
+    link: str
+    other: int | None = None
+
+
+class Relevance(NamedTuple):
+    """The `kept` inputs in the order found. `incomplete` if the reward seems to follow another."""
+
+    kept: dict[int, Reason]
+    incomplete: bool
+
+
+def relevant_inputs(
+    episodes: Episodes, former: Sequence[int] = (), given: Mapping[int, Reason] | None = None
+) -> Relevance:
+    """The inputs to keep beside those `given`, in time linear in their number.
+
+    Those of `former` are tested again first. As they are few, they need less evidence. The inputs
+    are standardized in place.
+    """
+    search, former = _Search(episodes, given or {}), [each for each in former if each != STEP]
+    # A noisy copy that was found first has to compete with its original.
+    alike = episodes.inputs[:, former].mT @ episodes.inputs / len(episodes.inputs)
+    rivals = torch.cat([torch.tensor(former).long(), (alike.abs() > 0.9).any(0).nonzero()[:, 0]])
+    for candidates in rivals.unique(), torch.arange(episodes.inputs.shape[1]):
+        tests = search.add_unlit, search.add_moved, search.add_bearing
+        while len(candidates) and any(test(candidates) for test in tests):
+            pass
+    return Relevance(search.kept, search.incomplete)
+
+
+class _Search:
+    def __init__(self, episodes: Episodes, given: Mapping[int, Reason]) -> None:
+        self.data, self.shared = episodes, episodes.taken is episodes.inputs
+        self.chunk = max(64, _CHUNK_ENTRIES // len(episodes.steps))
+        for inputs in {episodes.inputs, episodes.taken}:
+            for part in inputs.split(self.chunk, 1):
+                part.copy_(standardized(part))
+        self.rows = (episodes.steps.roll(-1) > 0).nonzero()[:, 0]  # Where a step starts.
+        self.frames, self.moves = Timeline(episodes.steps), Timeline(episodes.steps[self.rows])
+        self.actions = one_hot(episodes.actions.unique(return_inverse=True)[1]).float()
+        self.most = max(8, _WIDEST // self.actions.shape[1])
+        self.kept, self.incomplete = dict(given), False
+        self.echoes: set[int] = set()  # Moved, but no more than a copy of an action or an input.
+
+    def add_moved(self, candidates: Tensor) -> bool:
+        """Keep the inputs whose surprises follow the action, alone or times a kept input."""
+        context, owners = self._context(2)
+        coins = self.actions - self.actions.mean(0)
+        probes = self._fast(_products(context, coins))
+        reasons = [Reason("moved", owner) for owner in owners for _ in coins.mT]
+
+        def test(values: Tensor) -> Tensor:
+            surprises = self.frames.surprises(values)
+            # A force shows in a speed at once, and in a position one step later.
+            return torch.maximum(*(_delayed(probes, surprises, lag) for lag in (1, 2)))
+
+        inputs, bar = self.data.inputs, _bar(len(candidates) * len(reasons))
+        passed = self._passing(inputs, candidates, test, reasons, bar)
+        recent = torch.cat([self._on_frames(self.actions).roll(lag, 0) for lag in (1, 2)], 1)
+        added = self._admit(inputs, passed, test, bar, recent)
+        self.echoes = set(passed) if self.shared else set()
+        return added
+
+    def add_unlit(self, candidates: Tensor) -> bool:
+        """Where the kept inputs are indicators, keep those that are on only while all are off.
+
+        This is exact for a place that has been seen a few times, too few for a correlation.
+        """
+        kept = self.data.inputs[:, [column for column in self.kept if column != STEP]]
+        if not kept.numel() or ((kept > kept.amin(0)) & (kept < kept.amax(0))).any():
+            return False
+        unlit, others = (kept <= 0).all(1), self._others(candidates)
+        parts = self.data.inputs.split(self.chunk, 1)
+        peaks = torch.cat([(part * ~unlit[:, None]).amax(0) for part in parts])
+        lit = self.data.inputs[:, others[peaks[others] <= 0]] > 0
+        # Onsets at one step count once, as a clock would repeat them in every episode.
+        onsets = lit & ~(lit.roll(1, 0) & (self.data.steps > 0)[:, None])
+        times = torch.tensor([len(self.data.steps[own].unique()) for own in onsets.mT])
+        shares = torch.cat([(part > 0).float().mean(0) for part in parts])[others]
+        share = unlit.float().mean()
+        rivals = ((shares > 0) & (shares <= share)).sum()  # No other input could have passed.
+        passed = others[peaks[others] <= 0][(times > 0) & (rivals * share**times < _RISK)]
+        self.kept |= dict.fromkeys(passed.tolist(), Reason("unlit"))
+        return bool(len(passed))
+
+    def add_bearing(self, candidates: Tensor) -> bool:
+        """Keep the inputs that explain what the kept ones leave of the reward, end and dynamics."""
+        errors, targets = self._unexplained()
+        # Noise in a reward has no memory, and a missing input usually has.
+        lasting = (errors * errors.roll(1, 0) * (self.moves.steps > 0)[:, None]).mean(0)
+        self.incomplete = targets[:1] == [Reason("reward")] and bool(lasting[0] > 0.25)
+        if not targets:
+            return False
+        context = torch.cat([self._context(2)[0], self.actions], 1)
+        factors = [self.actions if target.link == "input" else context for target in targets]
+        reasons = [target for target, own in zip(targets, factors, strict=True) for _ in own.mT]
+        products = torch.cat([errors[:, [i]] * own for i, own in enumerate(factors)], 1)
+        slow, fast = self.moves.contrasts(products), self._fast(products)
+        outcomes = sum(reason.link != "input" for reason in reasons)
+
+        def test(values: Tensor) -> Tensor:
+            surprises, levels = self.frames.surprises(values), values[self.rows]
+            found = episode_evidence(slow, levels, self.moves.blocks)
+            found = found.maximum(_delayed(fast, surprises, 0))
+            # A reward may be earned by a distance from the middle, or by the next observation.
+            sizes = levels.abs_().sub_(levels.mean(0))
+            more = episode_evidence(slow[:, :outcomes], sizes, self.moves.blocks)
+            more = more.maximum(_delayed(fast[:, :outcomes], surprises, 1))
+            return found.maximum(pad(more, (0, 0, 0, len(reasons) - outcomes)))
+
+        taken, bar = self.data.taken, _bar(len(candidates) * len(reasons))
+        passed = self._passing(taken, candidates, test, reasons, bar)
+        # An echo follows the model's own errors too, so only a better model can vouch for it.
+        passed = {column: why for column, why in passed.items() if column not in self.echoes}
+        return self._admit(taken, passed, test, bar) or self._add_modelled(
+            candidates, slow, errors, targets
+        )
+
+    def _add_modelled(
+        self, candidates: Tensor, probes: Tensor, errors: Tensor, targets: list[Reason]
+    ) -> bool:
+        """Keep one of the likeliest inputs, if a model with it is better on other episodes.
+
+        For a strong but curved effect, that takes far fewer episodes than a correlation does.
+        """
+        others, taken = self._others(candidates), self.data.taken
+        before = errors.square() + _NEGLIGIBLE
+        if (before.mean(0) < 2 * _NEGLIGIBLE).all():
+            return False
+        probes, kept = self._on_frames(probes), self._columns(taken, self.kept)
+        probes = _remainders(probes, kept)  # Or copies of the kept inputs would take every place.
+        own = taken if len(candidates) == taken.shape[1] else taken[:, candidates]
+        scores = torch.cat([_alignment(probes, part) for part in own.split(self.chunk, 1)])
+        scores = scores[torch.isin(candidates, others)]
+        tried = others[scores.argsort(descending=True, stable=True)[:_TRIED]].tolist()
+        # Contrasts hide the step itself.
+        if self.data.steps.max() <= SHORT_HORIZON and len(candidates) == taken.shape[1]:
+            tried.append(STEP)
+        context = torch.cat([self._context(_HARMONICS)[0], self.actions], 1)
+        gains = torch.zeros(len(tried), len(targets))
+        for index, values in enumerate(self._columns(taken, tried).mT):
+            if _remainders(values[:, None], kept).var() > _NEGLIGIBLE:
+                features = _products(_harmonics(values[self.rows], _HARMONICS), context)
+                after = self.moves.held_out_errors(features, errors).square() + _NEGLIGIBLE
+                worthwhile = after.mean(0) < before.mean(0) - _NEGLIGIBLE
+                gains[index] = worthwhile * gain_evidence(before, after, self.moves.episodes)
+        if not tried or gains.max() <= _bar(len(candidates) * len(targets)):
+            return False
+        best, target = divmod(int(gains.argmax()), len(targets))
+        self.kept[tried[best]] = targets[target]
+        return True
+
+    def _passing(
+        self, inputs: Tensor, candidates: Tensor, test: Test, reasons: list[Reason], bar: float
+    ) -> dict[int, Reason]:
+        """An input comes before its noisy copies, which are rougher and have less evidence."""
+        if not len(self._others(candidates)):
+            return {}
+        own = inputs if len(candidates) == inputs.shape[1] else inputs[:, candidates]
+        found = [test(part.contiguous()).max(0) for part in own.split(self.chunk, 1)]
+        best, probe = map(torch.cat, zip(*found, strict=True))
+        passed = ((best > bar) & torch.isin(candidates, self._others(candidates))).nonzero()[:, 0]
+        roughness = own[:, passed].diff(dim=0)[self.rows].square().mean(0)
+        passed = passed[(roughness / best[passed]).argsort(stable=True)]
+        return {int(candidates[index]): reasons[probe[index]] for index in passed}
+
+    def _admit(
+        self, inputs: Tensor, passed: dict[int, Reason], test: Test, bar: float, *known: Tensor
+    ) -> bool:
+        """Keep those that are more than the kept inputs, `known` and white noise put together."""
+        before = len(self.kept)
+        given = torch.cat([self._columns(inputs, self.kept), *known], 1)
+        remainders = _remainders(inputs[:, list(passed)], given)
+        for index, (column, reason) in enumerate(passed.items()):
+            if remainders[:, index].std() < 1e-3:
+                continue
+            own = standardized(remainders[:, [index]])
+            memory = (own * own.roll(1, 0))[self.data.steps > 0].mean()
+            if memory > 0.5 or test(own).max() > bar:
+                self.kept[column] = reason
+                remainders -= own * (own.mT @ remainders / len(own))
+        return len(self.kept) > before
+
+    def _others(self, candidates: Tensor) -> Tensor:
+        return candidates[~torch.isin(candidates, torch.tensor(list(self.kept)))]
+
+    def _columns(self, inputs: Tensor, columns: Iterable[int]) -> Tensor:
+        index = torch.tensor(list(columns)).long()
+        steps = standardized(self.data.steps[:, None].float())
+        return torch.where(index == STEP, steps, inputs[:, index])
+
+    def _context(self, harmonics: int) -> tuple[Tensor, list[int | None]]:
+        """[n, c]: a constant and functions of the latest kept inputs, and the input behind each."""
+        latest = list(self.kept)[-self.most :]
+        count = min(harmonics, self.most // max(1, len(latest)))
+        parts = [_harmonics(x[self.rows], count) for x in self._columns(self.data.taken, latest).mT]
+        owners = [column for column, part in zip(latest, parts, strict=True) for _ in part.mT]
+        return torch.cat([torch.ones(len(self.rows), 1), *parts], 1), [None, *owners]
+
+    def _unexplained(self) -> tuple[Tensor, list[Reason]]:
+        """[n, t]: the errors of a model of the reward, the end and each kept input's change."""
+        data, latest = self.data, list(self.kept)[-self.most :]
+        last = self.moves.steps == self.moves.steps.max()
+        ends = data.terminated & ~(last & data.terminated[last].all())  # That is a time limit.
+        outcomes = torch.stack([data.rewards, ends.to(data.rewards)], 1)
+        changes = self._columns(data.inputs, latest).diff(dim=0)[self.rows]
+        targets = torch.cat([standardized(outcomes).float(), standardized(changes)], 1)
+        context = self._context(_HARMONICS)[0]
+        pairs = torch.combinations(torch.arange(1, context.shape[1]))
+        left, right = pairs[:: 1 + 2 * len(pairs) // _WIDEST].unbind(1)
+        features = [_products(context, self.actions), context[:, left] * context[:, right]]
+        errors = self.moves.held_out_errors(torch.cat(features, 1), targets)
+        reasons = [Reason("reward"), Reason("end"), *(Reason("input", each) for each in latest)]
+        open_ = (errors.square().mean(0) > _NEGLIGIBLE**3).nonzero()[:, 0]
+        return errors[:, open_], [reasons[index] for index in open_]
+
+    def _fast(self, series: Tensor) -> Tensor:
+        """Probes with no memory, which an input whose surprises have some cannot follow by luck."""
+        return self._on_frames(self.moves.contrasts(self.moves.surprises(series)))
+
+    def _on_frames(self, series: Tensor) -> Tensor:
+        """[n, c] → [N, c], with zeros at each episode's last observation."""
+        frames = series.new_zeros(len(self.data.steps), series.shape[1])
+        return frames.index_copy_(0, self.rows, series)
+
+
+def _bar(tests: int) -> float:
+    return 2 * math.log(tests / _RISK)
+
+
+def _delayed(probes: Tensor, surprises: Tensor, lag: int) -> Tensor:
+    return step_evidence(probes[: len(probes) - lag], surprises[lag:])
+
+
+def _alignment(probes: Tensor, values: Tensor) -> Tensor:
+    """[c]: how far the probes follow each column of unit variance, or a wave of it."""
+    waves = (wave(rate * values) for rate in (1, 2.5) for wave in (torch.sin, torch.cos))
+    return torch.stack([(probes.mT @ wave).square().sum(0) for wave in waves]).sum(0)
+
+
+def _products(left: Tensor, right: Tensor) -> Tensor:
+    return (left[:, :, None] * right[:, None]).flatten(1)
+
+
+def _remainders(values: Tensor, given: Tensor) -> Tensor:
+    """What a linear fit to `given` leaves of `values`."""
+    basis = pad(given, (0, 1), value=1.0).double()
+    inverse = torch.linalg.pinv(basis.mT @ basis, rtol=1e-9, hermitian=True)
+    return values - (basis @ (inverse @ (basis.mT @ values.double()))).float()
+
+
+def _harmonics(values: Tensor, most: int) -> Tensor:
+    """[n] → [n, at most `most`]: cosines of the values' ranks, with unit variance."""
+    _, index, counts = values.unique(return_inverse=True, return_counts=True)
+    ranks = (counts.cumsum(0) - counts / 2) / len(values)
+    orders = torch.arange(1, min(most + 1, len(counts)))
+    return standardized((math.pi * ranks[:, None] * orders).cos()[index])
