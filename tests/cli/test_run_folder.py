@@ -7,10 +7,14 @@ import pytest
 import torch
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
-from tensorboard.plugins.hparams.metadata import parse_session_start_info_plugin_data
+from tensorboard.plugins.hparams.metadata import (
+    parse_experiment_plugin_data,
+    parse_session_start_info_plugin_data,
+)
 
 import torchlmdp
 from torchlmdp.envs import SparseLock
+from torchlmdp.features import Gate
 
 
 def text(events, tag):
@@ -117,3 +121,27 @@ def test_learned_features_are_shown_against_the_true_states(cli):
     cli.train(*cli.corridor, folder="other")
     other = hparams(cli.events("other"))
     assert other.keys() == hparams(events).keys() and other["algo"].string_value == "POEM"
+
+
+def test_the_inputs_that_a_penalty_kept_are_named(cli):
+    lock = "env.inputs=16", "env.informative=4", "env.horizon=3", "env.actions=3", "env.live=2"
+    network = "featurizer.hidden=[8]", "featurizer.strength=0.2", "featurizer.updates=100"
+    result = cli.train("+exp=learned", *lock, *network, "episodes=400", "eval_episodes=20")
+    (gate,) = [part for part in torchlmdp.load_policy("run").modules() if isinstance(part, Gate)]
+    kept = {f"x{place}" for place in gate.surviving_entries().tolist()}
+    assert result["kept_inputs"].keys() == kept and 0 < len(kept) < 16
+    events = cli.events("run")
+    assert f"{len(kept)} of 16 inputs" in text(events, "features/kept_inputs")
+    assert all(events[tag][0][1].image.width > 300 for tag in ("summary", "summary/inputs"))
+
+
+def test_the_curve_starts_before_an_early_success(cli):
+    result = cli.train(*cli.corridor, "algo=lsvi_ucb", "episodes=2000")
+    assert len([episodes for episodes, _ in result["return_curve"] if episodes < 200]) >= 3
+
+
+def test_what_a_sweep_varies_comes_first(cli):
+    assert cli.attempt("-m", *cli.corridor, "seed=3,4", "hydra.sweep.dir=sweep") == 0
+    content = cli.events("sweep/0")["_hparams_/experiment"][0][1].metadata.plugin_data.content
+    columns = parse_experiment_plugin_data(content).hparam_infos
+    assert [column.name for column in columns if column.differs] == ["seed"]

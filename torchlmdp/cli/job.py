@@ -11,16 +11,16 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from torchlmdp.cli.arguments import key_of
 from torchlmdp.cli.build import build_algorithm, build_env, checked_config
 from torchlmdp.cli.refusals import plain_refusals
 from torchlmdp.cli.resume import repeats, resumed_config
 from torchlmdp.cli.sources import episodes_were_given
+from torchlmdp.cli.sweep import varied_keys
 from torchlmdp.errors import InputError, whole
 from torchlmdp.evaluation.monitor import Monitor
 from torchlmdp.runs.checkpoint import Checkpoint
 from torchlmdp.runs.run import Run
-from torchlmdp.runs.storage import BUDGETS, FREE_ON_RESUME, finished
+from torchlmdp.runs.storage import BUDGETS, FREE_ON_RESUME, GROUPS, finished
 from torchlmdp.runs.summary import closing_summary, resume_command, return_text
 
 
@@ -73,9 +73,9 @@ def _run(composed: DictConfig, folder: Path, sweeping: bool) -> dict[str, Any]:
     threads = config["threads"] if config["threads"] is not None else share
     config["threads"] = torch.get_num_threads() if threads is None else whole("threads", threads)
     torch.set_num_threads(config["threads"])
-    keys = map(key_of, hydra.overrides.task if sweeping else ())
+    keys = varied_keys(folder) if sweeping else []
     values = {key: OmegaConf.select(composed, key) for key in keys if "/" not in key}
-    swept = {key: value for key, value in values.items() if isinstance(value, str | int | float)}
+    swept = {k: v for k, v in values.items() if k in GROUPS or isinstance(v, str | int | float)}
     with closing(build_env(config)) as env:
         monitor = Monitor(env)
         run = Run(folder, config, env, monitor, build_algorithm(config, monitor))

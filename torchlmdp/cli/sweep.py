@@ -96,6 +96,19 @@ def resumed_sweep(overrides: list[str], options: list[str]) -> tuple[list[str], 
     )
 
 
+def varied_keys(run: Path) -> list[str]:
+    """The keys that take several values in the sweep that holds `run`."""
+    for folder in run.parents:
+        if (folder / RECORD).is_file():
+            record = _record(folder)
+            listed = [
+                f"{key}={value}" for key, value in (record["sweeper"].get("params") or {}).items()
+            ]
+            typed = OverridesParser.create().parse_overrides(listed + record["overrides"]["task"])
+            return [each.key_or_group for each in typed if each.is_sweep_override()]
+    return []
+
+
 def _config_files(config: DictConfig) -> dict[Path, bytes]:
     """Each config file that a job might read. The first source that has a name wins."""
     sources: Any = OmegaConf.to_container(config.hydra.runtime.config_sources)

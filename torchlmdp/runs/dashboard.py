@@ -1,12 +1,14 @@
 """What a run shows in TensorBoard."""
 
 import textwrap
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorboard.plugins.projector.projector_config_pb2 import EmbeddingInfo, ProjectorConfig
 from torch import Tensor
 from torch.utils.tensorboard import summary
@@ -47,7 +49,8 @@ class Dashboard:
     def settings(self, config: dict[str, Any], swept: Mapping[str, Any]) -> None:
         """Log the hparams. Every run has the same keys, since one run sets the table's columns.
 
-        The runs of a sweep add the keys that it sets. The table opens on the first five by name.
+        The runs of a sweep add the keys that it varies. The table opens on five columns, and
+        starts with those that are marked as differing.
         """
         values = {**swept, "seed": config["seed"]}
         values |= {key: config.get(key) or 0 for key in storage.BUDGETS}  # 0 is no limit.
@@ -59,6 +62,16 @@ class Dashboard:
                 " ".join(f"{key}={value}" for key, value in settings.items()), 200
             )
         for part in summary.hparams(values, {"eval/return": 0}):
+            stored = part.value[0].metadata.plugin_data
+            content = HParamsPluginData.FromString(stored.content)
+            for column in content.experiment.hparam_infos:
+                column.differs = column.name in swept
+            if swept and content.HasField("session_start_info"):
+                # A row named 3 would pass for a seed, and rows of one name would be averaged.
+                name = "/".join(self._folder.parts[-2:])
+                mark = zlib.crc32(bytes(self._folder.parent)) % 16**4
+                content.session_start_info.group_name = f"{name} ({mark:04x})"
+            stored.content = content.SerializeToString()
             self._events.add(part)
 
     def scalars(
@@ -93,6 +106,19 @@ class Dashboard:
         if block := textwrap.indent("\n".join(lines), "    "):
             self._events.add(summary.text(tag, block), position)
 
+    def figures(
+        self, result: Mapping[str, Any], coverage: Sequence[float], gates: Mapping[str, float]
+    ) -> None:
+        """The finished run at a glance, and the inputs that a penalty kept."""
+        from torchlmdp.runs import figures  # Matplotlib is slow to import.
+
+        self._image("summary", figures.summary_figure(result, coverage), result["episodes"])
+        if gates:
+            self._image("summary/inputs", figures.gates_figure(gates), result["episodes"])
+
+    def _image(self, tag: str, pixels: Any, position: int) -> None:
+        self._events.add(summary.image(tag, pixels, dataformats="HWC"), position)
+
     def codes(self, samples: Sequence[CodeSample], position: int) -> None:
         """Learned codes: a figure against the true states, and the embedding projector."""
         if not samples:
@@ -112,10 +138,7 @@ class Dashboard:
                 embedding.metadata_path = self._write_lines(
                     f"{stem}_states.tsv", ["true state\tstep", *labels]
                 )
-                picture = summary.image(
-                    f"codes/step_{sample.step}", codes_figure(sample), dataformats="HWC"
-                )
-                self._events.add(picture, position)
+                self._image(f"codes/step_{sample.step}", codes_figure(sample), position)
             embeddings.append(embedding)
         self._write_lines("projector_config.pbtxt", [str(ProjectorConfig(embeddings=embeddings))])
 

@@ -2,7 +2,8 @@
 
 import io
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
@@ -32,6 +33,44 @@ def codes_figure(sample: CodeSample) -> np.ndarray:
     axes.set(xlabel="Learned feature", ylabel="True state (a row per observation)")
     figure.suptitle(f"Step {sample.step}: each state should have\na pattern of its own")
     figure.colorbar(image, label="Feature's value")
+    return _pixels(figure)
+
+
+@rc_context({"text.parse_math": False})
+def gates_figure(sizes: Mapping[str, float]) -> np.ndarray:
+    """Each input's gate, with the names of the largest."""
+    figure = Figure(figsize=(4, 3.6), dpi=150, layout="constrained")
+    axes, names, values = figure.subplots(), list(sizes), np.array(list(sizes.values()))
+    axes.vlines(np.arange(len(values)), 0, values)
+    for place in np.argsort(-values)[: min(12, np.count_nonzero(values))]:
+        axes.annotate(names[place][:20], (place, values[place]), rotation=90, va="bottom", size=8)
+    axes.set(xlabel="Input", ylabel="Size of its gate (0 is closed)", ymargin=0.2)
+    axes.set_ylim(bottom=0)
+    figure.suptitle(f"The penalty kept {np.count_nonzero(values):,} of {len(values):,} inputs")
+    return _pixels(figure)
+
+
+def summary_figure(result: Mapping[str, Any], coverage: Sequence[float]) -> np.ndarray:
+    """The curves whose extremes matter, which TensorBoard's charts hide as outliers."""
+    figure = Figure(figsize=(4, 4.6 if coverage else 3), dpi=150, layout="constrained")
+    returns, *rest = figure.subplots(1 + bool(coverage), squeeze=False)[:, 0]
+    returns.plot(*zip(*result["return_curve"], strict=True), marker=".", label="policy")
+    for name, dashes in ("optimal", "--"), ("uniform", ":"):
+        if (level := result[f"{name}_return"]) is not None:
+            returns.axhline(level, color="black", linestyle=dashes, lw=1, label=name)
+    returns.set(xlabel="Episodes", ylabel="Return", title=f"Final return: {result['return']:.4g}")
+    returns.legend()
+    if result["episodes"] > 32 * result["return_curve"][0][0] > 0:
+        returns.set_xscale("log")
+    for axes in rest:
+        axes.bar(range(len(coverage)), coverage)
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
+        axes.set(xlabel="Step", ylabel="Rarest state's coverage")
+        axes.set_title(f"Lowest coverage: {min(coverage):.2g} (0 is a miss)")
+    return _pixels(figure)
+
+
+def _pixels(figure: Figure) -> np.ndarray:
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     return np.asarray(canvas.buffer_rgba())[..., :3]

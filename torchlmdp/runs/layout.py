@@ -8,44 +8,49 @@ from collections.abc import Mapping
 
 _RESULT, _MODEL, _DETAILS = _CATEGORIES = "Result", "What was learned", "Details"
 
-# Category, title and tags. The first tag decides whether the chart is shown.
+# Category, title and tag. A run's lines share one colour, so a chart has only one.
 _CHARTS = (
     (_RESULT, "Return of the policy", "eval/return_by_steps"),
-    (_RESULT, "Return of the policy", "eval/return", "eval/optimal_return"),
+    (_RESULT, "Return of the policy", "eval/return"),
+    (_RESULT, "Optimal return minus the policy's (0 is optimal)", "eval/gap"),
     (_RESULT, "Return while exploring", "train/return"),
-    (_RESULT, "Total regret (levels off once optimal)", "train/regret"),
+    (_RESULT, "Total regret (climbs while exploring)", "train/regret"),
     (_RESULT, "Coverage of the rarest state (0 is a miss)", "cover/true_coverage"),
     (_RESULT, "Policies in the cover", "cover/size"),
-    (_MODEL, "Learned features' loss (lower is better)", "representation/loss"),
+    (_MODEL, "Learned features' loss (on new data each time)", "representation/loss"),
     (_MODEL, "Inputs or groups kept", "representation/open_groups"),
-    (_MODEL, "Features selected", "emulator/selected_features"),
-    (_MODEL, "Mean features selected for a step", "lsvi/selected_features"),
+    (_MODEL, "Features that the emulator selected", "emulator/selected_features"),
+    (_MODEL, "Mean features that the plan selected for a step", "lsvi/selected_features"),
     (_MODEL, "Distinct next states (anchors)", "emulator/anchors"),
     (_MODEL, "Emulator's worst prediction error", "emulator/worst_error"),
     (_MODEL, "Bellman error (root mean square)", "lsvi/bellman_error"),
     (_MODEL, "Mean bonus (below 0: a cautious plan)", "lsvi/bonus"),
-    (_MODEL, "Information gathered (log det)", "lsvi/log_determinant"),
+    (
+        _MODEL,
+        "Information gathered (log det; restarts when features change)",
+        "lsvi/log_determinant",
+    ),
     (_DETAILS, "Anchors that the cover misses", "cover/uncovered_anchors"),
     (_DETAILS, "Emulator's worst negative probability", "emulator/worst_negative"),
     (_DETAILS, "Emulator's ℓ₁ mass", "emulator/l1_mass"),
     (_DETAILS, "Emulator's bounds widened (1 is not)", "emulator/widening"),
     (_DETAILS, "Strength of the sparsity penalty", "representation/penalty_strength"),
+    (_DETAILS, "Optimal return", "eval/optimal_return"),
     (_DETAILS, "Return while exploring", "charts/episodic_return"),
 )
 
 
 def layout(axes: Mapping[str, str]) -> dict[str, dict[str, list[object]]]:
     """The argument of `custom_scalars`, for the tags of `axes` alone, so that no chart is empty."""
-    titled = {tag for _, _, *tags in _CHARTS for tag in tags}
+    titled = {tag for _, _, tag in _CHARTS}
     others = [
         (_DETAILS, re.sub("[/_]", " ", tag).capitalize(), tag) for tag in axes if tag not in titled
     ]
     categories: dict[str, dict[str, list[object]]] = {name: {} for name in _CATEGORIES}
-    for category, title, *tags in (*_CHARTS, *others):
-        if tags[0] in axes:
-            logged = [tag for tag in tags if tag in axes]
-            # A run's lines share one colour, so the title tells them apart.
-            note = " (flat line: optimal)" if "eval/optimal_return" in logged else ""
-            patterns = [f"^{re.escape(tag)}$" for tag in logged]
-            categories[category][f"{title}, by {axes[tags[0]]}{note}"] = ["Multiline", patterns]
+    for category, title, tag in (*_CHARTS, *others):
+        if tag in axes:
+            categories[category][f"{title}, by {axes[tag]}"] = [
+                "Multiline",
+                [f"^{re.escape(tag)}$"],
+            ]
     return {name: charts for name, charts in categories.items() if charts}

@@ -1,6 +1,7 @@
 """Drives an algorithm, and keeps its run folder up to date."""
 
 import json
+import math
 import sys
 import threading
 import time
@@ -26,6 +27,7 @@ from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.evaluation.codes import sample_codes
 from torchlmdp.evaluation.exact import optimal_return
+from torchlmdp.evaluation.gates import input_gates
 from torchlmdp.evaluation.monitor import Monitor
 from torchlmdp.evaluation.returns import Measurement, beats_uniform, cut_warnings, measure
 from torchlmdp.policies.base import Policy, UniformPolicy
@@ -43,6 +45,8 @@ from torchlmdp.runs.summary import (
 )
 
 _CURVE_POINTS = 8  # Evaluations over the budget, the final one included.
+_EARLY_POINTS = 5  # Before those, each at half the episodes of the next.
+_EARLIEST = 20  # Episodes.
 _REGRET_POINTS = 50  # In result.json.
 _LEAST_UNIFORM_EPISODES = 30
 _CHECKPOINT_SHARE = 0.02  # Of the run's time.
@@ -56,13 +60,14 @@ class _Tally:
     seconds: float = 0.0
     eval_episodes: int = 0
     check_episodes: int = 0
-    evaluations: int = 0
+    evaluations: int = -_EARLY_POINTS  # The curve's last point, as `_curve_point` counts them.
     explored: int = 0
     regret: float = 0.0
     return_curve: list[list[float]] = field(default_factory=list)
     steps_curve: list[list[float]] = field(default_factory=list)
     regret_curve: list[list[float]] = field(default_factory=list)
     dashboard: dict[str, Any] = field(default_factory=dict)
+    coverage: list[float] = field(default_factory=list)
     spaces: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
@@ -199,7 +204,9 @@ class Run:
             if regret is not None:
                 self._add_regret(regret)
         if progress.step is not None:
-            coverage = {"cover/true_coverage": self._monitor.coverage(progress.step)}
+            reached = self._monitor.coverage(progress.step)
+            tally.coverage += [] if reached is None else [reached]
+            coverage = {"cover/true_coverage": reached}
             # A second pass over the horizon goes on along the same axis.
             position = max(progress.step, tally.explored)
             dashboard.scalars({**progress.by_step, **coverage}, position, HORIZON)
@@ -211,11 +218,18 @@ class Run:
         dashboard.flush()
 
     def _curve_point(self) -> int:
-        return int(_CURVE_POINTS * self._algorithm.sampler.spent)
+        """From 1 for each eighth of the budget, and down from 0 for the halvings before that."""
+        sampler = self._algorithm.sampler
+        if (eighths := _CURVE_POINTS * sampler.spent) >= 1:
+            return int(eighths)
+        return (
+            -_EARLY_POINTS if sampler.episodes < _EARLIEST else math.floor(math.log2(2 * eighths))
+        )
 
     def _add_curve_point(self, point: int) -> None:
         self._tally.evaluations = point
-        self._evaluate(self._algorithm.draft_policy, max(1, self._final_episodes // 10))
+        episodes = self._final_episodes // (12 if point > 0 else 40)
+        self._evaluate(self._algorithm.draft_policy, max(1, episodes))
 
     def _add_regret(self, regret: float) -> None:
         sampler, tally = self._algorithm.sampler, self._tally
@@ -233,7 +247,8 @@ class Run:
         for curve, at in (tally.return_curve, sampler.episodes), (tally.steps_curve, sampler.steps):
             curve[:] = [*(point for point in curve if point[0] < at), [at, value]]
         values = {"eval/return": value, "eval/optimal_return": self._optimal}
-        self._dashboard.scalars(values, sampler.episodes)
+        gap = None if self._optimal is None else self._optimal - value
+        self._dashboard.scalars(values | {"eval/gap": gap}, sampler.episodes)
         if sampler.most_steps is not None:
             self._dashboard.scalars({"eval/return_by_steps": value}, sampler.steps, ENV_STEPS)
         return measured
@@ -242,10 +257,8 @@ class Run:
         self._tally.eval_episodes += episodes
         return measure(self._env, policy, episodes, self._evaluation_seed())
 
-    def _warnings(self, final: Measurement) -> list[str]:
+    def _warnings(self, final: Measurement, uniform: Measurement) -> list[str]:
         env, found = self._env, [*self._tally.warnings, *self._algorithm.warnings()]
-        episodes = max(_LEAST_UNIFORM_EPISODES, self._final_episodes // 10)
-        uniform = self._measure(UniformPolicy(env.spec), episodes)
         if env.spec.num_actions > 1 and not beats_uniform(final, uniform, self._optimal):
             found.append(
                 f"The policy is no better than uniform play, which earns {uniform.value:.4g}. "
@@ -256,7 +269,7 @@ class Run:
 
     def _evaluation_seed(self) -> int:
         # Each evaluation has its own stream, apart from the learner's.
-        return (self._config["seed"] + 1_000_003 * (self._tally.evaluations + 1)) % 2**32
+        return (self._config["seed"] + 1_000_003 * (max(self._tally.evaluations, 0) + 1)) % 2**32
 
     def _finish(self) -> dict[str, Any]:
         algorithm, tally, dashboard = self._algorithm, self._tally, self._dashboard
@@ -267,34 +280,43 @@ class Run:
         tally.evaluations = _CURVE_POINTS
         final = self._evaluate(policy, self._final_episodes)
         tally.evaluations += 1
-        warnings = self._warnings(final)
+        few = max(_LEAST_UNIFORM_EPISODES, self._final_episodes // 10)
+        uniform = self._measure(UniformPolicy(self._env.spec), few)
         # With the curve's seven tenths and uniform play's one, 1,000 episodes stay within 2,000.
         most = min(self._final_episodes * 3 // 10, 180)
         samples, spent = sample_codes(self._env, algorithm, most, self._evaluation_seed())
         dashboard.codes(samples, episodes)
         selected = {str(step): names for step, names in algorithm.selected().items()}
-        rules = algorithm.rules()
+        rules, gates = algorithm.rules(), input_gates(algorithm.featurizer)
+        ranked = sorted(filter(gates.get, gates), key=lambda name: -gates[name])
+        kept = {name: f"the penalty left its gate open, at {gates[name]:.2g}" for name in ranked}
         result: dict[str, Any] = {
             "format_version": files.FORMAT_VERSION,
             "return": final.value,
             "optimal_return": self._optimal,
+            "uniform_return": uniform.value,
             "episodes": episodes,
             "steps": algorithm.sampler.steps,
             "eval_episodes": tally.eval_episodes + spent,
             "check_episodes": tally.check_episodes,
             "seconds": time.perf_counter() - self._started,
-            "warnings": warnings,
+            "warnings": self._warnings(final, uniform),
             "covers": len(covers),
             "selected_features": selected,
-            "kept_inputs": algorithm.kept_inputs(),
+            "kept_inputs": kept | algorithm.kept_inputs(),
             "choices": [*filter(None, [self._config.get("auto")]), *algorithm.choices()],
             "rules": rules,
             "return_curve": tally.return_curve,
             "return_curve_by_steps": tally.steps_curve,
             "regret_curve": tally.regret_curve,
         }
-        dashboard.text("features/selected", selected_lines(selected), episodes)
-        dashboard.text("features/kept_inputs", kept_lines(result), episodes)
+        if selected:
+            lines = ["The features that the final policy reads", *selected_lines(selected)]
+            dashboard.text("features/selected", lines, episodes)
+        if inputs := kept_lines(result):
+            total = f"{len(inputs):,} of {len(gates) or self._env.spec.observation.size:,} inputs"
+            dashboard.text("features/kept_inputs", [total, *inputs], episodes)
+        dashboard.figures(result, tally.coverage, gates)
         dashboard.text("choices", map(printable, result["choices"]), episodes)
         dashboard.text("features/rules", map(printable, rules), episodes)
         dashboard.text("result", result_lines(result), episodes)

@@ -48,12 +48,13 @@ def result_lines(result: dict[str, Any]) -> list[str]:
 
 
 def closing_summary(result: dict[str, Any], folder: Path) -> str:
+    kept = kept_lines(result)
     return "\n".join(
         [
             *_listing(
                 "Selected features", selected_lines(result["selected_features"], _MOST_NAMES)
             ),
-            *_listing("Kept inputs", kept_lines(result)),
+            *_listing(f"Kept inputs: {len(kept):,}", kept),
             *_listing("Choices", [printable(choice) for choice in result.get("choices", ())]),
             *_listing("Learned rules", [printable(rule) for rule in result["rules"]]),
             *result_lines(result),
@@ -67,7 +68,8 @@ def dashboard_lines(folder: Path) -> str:
     # With so few points, TensorBoard's default smoothing would draw a return of 0.9 as 0.6.
     return (
         f"Dashboard   tensorboard --logdir {shell_word(str(folder))}\n"
-        "            then open http://localhost:6006/#custom_scalars&_smoothingWeight=0"
+        "            then open http://localhost:6006/#custom_scalars&_smoothingWeight=0\n"
+        '            and untick "Ignore outliers in chart scaling", which hides the extremes'
     )
 
 
