@@ -12,7 +12,7 @@ import pytest
 from hydra import compose, initialize_config_dir
 
 from torchlmdp.cli import CONF
-from torchlmdp.cli.build import build_algorithm, build_env, checked_config
+from torchlmdp.cli.build import build_algorithm, build_env, checked_config, with_choice
 
 ROOT = Path(__file__).parents[2]
 
@@ -30,6 +30,7 @@ COMPANIONS = {
     "env": "featurizer=identity",
     "featurizer": GYM,
     "algo": "env.dim=32 env.horizon=3",
+    "+exp=auto": "env.id=CartPole-v1",
     "+exp": "",
 }
 CHOICES = [
@@ -53,6 +54,7 @@ def test_every_config_builds(choice):
     with initialize_config_dir(str(CONF), version_base="1.3"):
         config = checked_config(compose("config", [choice, *companions]))
     with closing(build_env(config)) as env:
+        config = with_choice(config, env) if "auto" in config else config
         assert build_algorithm(config, env).sampler.remaining == config["episodes"]
 
 

@@ -8,6 +8,7 @@ from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from torchlmdp.algorithms.auto import choose
 from torchlmdp.algorithms.base import Algorithm
 from torchlmdp.cli import CONF
 from torchlmdp.cli.arguments import escaped
@@ -18,6 +19,7 @@ from torchlmdp.features.base import FeatureMap
 from torchlmdp.features.joined import concat
 from torchlmdp.runs.storage import BUDGETS, GROUPS
 
+_CHOSEN = ("featurizer", "algo")
 _KEYS = (*GROUPS, "episodes", "steps", "seed", "device", "threads", "eval_episodes", "resume")
 
 
@@ -26,13 +28,19 @@ def checked_config(composed: DictConfig) -> dict[str, Any]:
     config = resolved(composed)
     config.setdefault("steps", None)  # A whole config that was written before the key was.
     for key in config:
-        require(key in _KEYS, unknown_setting(str(key), _KEYS))
+        require(key in (*_KEYS, "auto"), unknown_setting(str(key), _KEYS))
     for key in _KEYS:
         require(
             key in config,
             f"{key} is missing. Keep it, and add files with --config-dir, not --config-path.",
         )
-    for group in GROUPS:
+    choosing = config.get("auto") is True  # Once it has chosen, this key holds the reason.
+    for group in _CHOSEN if choosing else ():
+        require(
+            isinstance(config[group], dict) and "_target_" not in config[group],
+            f"+exp=auto chooses the {group} itself. To choose it yourself, use env=gym instead.",
+        )
+    for group in ["env"] if choosing else GROUPS:
         require(
             isinstance(config[group], dict) and "_target_" in config[group],
             f"{group} is {config[group]!r}, which is not a config. In a YAML file, choose one in "
@@ -70,6 +78,16 @@ def built_in(group: str, name: str) -> Any:
     known = [file.stem for file in (CONF / group).glob("*.yaml")]
     require(name in known, unknown_choice(group, name, known))
     return OmegaConf.load(CONF / group / f"{name}.yaml")
+
+
+def with_choice(config: dict[str, Any], env: Environment) -> dict[str, Any]:
+    """The config of `+exp=auto`, with the featurizer and the algorithm that suit `env`."""
+    choice = choose(env.spec, config["episodes"], config["steps"])
+    files = {"featurizer": built_in("featurizer", choice.featurizer)}
+    files["algo"] = built_in("algo", choice.algo).algo
+    named = resolved(OmegaConf.create({"seed": config["seed"], **files}))
+    reason = f"Chose featurizer={choice.featurizer} and algo={choice.algo}. {choice.reason}"
+    return config | {group: named[group] | config[group] for group in _CHOSEN} | {"auto": reason}
 
 
 def build_env(config: dict[str, Any]) -> Environment:

@@ -11,7 +11,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from torchlmdp.cli.build import build_algorithm, build_env, checked_config
+from torchlmdp.cli.build import build_algorithm, build_env, checked_config, with_choice
 from torchlmdp.cli.refusals import plain_refusals
 from torchlmdp.cli.resume import repeats, resumed_config
 from torchlmdp.cli.sources import episodes_were_given
@@ -77,6 +77,9 @@ def _run(composed: DictConfig, folder: Path, sweeping: bool) -> dict[str, Any]:
     values = {key: OmegaConf.select(composed, key) for key in keys if "/" not in key}
     swept = {k: v for k, v in values.items() if k in GROUPS or isinstance(v, str | int | float)}
     with closing(build_env(config)) as env:
+        if config.get("auto") is True:
+            config = with_choice(config, env)
+            print(config["auto"], file=sys.stderr, flush=True)
         monitor = Monitor(env)
         run = Run(folder, config, env, monitor, build_algorithm(config, monitor))
         # Joblib's workers share one terminal, where their bars would overwrite each other.
@@ -87,6 +90,8 @@ def _is_same_job(config: dict[str, Any], stored: dict[str, Any]) -> bool:
     """The stored run may since have been given a larger budget."""
     budgets = all((config.get(key) or 0) <= (stored.get(key) or 0) for key in BUDGETS)
     others = stored.keys() - {*FREE_ON_RESUME, *BUDGETS}
+    if config.get("auto") is True and "auto" in stored:  # What it chose then stands.
+        others -= {"auto", "featurizer", "algo"}
     return budgets and all(repeats(config.get(key), stored[key]) for key in others)
 
 

@@ -77,7 +77,7 @@ def _explain(error: Exception) -> str:
     added = re.search(r"To append to your config use (\+.*)", str(error))
     if added and isinstance(cause, OmegaConfBaseException):
         key = str(cause.full_key)
-        if ".kwargs." in key:
+        if ".kwargs." in key or not cause.parent_node:
             return f"{key} is a new key, which needs a plus sign: {added[1]}"
         return unknown_setting(key, cause.parent_node or ())
     if "Ambiguous value for argument" in str(error):

@@ -23,7 +23,7 @@ def resumed_config(folder: Path, composed: DictConfig, overrides: list[str]) -> 
             _change(config, key, edited[key], f"Undo its edit in {folder / storage.CONFIG}")
     for key in map(key_of, overrides):
         kept = OmegaConf.create(as_text(config))
-        affected = [group for group in GROUPS if group in composed] if key == "exp" else [key]
+        affected = [group for group in GROUPS if composed[group]] if key == "exp" else [key]
         if not all(repeats(_at(composed, each), _at(kept, each)) for each in affected):
             _change(config, key, _at(composed, key), "Leave it out")
     return config
