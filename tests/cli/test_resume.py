@@ -193,3 +193,8 @@ def test_a_file_system_without_locks(cli, monkeypatch):
 def test_the_command_for_cmd_exe_has_double_quotes(monkeypatch):
     monkeypatch.setattr(summary, "sys", SimpleNamespace(platform="win32"))
     assert summary.resume_command(r"C:\my runs\1").endswith(r' "resume=C:\my runs\1"')
+
+
+def test_a_nan_among_the_settings_is_no_edit(cli):
+    cli.train(*cli.corridor, "+env.kwargs.nan=nan")
+    assert cli.attempt("resume=run") == 0, cli.err

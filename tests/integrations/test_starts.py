@@ -33,3 +33,16 @@ def test_covers_that_cannot_be_used_are_named(walk):
         CoverStarts(walk(1), uniform)
     with pytest.raises(InputError, match="the policy was learned for"):
         CoverStarts(gymnasium.make("CartPole-v1"), RollIn(uniform, 3))
+
+
+def test_a_roll_in_obeys_the_mask_that_its_cover_was_learned_with():
+    spec = GymEnvironment("Taxi-v4", action_mask=True).spec
+    taxi, legal = gymnasium.make("Taxi-v4").unwrapped, []
+
+    def watch(action):
+        legal.append(taxi.action_mask(taxi.s)[action])
+        return action
+
+    watched = gymnasium.wrappers.TransformAction(taxi, watch, taxi.action_space)
+    CoverStarts(watched, RollIn(UniformPolicy(spec), 50)).reset(seed=0)
+    assert len(legal) == 50 and all(legal)

@@ -19,7 +19,7 @@ def resumed_config(folder: Path, composed: DictConfig, overrides: list[str]) -> 
     stored = flat(config)
     if (folder / storage.CONFIG).exists():
         edited = flat(storage.read_config(folder))
-        for key in [key for key in edited if edited[key] != stored.get(key)]:
+        for key in [key for key in edited if not repeats(edited[key], stored.get(key))]:
             _change(config, key, edited[key], f"Undo its edit in {folder / storage.CONFIG}")
     for key in map(key_of, overrides):
         kept = OmegaConf.create(as_text(config))
@@ -34,7 +34,7 @@ def repeats(typed: Any, stored: Any) -> bool:
     if isinstance(typed, dict) and isinstance(stored, dict):
         keys = stored.keys() if "_target_" in stored else stored.keys() | typed.keys()
         return all(repeats(typed.get(key), stored.get(key)) for key in keys)
-    return bool(typed == stored)
+    return typed == stored or repr(typed) == repr(stored)  # A NaN equals nothing.
 
 
 def _at(config: DictConfig, key: str) -> Any:

@@ -128,8 +128,8 @@ class EnvSpec(Rebuildable, kind="env_spec"):
 
 def layout(space: spaces.Space, left_out: Sequence[Path] = ()) -> ObservationSpec:
     """The layout of `space`, without its text and the arrays at the paths `left_out`."""
-    left_out = [*left_out, *text_paths(space)]
-    found = {path: leaf for path, leaf in _leaves(space, ()) if path not in left_out}
+    left_out, every = [*left_out, *text_paths(space)], dict(_leaves(space, ()))
+    found = {path: leaf for path, leaf in every.items() if path not in left_out}
     require(found, "The observation holds no array. Encode it with an observation wrapper.")
     for path, leaf in found.items():
         require(
@@ -145,7 +145,7 @@ def layout(space: spaces.Space, left_out: Sequence[Path] = ()) -> ObservationSpe
     dtype = np.result_type(*(leaf.dtype for leaf in leaves))
     if dtype.kind == "u" and dtype.itemsize > 1:
         dtype = np.dtype(np.int64)  # torch has few operations on wide unsigned types.
-    shape = leaves[0].shape if left_out and len(leaves) == 1 else space.shape
+    shape = leaves[0].shape if len(every) > len(leaves) == 1 else space.shape
     return ObservationSpec(
         shape=[int(size) for size in shape or (sum(sizes),)],
         dtype=torch.from_numpy(np.empty(0, dtype)).dtype,

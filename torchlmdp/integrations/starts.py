@@ -6,7 +6,8 @@ from typing import Any, SupportsFloat
 import gymnasium
 import torch
 
-from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.envs.outcomes import MASK
+from torchlmdp.envs.spec import layout
 from torchlmdp.errors import InputError, require
 from torchlmdp.policies.base import Policy, RollIn, require_same_spaces
 
@@ -29,9 +30,9 @@ class CoverStarts(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
             len(self._covers) == len(given) > 0,
             "covers must be one or more results of POEM.cover or torchlmdp.load_cover.",
         )
-        self._space = ObservationSpec.of(env.observation_space)
         for cover in self._covers:
-            require_same_spaces(cover, self._space, getattr(env.action_space, "n", 0))
+            space = layout(env.observation_space, [(MASK,)] if cover.spec.masked else [])
+            require_same_spaces(cover, space, getattr(env.action_space, "n", 0))
         self._generator = torch.Generator()
         self.episodes = self.steps = 0
 
@@ -45,8 +46,10 @@ class CoverStarts(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
             cover = self._covers[self.np_random.integers(len(self._covers))]
             state = cover.start(1, self._generator)
             for step in range(cover.steps):
-                seen = self._space.stack([observation])
-                action = cover.act(seen, step, generator=self._generator, state=state)
+                seen, mask = cover.spec.observation.stack([observation]), None
+                if cover.spec.masked:
+                    mask = (info | observation if isinstance(observation, dict) else info).get(MASK)
+                action = cover.act(seen, step, mask, generator=self._generator, state=state)
                 observation, _, terminated, truncated, info = self.step(int(action))
                 if terminated or truncated:
                     break

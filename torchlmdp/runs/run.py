@@ -314,7 +314,7 @@ class Run:
             lines = ["The features that the final policy reads", *selected_lines(selected)]
             dashboard.text("features/selected", lines, episodes)
         if inputs := kept_lines(result):
-            total = f"{len(inputs):,} of {len(gates) or self._env.spec.observation.size:,} inputs"
+            total = f"{len(inputs):,}{f' of {len(gates):,}' if gates else ''} inputs were kept"
             dashboard.text("features/kept_inputs", [total, *inputs], episodes)
         dashboard.figures(result, tally.coverage, gates)
         dashboard.text("choices", map(printable, result["choices"]), episodes)
