@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+FIRST_SEED = 1000  # Reported seeds count from here. Those below are for development.
 
 
 def train(*overrides, folder=None):

@@ -12,12 +12,14 @@ import tempfile
 import torch
 
 from experiments.bit_lock import BitLock
-from experiments.common import train
+from experiments.cluttered_lock import cluttered_lock
+from experiments.common import FIRST_SEED, train
 from torchlmdp import load_policy
 from torchlmdp.envs import NoisyInputLock
 from torchlmdp.features import Gate
 
 BIT_LOCK = "env=gym env.id=experiments.bit_lock:BitLock-v0 featurizer=identity algo=poem"
+CLUTTERED = "env=gym env.id=experiments.cluttered_lock:ClutteredLock-v0 featurizer=mlp algo=poem"
 PCID = "env=pcid_lock featurizer=softmax algo=poem episodes=20000"
 # The overrides, the number of seeds, and the share of the optimal return to reach.
 TARGETS = {
@@ -36,20 +38,24 @@ TARGETS = {
     "learned_no_penalty": ("+exp=learned featurizer.penalty=null", 5, 0.9),
     "learned_lsvi": ("+exp=learned_lsvi", 5, 0.9),
     "learned_lsvi_no_penalty": ("+exp=learned_lsvi featurizer.penalty=null", 5, 0.9),
+    "cluttered": (f"{CLUTTERED} episodes=15000 featurizer.penalty=group_lasso", 5, 0.9),
+    "cluttered_no_penalty": (f"{CLUTTERED} episodes=15000", 5, 0.9),
     "pixels": ("+exp=pixels", 5, 0.9),
 }
 
 
 def run(name, seed, extra):
     overrides = [*TARGETS[name][0].split(), f"seed={seed}", *extra]
-    overrides += [f"+env.kwargs.layout={seed}"] * (name == "bits")
+    overrides += [f"+env.kwargs.layout={seed}"] * ("env=gym" in overrides)
+    lock = cluttered_lock(seed) if name.startswith("cluttered") else BitLock(layout=seed)
     with tempfile.TemporaryDirectory() as folder:
         result = train(*overrides, folder=folder)
         gates = [part for part in load_policy(folder).modules() if isinstance(part, Gate)]
-    optimal = result["optimal_return"] or BitLock(layout=seed).model.optimal_return()
+    optimal = result["optimal_return"] or lock.unwrapped.model.optimal_return()
     result["share"] = result["return"] / optimal
     if gates:
         informative = NoisyInputLock(seed=seed).informative_inputs()
+        informative = torch.as_tensor(getattr(lock, "task_inputs", informative))
         result["noise_open"] = int((~torch.isin(gates[0].surviving_groups(), informative)).sum())
     return result
 
@@ -66,7 +72,7 @@ def main():
     for name in args.names:
         _, seeds, goal = TARGETS[name]
         results = []
-        for seed in args.seeds or range(seeds):
+        for seed in args.seeds or range(FIRST_SEED, FIRST_SEED + seeds):
             results.append(run(name, seed, args.set))
             keys = "share", "noise_open", "seconds", "cpu_seconds", "gigabytes"
             shown = {key: round(value, 3) for key, value in results[-1].items() if key in keys}

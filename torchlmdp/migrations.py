@@ -27,9 +27,7 @@ def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     state = old | {"format_version": 2}
     if "scale" in old:  # The LSVI algorithms. Lengths that differ assume nothing of the task.
         state["scale"] = old["scale"] | {"shortest": 0.0, "longest": 1.0}
-    if "selected_at" in old:  # Sparse LSVI.
-        state["selected_at"] = old["selected_at"][0]
-    if "legs" in old:  # POEM, which then finds again what actions move.
+    if "selected_at" in old or "legs" in old:  # Sparse LSVI and POEM look again for what is moved.
         state["moved"] = {}
     if "model" in old:  # PCID, whose model follows from its decoders and its experience.
         state["decoders"] = old["model"][0]

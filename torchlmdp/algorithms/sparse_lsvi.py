@@ -24,18 +24,19 @@ from torchlmdp.planning.stores import FeatureStore, Store
 from torchlmdp.policies.base import Policy
 from torchlmdp.policies.greedy import Dithered, ValuePolicy
 from torchlmdp.solvers.columns import in_blocks, unit_columns, with_intercept
-from torchlmdp.solvers.dynamics import Dynamics
 from torchlmdp.solvers.selection import select
 
-_SELECT_GROWTH = 1.1  # Columns are selected again each time that the episodes multiply by this.
+# Columns are selected again each time that the episodes multiply by one of these.
+_SELECT_GROWTH = 1.05  # At the steps where exploration has just arrived.
+_SWEEP_GROWTH = 1.25  # At all steps.
 
 
 class SparseLSVI(LSVIUCB):
     """LSVI-UCB on the features that predict the reward, the next value, or what actions move.
 
     A step also keeps the features that the step before it predicts, so that the bonus covers a
-    state as soon as it can be recognised. `uniform` is the expected number of uniformly random
-    actions in an episode.
+    state as soon as it can be recognised. A feature that has been selected stays. `uniform` is the
+    expected number of uniformly random actions in an episode.
     """
 
     def __init__(
@@ -53,45 +54,57 @@ class SparseLSVI(LSVIUCB):
     ) -> None:
         self.uniform = number("uniform", uniform)
         nothing = torch.zeros(0, dtype=torch.long, device=featurizer.device)
-        self._columns, self._selected_at = [nothing] * spec_of(env).horizon, 0
+        self._columns, self._selected_at = [nothing] * spec_of(env).horizon, [0, 0]
+        self._moved: dict[int, Tensor] = {}  # The columns that earlier actions bear on, by step.
         knobs: dict[str, Any] = {"beta": beta, "ridge": ridge, "growth": growth, "steps": steps}
         super().__init__(env, featurizer, episodes, seed, share_steps=False, **knobs)
         self._table = None
 
     def _round(self) -> Progress:
         progress, episodes = super()._round(), self.sampler.episodes
-        due = episodes >= max(_SELECT_GROWTH * self._selected_at, self._selected_at + 8)
-        if due or not self.sampler.remaining:
-            self._selected_at, columns = episodes, self._select()
-            if sum(map(len, columns)) > sum(map(len, self._columns)):
-                self._columns = columns
+        last, (selected_at, swept_at) = not self.sampler.remaining, self._selected_at
+        if last or episodes >= max(_SELECT_GROWTH * selected_at, selected_at + 8):
+            sweep = last or episodes >= _SWEEP_GROWTH * swept_at
+            self._selected_at = [episodes, episodes if sweep else swept_at]
+            before = sum(map(len, self._columns))
+            self._select(sweep)
+            if sum(map(len, self._columns)) > before:
                 self._rebuild()
         return progress
 
-    def _select(self) -> list[Tensor]:
-        """Each step's columns. One that has been selected stays."""
-        columns, plan = list(self._columns), self._plan(Caution(self._scale), share=False)
-        moved = recognised = columns[0][:0]
-        for step in range(len(plan)):
+    def _select(self, sweep: bool) -> None:
+        """Add to the columns of every step, or only of those where exploration has just arrived."""
+        plan, self._columns = self._plan(Caution(self._scale), share=False), list(self._columns)
+        frontier = max((step for step, moved in self._moved.items() if len(moved)), default=0)
+        steps = range(len(plan)) if sweep else range(max(0, frontier - 1), len(plan))
+        for step in steps:
             data = StepData(self.experience, self.featurizer, step)
-            features, known = data.features(), torch.cat([columns[step], recognised]).unique()
-            outcomes = [data.rows.rewards, data.ended.double()]
-            if step + 1 < len(plan):
-                outcomes.append(state_values(plan[step + 1])[data.rows.after] * ~data.ended)
-            known = select(features, torch.stack(outcomes, 1), data.blocks, known).columns
-            recognised = known[:0]
-            if not data.ended.all():
-                features, arrivals, blocks, dynamics = data.dynamics(features, moved)
-                moved = dynamics.moved
-                known = select(features, arrivals[:, moved], blocks, known).columns
-                recognised = _recognised(
-                    features, arrivals, blocks, self.featurizer.blocks, dynamics
-                )
-                if blocks is None:
-                    seen = torch.cat([*columns[step + 1 : step + 2], recognised]).unique()
-                    recognised = torch.cat([recognised, _companions(arrivals, seen)])
-            columns[step] = known.sort().values
-        return columns
+            values = state_values(plan[step + 1]) if step + 1 < len(plan) else None
+            self._select_at(data, values)
+            if not sweep and step >= frontier and not len(self._moved.get(step + 1, ())):
+                break
+
+    def _select_at(self, data: StepData, next_values: Tensor | None) -> None:
+        step, columns, features = data.step, self._columns, data.features()
+        outcomes = [data.rows.rewards, data.ended.double()]
+        if next_values is not None:
+            outcomes.append(next_values[data.rows.after] * ~data.ended)
+        known = select(features, torch.stack(outcomes, 1), data.blocks, columns[step]).columns
+        if next_values is not None:
+            seeds = self._moved.get(step, known[:0])
+            features, arrivals, blocks, (_, found, moved) = data.dynamics(features, seeds)
+            known, self._moved[step + 1] = (
+                select(features, arrivals[:, moved], blocks, known).columns,
+                moved,
+            )
+            clear = _clearest(
+                features[:, known], arrivals[:, found], blocks, self.featurizer.blocks
+            )
+            seen = torch.cat([columns[step + 1], found[clear]]).unique()
+            if blocks is None:
+                seen = torch.cat([seen, _companions(arrivals, seen)]).unique()
+            columns[step + 1] = seen
+        columns[step] = known.sort().values
 
     def _explorer(self) -> tuple[Policy, dict[str, float]]:
         policy, scalars = super()._explorer()
@@ -116,13 +129,18 @@ class SparseLSVI(LSVIUCB):
         }
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"columns": list(self._columns), "selected_at": self._selected_at}
+        own = {
+            "columns": list(self._columns),
+            "selected_at": list(self._selected_at),
+            "moved": dict(self._moved),
+        }
         return super().state_dict() | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = current_state(state)
-        self._columns = [columns.to(self.featurizer.device) for columns in state["columns"]]
-        self._selected_at = state["selected_at"]
+        device, self._selected_at = self.featurizer.device, list(state["selected_at"])
+        self._columns = [columns.to(device) for columns in state["columns"]]
+        self._moved = {step: columns.to(device) for step, columns in state["moved"].items()}
         super().load_state_dict(state)
 
 
@@ -142,19 +160,16 @@ class _Patient(Optimism):
         )
 
 
-def _recognised(
-    features: Tensor, arrivals: Tensor, blocks: Tensor | None, count: int, dynamics: Dynamics
-) -> Tensor:
-    """The columns of `arrivals` [n, d] that are predicted about as well as any."""
-    found, chosen = dynamics.predictable, features[:, dynamics.columns].double()
-    if not len(found):
-        return found
-    weights = least_squares(chosen, unit_columns(arrivals[:, found]), blocks, count)
-    shares = (
-        (in_blocks(with_intercept(chosen), blocks, count) @ weights.flatten(0, 1)).square().sum(0)
-    )
-    # Noisy copies of a true feature are predictable too, and would only dilute the bonus.
-    return found[shares >= 0.5 * shares.max()][: len(features) // 2]
+def _clearest(features: Tensor, arrivals: Tensor, blocks: Tensor | None, count: int) -> Tensor:
+    """The columns of `arrivals` that `features` predict about as well as any.
+
+    Noisy copies of a true feature are predictable too, and would only dilute the bonus.
+    """
+    if not arrivals.shape[1]:
+        return torch.zeros(0, dtype=torch.long, device=arrivals.device)
+    weights = least_squares(features, unit_columns(arrivals), blocks, count).flatten(0, 1)
+    shares = (in_blocks(with_intercept(features.double()), blocks, count) @ weights).square().sum(0)
+    return (shares >= 0.5 * shares.max()).nonzero()[: len(features) // 2, 0]
 
 
 def _companions(arrivals: Tensor, known: Tensor) -> Tensor:

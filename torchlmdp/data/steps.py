@@ -1,6 +1,6 @@
 """One step's stored transitions, read as features."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,7 +10,10 @@ from torch import Tensor
 from torchlmdp.data.experience import Experience, Part, Transitions, joined, observations
 from torchlmdp.errors import InputError
 from torchlmdp.features.base import Featurizer
+from torchlmdp.solvers.columns import unit_columns
 from torchlmdp.solvers.dynamics import Dynamics, find_dynamics
+
+_CHEAP_SEARCH = 2**28  # Products of a feature and a next feature.
 
 
 class Rows(NamedTuple):
@@ -103,13 +106,24 @@ class StepData:
 
         Ended episodes are left out. As zeros, they would make every column predictable.
         """
-        going, per_action = self.going, self.blocks is None
+        going = self.going
         features, actions = features[going], self.actions[going]
         arrivals = (self.mean_features() if arrivals is None else arrivals)[going]
-        blocks = None if per_action else actions
-        contrasts = (lambda: features - self.mean_features("before")[going]) if per_action else None
-        found = find_dynamics(features, arrivals, actions, blocks, seeds, contrasts)
+        blocks = None if self.blocks is None else actions
+        # All else waits on the first step, so there the search of all pairs is worth any cost.
+        wide = not self.step or features.numel() * arrivals.shape[1] <= _CHEAP_SEARCH
+        nudges = self._nudges(features, actions) if wide else None
+        found = find_dynamics(features, arrivals, actions, blocks, seeds, nudges)
         return features, arrivals, blocks, found
+
+    def _nudges(self, features: Tensor, actions: Tensor) -> Iterator[Tensor]:
+        """The part of the features that the choice of action decides."""
+        if self.blocks is None:
+            yield features - self.mean_features("before")[self.going]
+            return
+        for digit in range(int(actions.max()).bit_length()):  # Any two actions differ in one.
+            coins = (actions >> digit & 1).float()
+            yield unit_columns(features) * (coins - coins.mean())[:, None]
 
     @torch.no_grad()
     def read(self, which: str, featurize: Callable[[Tensor, slice], Tensor]) -> Tensor:

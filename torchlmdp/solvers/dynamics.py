@@ -6,17 +6,17 @@ predict, then the columns that predict those next features, and so on. A process
 touches never enters, and each turn costs time linear in the number of features.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchlmdp.solvers.columns import unit_columns
-from torchlmdp.solvers.selection import select
+from torchlmdp.solvers.selection import Standardised, choose_columns, predictability, ranked
 
 # In nats. A drifting column that enters by chance predicts itself, and so would never leave.
-_CERTAIN = 5.0
+CERTAIN = 5.0
 _MOST_TARGETS = 256  # The best predicted ones. Noisy copies of them would only cost time.
 _TURNS = 3
 _MOST_STATES = 256
@@ -39,40 +39,39 @@ def find_dynamics(
     actions: Tensor | None,
     blocks: Tensor | None,
     seeds: Tensor | None = None,
-    contrasts: Callable[[], Tensor] | None = None,
+    nudges: Iterable[Tensor] | None = None,
 ) -> Dynamics:
     """For n transitions from `features` [n, d], by `actions` [n], to `arrivals` [n, T].
 
     `blocks` is as in `select`. `seeds` are the columns that earlier actions moved. With None, every
-    column counts as one, which searches all d × T pairs. Where features depend on the action,
-    `contrasts()` gives them less their mean over the actions.
+    column counts as one, which searches all d × T pairs. If nothing else starts the search,
+    `nudges` do: functions [n, ·] of the state and the action that have mean 0 in every state.
     """
-    nothing = torch.zeros(0, dtype=torch.long, device=features.device)
-    chosen = features[:, :0] if actions is None else torch.nn.functional.one_hot(actions).float()
+    x, y = Standardised(features, blocks), Standardised(arrivals, blocks)
+    # Within a block the action is constant, so what it alone predicts needs a look of its own.
+    chosen = features[:, :0] if actions is None else torch.nn.functional.one_hot(actions)
+    margins = predictability(Standardised(chosen), y if blocks is None else Standardised(arrivals))
 
-    def predicted(columns: Tensor, strictness: float = 1.0) -> Tensor:
-        found = select(features[:, columns], arrivals, blocks, strictness=strictness).predictable
-        # Within a block the action is constant, so what it alone predicts needs a look of its own.
-        return _interleaved(found, select(chosen, arrivals, strictness=strictness).predictable)
+    def explained_by(columns: Tensor) -> Dynamics:
+        """Adds their evidence to `margins`."""
+        torch.maximum(margins, predictability(x[columns], y), out=margins)
+        return Dynamics(columns, ranked(margins, 1.0), ranked(margins, CERTAIN)[:_MOST_TARGETS])
 
     if state_labels(features) is not None:
         # Such a column bears only on its own state's rows, so it needs no test to be harmless.
-        columns = (features != features[:1]).any(0).nonzero().squeeze(1)
-        return Dynamics(columns, predicted(columns), predicted(columns, _CERTAIN))
+        return explained_by((features != features[:1]).any(0).nonzero().squeeze(1))
     if seeds is None:
-        columns, found, _ = select(features, arrivals, blocks)
-        return Dynamics(columns, _interleaved(found, predicted(nothing)), nothing)
+        return explained_by(choose_columns(x, y)[0])
 
-    columns, moved = nothing, predicted(seeds, _CERTAIN)[:_MOST_TARGETS]
-    if not len(moved) and not len(seeds):
-        nudges = [contrasts()] if contrasts else _interactions(features, chosen)
-        moved = _moved_by(nudges, features, arrivals)
-    for _ in range(_TURNS if len(moved) else 0):
-        columns = select(features, arrivals[:, moved], blocks, strictness=_CERTAIN).columns
-        known, moved = moved, _interleaved(predicted(columns, _CERTAIN), moved)[:_MOST_TARGETS]
-        if torch.isin(moved, known).all():
+    found = explained_by(seeds)._replace(columns=seeds[:0])
+    if not len(found.moved) and not len(seeds) and nudges is not None:
+        torch.maximum(margins, _nudged(nudges, features, arrivals), out=margins)
+        found = explained_by(seeds)
+    for _ in range(_TURNS if len(found.moved) else 0):
+        known, found = found.moved, explained_by(choose_columns(x, y[found.moved], CERTAIN)[0])
+        if torch.isin(found.moved, known).all():
             break
-    return Dynamics(columns, predicted(columns), moved)
+    return found
 
 
 def state_labels(features: Tensor) -> Tensor | None:
@@ -82,42 +81,34 @@ def state_labels(features: Tensor) -> Tensor | None:
     own. Scaled, constant and duplicated columns leave that as it is.
     """
     most = min(_MOST_STATES, len(features) // 2)
-    if len(features[:, :: 1 + features.shape[1] // 64].unique(dim=0)) > most:  # A quick screen.
+    if len(_fingerprints(features[: 2 * most + 1, :: 1 + features.shape[1] // 64]).unique()) > most:
+        return None  # A few rows and columns are enough to tell, as a rule.
+    prints, labels = _fingerprints(features).unique(return_inverse=True)
+    if len(prints) > most:
         return None
-    states, labels = features.unique(dim=0, return_inverse=True)
-    if len(states) > most:
-        return None
+    states = features.new_empty(len(prints), features.shape[1]).index_copy_(0, labels, features)
     spectrum = torch.linalg.svdvals(unit_columns(states))
     return labels if int((spectrum > 1e-3).sum()) == len(states) - 1 else None
 
 
-def _interactions(features: Tensor, chosen: Tensor) -> Iterator[Tensor]:
-    """The columns times each binary digit of the action, centred. Any two actions differ in one."""
-    columns, actions = unit_columns(features), chosen.argmax(1)
-    for digit in range(int(actions.max()).bit_length()):
-        coins = (actions >> digit & 1).float()
-        yield columns * (coins - coins.mean())[:, None]
+def _fingerprints(rows: Tensor) -> Tensor:
+    """[n, d] → [n]: numbers that are equal for equal rows, and all but surely for no others."""
+    weights = torch.arange(1.0, rows.shape[1] + 1, device=rows.device).double().square().sin()
+    return (rows * weights).sum(1)
 
 
-def _moved_by(nudges: Iterable[Tensor], features: Tensor, arrivals: Tensor) -> Tensor:
-    """The next features that an action moves only together with a column, as a switch does.
+def _nudged(nudges: Iterable[Tensor], features: Tensor, arrivals: Tensor) -> Tensor:
+    """[T]: the evidence that an action moves each only together with a column, as a switch does.
 
-    This searches all pairs. `nudges` have mean 0 in every state, so they are uncorrelated with
-    whatever actions leave alone. A column that persists would still give the test heavy tails, so
-    its own share of its next value is taken out.
+    This searches all pairs. `nudges` are uncorrelated with whatever actions leave alone. A column
+    that persists would still give the test heavy tails, so its own share of its next value
+    is taken out.
     """
     surprises = unit_columns(arrivals)
     if features.shape == arrivals.shape:
         columns = unit_columns(features)
         surprises -= columns * (columns * surprises).sum(0)
-    moved = torch.zeros(0, dtype=torch.long, device=features.device)
-    for nudge in nudges:
-        moved = _interleaved(moved, select(nudge, surprises, strictness=_CERTAIN).predictable)
-    return moved[:_MOST_TARGETS]
-
-
-def _interleaved(first: Tensor, second: Tensor) -> Tensor:
-    """The union of two rankings, in which each keeps its order."""
-    second = second[~torch.isin(second, first)]
-    ranks = torch.cat([torch.arange(len(each), device=first.device) for each in (first, second)])
-    return torch.cat([first, second])[ranks.argsort(stable=True)]
+    y, margins = Standardised(surprises), torch.zeros_like(surprises[0])
+    for x in map(Standardised, nudges):
+        margins = margins.maximum(predictability(x[choose_columns(x, y, CERTAIN)[0]], y))
+    return margins

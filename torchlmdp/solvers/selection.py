@@ -1,5 +1,6 @@
 """Forward-backward selection of the features that predict any of many targets."""
 
+import copy
 import math
 from typing import NamedTuple
 
@@ -58,19 +59,52 @@ def select(
         keep is None or ((keep >= 0) & (keep < features.shape[1])).all(),
         f"keep must list columns from 0 to {features.shape[1] - 1}.",
     )
-    strictness = number("strictness", strictness)
-    nothing = torch.zeros(0, dtype=torch.long, device=features.device)
-    kept = [] if keep is None else keep.tolist()
-    groups = [slice(None)] if blocks is None else [blocks == value for value in blocks.unique()]
-    pairs = ((features[rows], targets[rows]) for rows in groups)
-    parts = [_Block(x, y) for x, y in pairs if len(x) > 2 and x.numel() and y.numel()]
-    for part in parts:  # Each block is one more chance for noise to pass.
-        part.y_bar += math.log(len(parts)) + strictness
-    if not parts:
-        return Selection(nothing if keep is None else keep, nothing, True)
+    sides = Standardised(features, blocks), Standardised(targets, blocks)
+    columns, converged = choose_columns(*sides, number("strictness", strictness), keep)
+    margins = predictability(sides[0][columns], sides[1])
+    return Selection(columns, ranked(margins, strictness), converged)
 
+
+class Standardised:
+    """A matrix [n, c] as the tests read it: for each block, unit columns and their spikiness.
+
+    Making one costs more than a test does, so several tests can share it. Indexing takes columns.
+    """
+
+    def __init__(self, values: Tensor, blocks: Tensor | None = None) -> None:
+        groups = [slice(None)] if blocks is None else [blocks == each for each in blocks.unique()]
+        self.indices = torch.arange(values.shape[1], device=values.device)
+        self.units = (
+            [unit_columns(own) for own in (values[g] for g in groups) if len(own) > 2]
+            if values.numel()
+            else []
+        )
+        self.spikes = list(map(spikiness, self.units))
+        require(
+            all(each.isfinite().all() for each in self.spikes),
+            "features and targets must be finite, and some are not.",
+        )
+
+    def __getitem__(self, columns: Tensor) -> "Standardised":
+        part = copy.copy(self)
+        part.indices = self.indices[: len(columns)]
+        part.units = [each[:, columns] for each in self.units if len(columns)]
+        part.spikes = [each[columns] for each in self.spikes if len(columns)]
+        return part
+
+
+def choose_columns(
+    features: Standardised,
+    targets: Standardised,
+    strictness: float = 1.0,
+    keep: Tensor | None = None,
+) -> tuple[Tensor, bool]:
+    """The `columns` and `converged` of `select`."""
+    nothing, kept = features.indices[:0], [] if keep is None else keep.tolist()
+    if not (parts := _blocks(features, targets, strictness)):
+        return nothing.new_tensor(kept), True
     chosen, converged = list(kept), False
-    pool = torch.arange(targets.shape[1], device=features.device)
+    pool = targets.indices
     active = pool if len(pool) <= _WORKING_SET else nothing
     seen = {tuple(chosen)}
     found = nothing
@@ -92,23 +126,43 @@ def select(
         if not len(active):
             converged = True
             break
-    columns = nothing.new_tensor(chosen)
-    return Selection(columns, _predictable(parts, chosen, found, strictness), converged)
+    return nothing.new_tensor(chosen), converged
+
+
+def predictability(features: Standardised, targets: Standardised) -> Tensor:
+    """[T]: the evidence that these few columns predict each target, beyond its being one of T."""
+    if not (parts := _blocks(features, targets, 0.0)):
+        return torch.full_like(targets.indices, -torch.inf, dtype=torch.float32)
+    every = features.indices.tolist()
+    rank = max(1, sum(part.basis(every).shape[1] for part in parts))
+    scores = sum((part.basis(every).T @ part.y).square().sum(0) * (part.rows - 1) for part in parts)
+    # Chernoff's bound for a χ² with `rank` degrees of freedom. A target that is a rare event
+    # breaks that bound, so it has to pass the test of a single column.
+    ratio = (torch.as_tensor(scores) / rank).clamp(min=1)
+    jointly = rank * (ratio - 1 - ratio.log()) / 2 - math.log(len(ratio))
+    smooth = torch.stack([part.y_spikes**2 * 20 < part.rows for part in parts]).any(0)
+    singly = torch.stack([part.screen([], targets.indices) for part in parts]).amax(0)
+    return torch.where(smooth, torch.maximum(jointly, singly), singly)
+
+
+def ranked(margins: Tensor, strictness: float) -> Tensor:
+    """The indices of the `margins` above `strictness`, best first."""
+    order = margins.argsort(descending=True)
+    return order[margins[order] > strictness]
+
+
+def _blocks(features: Standardised, targets: Standardised, strictness: float) -> list["_Block"]:
+    sides = list(zip(features.units, features.spikes, targets.units, targets.spikes, strict=False))
+    # Each block is one more chance for noise to pass.
+    return [_Block(*each, math.log(len(sides)) + strictness) for each in sides]
 
 
 class _Block:
     """One regression's standardised features `x` and targets `y`, with each column's bar."""
 
-    def __init__(self, features: Tensor, targets: Tensor) -> None:
-        self.rows = len(features)
-        self.x, self.y = unit_columns(features), unit_columns(targets)
-        self.spikes, y_spikes = spikiness(self.x), spikiness(self.y)
-        require(
-            (self.spikes.sum() + y_spikes.sum()).isfinite(),
-            "features and targets must be finite, and some are not.",
-        )
-        self.smooth = y_spikes**2 * 20 < self.rows  # Not a rare event.
-        self.x_bar, self.y_bar = multiplicity(self.spikes), multiplicity(y_spikes)
+    def __init__(self, x: Tensor, spikes: Tensor, y: Tensor, y_spikes: Tensor, bar: float) -> None:
+        self.rows, self.x, self.spikes, self.y, self.y_spikes = len(x), x, spikes, y, y_spikes
+        self.x_bar, self.y_bar = multiplicity(spikes), multiplicity(y_spikes) + bar
         self._basis: tuple[list[int], Tensor] = ([], self.x[:, :0])
 
     def basis(self, chosen: list[int]) -> Tensor:
@@ -129,7 +183,14 @@ class _Block:
 
     def scaled_residual(self, chosen: list[int], targets: Tensor) -> tuple[Tensor, Tensor]:
         """Residuals whose products with unit columns are z-scores, and their jumps."""
-        residual = self.residual(self.y[:, targets], chosen)
+        own = (
+            self.y
+            if torch.equal(targets, torch.arange(len(self.y_bar)).to(targets))
+            else self.y[:, targets]
+        )
+        if not chosen:
+            return own * math.sqrt(self.rows - 1), self.y_spikes[targets] / math.sqrt(self.rows)
+        residual = self.residual(own, chosen)
         left = residual.square().sum(0)
         scale = (self.freedom(chosen) / left.clamp(min=TINY)).sqrt() * (left > _EXPLAINED)
         return residual * scale, spikiness(residual) / math.sqrt(self.rows)
@@ -138,14 +199,6 @@ class _Block:
         """[d]: each column's squared norm off the chosen ones; infinite when that is nothing."""
         left = 1 - (self.basis(chosen).T @ self.x).square().sum(0)
         return torch.where(left > 10 * _EXPLAINED, left, torch.inf)
-
-    def margins(self, chosen: list[int], targets: Tensor, columns: list[int] | slice) -> Tensor:
-        """[columns, targets]: each pair's evidence beyond its bar, given the chosen columns."""
-        residual, jumps = self.scaled_residual(chosen, targets)
-        scores = (self.x[:, columns].T @ residual).square_()
-        scores /= self.unexplained(chosen)[columns, None]
-        found = evidence(scores, self.spikes[columns, None] * jumps)
-        return found - self.x_bar[columns, None] - self.y_bar[targets]
 
     def screen(self, chosen: list[int], targets: Tensor) -> Tensor:
         """[targets]: the margin of the best column for each. This is the d × T product."""
@@ -170,7 +223,12 @@ class _Block:
 
 def _shortlist(parts: list[_Block], chosen: list[int], active: Tensor) -> Tensor:
     """The columns with the most evidence, or none if no column is significant."""
-    margins = [part.margins(chosen, active, slice(None)).amax(1) for part in parts]
+    margins = []
+    for part in parts:
+        residual, jumps = part.scaled_residual(chosen, active)
+        scores = (part.x.T @ residual).square_() / part.unexplained(chosen)[:, None]
+        found = evidence(scores, part.spikes[:, None] * jumps) - part.y_bar[active]
+        margins.append(found.amax(1) - part.x_bar)
     best = torch.stack(margins).amax(0).topk(min(_WORKING_SET, parts[0].x.shape[1]))
     return best.indices if best.values[0] > 0 else best.indices[:0]
 
@@ -246,25 +304,3 @@ def _backward(parts: list[_Block], chosen: list[int], kept: int, targets: Tensor
         left = left + gains[:, weakest]
         weights = weights - pivot * weights[:, weakest, None]
         inverse = inverse - pivot * inverse[:, weakest, None]
-
-
-def _predictable(
-    parts: list[_Block], chosen: list[int], tested: Tensor, strictness: float
-) -> Tensor:
-    """The targets that the chosen columns predict, best first."""
-    rank = sum(part.basis(chosen).shape[1] for part in parts)
-    if rank == 0:
-        return tested[:0]
-    scores = torch.stack(
-        [(part.basis(chosen).T @ part.y).square().sum(0) * (part.rows - 1) for part in parts]
-    ).sum(0)
-    # Chernoff's bound for a χ² with `rank` degrees of freedom. A target that is a rare event
-    # breaks that bound, so it has to pass a test of its own.
-    ratio = (scores / rank).clamp(min=1)
-    jointly = rank * (ratio - 1 - ratio.log()) / 2 > math.log(len(scores)) + strictness
-    smooth = torch.stack([part.smooth for part in parts]).any(0)
-    passed = jointly & smooth
-    for part in parts:
-        passed[tested] |= part.margins([], tested, chosen).amax(0) > 0
-    order = scores.argsort(descending=True)
-    return order[passed[order]]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchlmdp.data.experience import Experience, Transitions
 from torchlmdp.features.learned import Learned
+from torchlmdp.training.idle import idle_inputs
 from torchlmdp.training.prediction import standardised
 
 Rewards = Callable[[Transitions], Tensor]
@@ -61,9 +62,18 @@ def read_samples(
     if groups and encoder.strengths[slot].isnan():
         seen = [each for group in groups for each in group[: 2 if encoder.shared else 1]]
         encoder.standardise(torch.cat(seen), slot)
+    for group in groups:
+        group[:2] = encoder.prepared(group[0], slot), encoder.prepared(group[1], slot)
+    idle = (
+        idle_inputs([group[:5] for group in groups])
+        if groups and encoder.inputs == "vector"
+        else []
+    )
     samples = []
-    for before, after, actions, going, outcomes, held in groups:
-        inputs, next_inputs = encoder.prepared(before, slot), encoder.prepared(after, slot)
+    for inputs, next_inputs, actions, going, outcomes, held in groups:
+        if len(idle):  # Shuffled, they are as unpredictable as white noise, which is ignored.
+            order = torch.randperm(len(inputs), generator=generator).to(inputs.device)
+            next_inputs[:, idle] = next_inputs[:, idle][order]
         arrivals = standardised(next_inputs.flatten(1), going)
         outcomes = standardised(outcomes).to(inputs)
         fitted = int((~held).sum())
