@@ -43,8 +43,9 @@ RUNS = {
     "env.horizon=10 featurizer=one_hot algo=lsvi_discounted episodes=60",
     "discounted_fourier": "env=gym env.id=CartPole-v1 env.horizon=25 featurizer=fourier "
     "featurizer.width=8 algo=lsvi_discounted episodes=30",
-    "sparse_discounted": "+exp=auto env.id=torchlmdp/Cluttered-v0 +env.kwargs.task=CartPole-v1 "
-    "+env.kwargs.inputs=4 env.horizon=25 episodes=30",
+    "sparse_discounted": "+exp=auto env.id=torchlmdp/Cluttered-v0 +env.kwargs.task=FrozenLake-v1 "
+    "+env.kwargs.task_kwargs.is_slippery=false +env.kwargs.task_kwargs.desc=[SF,HG] "
+    "+env.kwargs.inputs=4 env.horizon=20 episodes=80",
     "learned": f"env=noisy_lock env.inputs=6 env.informative=4 env.sigma=0.1 {SIZE} featurizer=mlp "
     "featurizer.width=4 featurizer.hidden=[8] featurizer.penalty=group_lasso "
     "featurizer.strength=0.01 featurizer.updates=100 algo=poem episodes=500",

@@ -23,7 +23,7 @@ class RadialBasis(KernelEncoder, kind="radial_basis"):
     def __init__(self, space: Space, width: int = 256, overlap: float = 1.0, seed: int = 0) -> None:
         super().__init__(Identity(space), whole("width", width, 2))
         self.overlap = number("overlap", overlap, above=True)
-        places = _spread_points(self.width, self.space.size, whole("seed", seed, 0))
+        places = _spread_points(self.width, self.space.size, checked_seed("seed", seed))
         centres = 2 * places[:, self.inputs._entries] - 1
         # A Discrete entry's centre is the indicator of one of its values.
         counts = (self.space.high - self.space.low + 1).where(self.space.categorical, 0)
