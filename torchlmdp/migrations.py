@@ -27,8 +27,10 @@ def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     state = old | {"format_version": 2}
     if "scale" in old:  # The LSVI algorithms. Lengths that differ assume nothing of the task.
         state["scale"] = old["scale"] | {"shortest": 0.0, "longest": 1.0}
-    if "selected_at" in old or "legs" in old:  # Sparse LSVI and POEM look again for what is moved.
+    if "selected_at" in old:  # Sparse LSVI, which finds again what actions move.
         state["moved"] = {}
+    if "legs" in old:  # POEM, likewise.
+        state |= {"moved": {}, "squares": 0.0}
     if "model" in old:  # PCID, whose model follows from its decoders and its experience.
         state["decoders"] = old["model"][0]
     return state

@@ -77,6 +77,7 @@ class POEM(Algorithm):
         self._start_sweep()
         self._covers: dict[int, Policy] = {0: UniformPolicy(self.spec)}
         self._moved: dict[int, Tensor] = {}  # The columns that earlier actions bear on, by step.
+        self._squares: Any = 0.0  # Of each next feature, summed over the steps explored.
         self._step = 0  # The next step to explore.
         self._depths: list[int] = []  # How many steps each finished sweep reached.
         self._planned: tuple[int, _Plan] | None = None
@@ -164,6 +165,7 @@ class POEM(Algorithm):
             "modules": describe([self._features, self._covers]),
             "moved": dict(self._moved),
             "columns": dict(self._planner.columns),
+            "squares": self._squares,
             "step": self._step,
             "depths": list(self._depths),
         }
@@ -180,7 +182,7 @@ class POEM(Algorithm):
         for step, columns in state["columns"].items():
             self._planner.use(step, columns.to(device))
         self._step, self._depths = state["step"], list(state["depths"])
-        self._planned = None
+        self._squares, self._planned = torch.as_tensor(state["squares"]).to(device), None
 
     def _start_sweep(self) -> None:
         # Covers read this copy, in which a step's features stay as they were when it was explored.
@@ -213,18 +215,20 @@ class POEM(Algorithm):
         quality = emulator.emulate(dynamics, features, arrivals, blocks, data.going)
         planner.use(step, emulator.columns)
 
+        # An anchor is worth a policy if the next step's episodes would arrive there at all.
+        most = self._max_policies or max(2, episodes // (2 * self.spec.num_actions))
+        self._squares = self._squares + arrivals.double().square().sum(0)
+        worth = _novelty(emulator.anchors, self._squares) if len(emulator.anchors) > most else 1
         vectors = emulator.vectors
         best = planner.best(step, vectors.T.reshape(featurizer.blocks, -1, len(vectors)))
         # This step's own episodes went on to sample the next one.
         already = emulator(features[-episodes:], blocks if blocks is None else blocks[-episodes:])
-        # An anchor is worth a policy if the next step's episodes would arrive there at all.
-        most = self._max_policies or max(2, episodes // (2 * self.spec.num_actions))
         greedy = GreedyCover(vectors.shape[1], 1 / (1 + episodes), most).to(featurizer.device)
         cover = greedy.fit(
-            vectors,
+            (vectors.T * worth).T,
             lambda direction: planner.solve(step, direction.view(featurizer.blocks, -1)),
-            self._share * best,
-            already.mean(0).clamp(min=0),
+            self._share * best * worth,
+            already.mean(0).clamp(min=0) * worth,
         )
         if cover.policies and (len(vectors) > 1 or data.ended.any()):
             columns = [planner.columns[each] for each in range(step + 1)]
@@ -309,6 +313,16 @@ class POEM(Algorithm):
         # that was kept.
         self._require_room(kept + 3, 3 * max(4, kept + 2) / self.spec.horizon)
         return kept
+
+
+def _novelty(anchors: Tensor, squares: Tensor) -> Tensor:
+    """[m], at most 1. For indicators it goes as one over the visits to a state, at any step.
+
+    When a cover cannot hold a policy for each anchor, the newest come first. On a grid those are
+    the frontier, and the others have been explored at earlier steps.
+    """
+    leverages = (anchors.square() / squares.clamp(min=1e-300)).sum(1)
+    return leverages / leverages.max()
 
 
 def exploration_scalars(
