@@ -12,7 +12,7 @@ from torchlmdp.algorithms.rules import decision_lists
 from torchlmdp.data.experience import Experience
 from torchlmdp.data.sampler import Rollout, Sampler
 from torchlmdp.envs.base import Environment, spec_of
-from torchlmdp.errors import require, whole
+from torchlmdp.errors import checked_seed, require, whole
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
 from torchlmdp.features.conjunctions import Conjunctions
 from torchlmdp.features.declared import require_reads
@@ -66,7 +66,7 @@ class Algorithm(ABC):
         )
         self.featurizer = as_featurizer(featurizer, env.spec.num_actions).to(featurizer.device)
         require_reads(featurizer, self.spec.observation)
-        self.generator = torch.Generator().manual_seed(whole("seed", seed, 0))
+        self.generator = torch.Generator().manual_seed(checked_seed("seed", seed))
         if episodes is not None or steps is None:
             episodes = whole("episodes", episodes)
         if steps is not None:

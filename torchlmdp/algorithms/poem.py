@@ -255,7 +255,7 @@ class POEM(Algorithm):
         def given(part: Transitions) -> Tensor:
             if reward is None:
                 return part.rewards
-            step, actions = int(part.steps[0]), part.actions + self.spec.first_action
+            step, actions = int(part.steps[0]), self.spec.own_actions(part.actions)
             values = torch.as_tensor(reward(part.observations, actions, step)).double()
             require(
                 values.shape == (len(part),) and values.isfinite().all(),

@@ -17,7 +17,8 @@ _PURE = 0.98
 def decision_lists(policy: Policy, conjunctions: Conjunctions, experience: Experience) -> list[str]:
     """The widest conjunctions on which the policy takes one action, on the stored observations."""
     lines = []
-    generator, first = torch.Generator().manual_seed(0), policy.spec.first_action
+    generator = torch.Generator().manual_seed(0)
+    labels = policy.spec.own_actions(torch.arange(policy.spec.num_actions)).tolist()
     for step in range(experience.depth):
         seen = torch.cat([chunk.observations for chunk in islice(experience.chunks(step), 64)])
         seen = seen[torch.randperm(len(seen), generator=generator)]
@@ -32,10 +33,8 @@ def decision_lists(policy: Policy, conjunctions: Conjunctions, experience: Exper
             best = int((agreeing * (agreeing >= _PURE * counts.sum(1))).argmax())
             if best == 0:
                 break
-            rules.append(f"if {conjunctions.name(best)}: action {int(actions[best]) + first}")
+            rules.append(f"if {conjunctions.name(best)}: action {labels[actions[best]]}")
             chosen = chosen * (1 - truths[:, best, None])
-        rules.append(
-            f"{'else' if rules else 'always'} action {int(chosen.sum(0).argmax()) + first}"
-        )
+        rules.append(f"{'else' if rules else 'always'} action {labels[chosen.sum(0).argmax()]}")
         lines.append(f"step {step}: {'; '.join(rules)}")
     return lines

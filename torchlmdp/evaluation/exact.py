@@ -8,7 +8,7 @@ import torch
 from gymnasium import wrappers
 from torch import Tensor
 
-from torchlmdp.envs.base import Environment, GroundTruth
+from torchlmdp.envs.base import Environment, GroundTruth, vouches_for
 from torchlmdp.envs.deep_sea import DeepSea
 from torchlmdp.envs.gym import GymEnvironment
 from torchlmdp.errors import InputError
@@ -54,7 +54,7 @@ def _layers(env: Any) -> list[Any]:
 
 def _is_toy_text(env: Environment) -> bool:
     """Whether the table `P` and the initial distribution are the whole truth about `env`."""
-    if not isinstance(env, GymEnvironment):
+    if not isinstance(env, GymEnvironment) or not vouches_for(env, "start"):
         return False
     *outer, core = _layers(env)
     return (

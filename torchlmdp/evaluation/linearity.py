@@ -14,7 +14,7 @@ from torchlmdp.data.logged import LoggedData, as_experience, episode_steps, layo
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.data.steps import StepData
 from torchlmdp.envs.base import Environment, GroundTruth, Step
-from torchlmdp.errors import InputError, number, require, whole
+from torchlmdp.errors import InputError, checked_seed, number, require, whole
 from torchlmdp.evaluation.noise_floor import noise_floor
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
 from torchlmdp.features.declared import require_reads
@@ -119,7 +119,7 @@ def check_linearity(
     MDP, the features must supply any constant themselves, unless `intercept` is set.
     """
     tolerance = number("tolerance", tolerance, 0, 1)
-    generator = torch.Generator().manual_seed(whole("seed", seed, 0))
+    generator = torch.Generator().manual_seed(checked_seed("seed", seed))
     samples: Iterator[tuple[int, Experience, Tensor | None]]
     if isinstance(source, Environment):
         episodes = whole("episodes", episodes, _FEWEST_ROWS)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchlmdp.envs.spec import ObservationSpec, Space
-from torchlmdp.errors import InputError, number, require, whole
+from torchlmdp.errors import InputError, checked_seed, number, require, whole
 from torchlmdp.features.base import Encoder
 from torchlmdp.features.gate import Gate, Grouping
 from torchlmdp.features.networks import Convolutions, Perceptron
@@ -248,7 +248,7 @@ class CNN(Learned):
     ) -> None:
         options["learning_rate"] = learning_rate
         shape = ObservationSpec.of(space).shape
-        network = Convolutions(shape, whole("width", width), whole("seed", seed, 0))
+        network = Convolutions(shape, whole("width", width), checked_seed("seed", seed))
         super().__init__(network, space, horizon, shared, inputs="image", **options)
 
 
@@ -265,7 +265,7 @@ def _perceptron(
 ) -> Perceptron:
     require(isinstance(hidden, Sequence), f"hidden must be a list of layer sizes, not {hidden!r}.")
     sizes = [Identity(space).width, *(whole("hidden", size) for size in hidden), width]
-    return Perceptron(sizes, softmax, whole("seed", seed, 0))
+    return Perceptron(sizes, softmax, checked_seed("seed", seed))
 
 
 @torch.no_grad()

@@ -63,7 +63,7 @@ class Policy(Rebuildable, nn.Module):
             members = None if state is None else torch.as_tensor(state)[rows]
             own = None if legal is None else legal[rows]
             actions[rows] = choose(self, batch[rows], value, generator, members, own)
-        actions += self.spec.first_action
+        actions = self.spec.own_actions(actions)
         return actions.to(batch.device) if isinstance(observations, Tensor) else actions.numpy()
 
     def _legal(self, observations: Any, mask: Any, count: int) -> Tensor | None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchlmdp.data.experience import Experience
 from torchlmdp.data.logged import LoggedData, as_experience, episode_steps, layout_of
 from torchlmdp.data.steps import StepData
-from torchlmdp.errors import require, whole
+from torchlmdp.errors import checked_seed, require
 from torchlmdp.features.base import Featurizer
 from torchlmdp.features.learned import Learned, learned_parts
 from torchlmdp.training.samples import Rewards, read_samples
@@ -33,7 +33,7 @@ def fit_encoder(encoder: nn.Module, data: LoggedData, seed: int = 0) -> list[lis
     )
     first, last = map(int, data.actions.aminmax())
     experience = as_experience(data, layout_of(data, parts[0]), episode_steps(data), first)
-    generator = torch.Generator().manual_seed(whole("seed", seed, 0))
+    generator = torch.Generator().manual_seed(checked_seed("seed", seed))
     paths = train_encoders(encoder, experience, last - first + 1, generator)
     require(paths, f"data has {len(data)} transitions, which are too few to train on.")
     return paths
