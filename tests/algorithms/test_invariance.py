@@ -20,6 +20,7 @@ LEARNERS = {
     "lsvi_ucb_pp": (algorithms.LSVIUCBPlusPlus, 100),
     "lsvi_discounted": (algorithms.DiscountedLSVI, 100),
     "sparse_lsvi": (algorithms.SparseLSVI, 200),
+    "sparse_discounted": (algorithms.SparseDiscountedLSVI, 200),
     "poem": (algorithms.POEM, 600),
     "poem_published": (algorithms.PublishedPOEM, 3000),
     "lasso_fqi": (algorithms.LassoFQI, 800),

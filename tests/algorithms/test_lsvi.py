@@ -199,15 +199,17 @@ class Clocked(Chain):
         self.time += 1
         self.state = int(self.np_random.integers(2))
         reward = (action == 1) != (self.flips and self.time == 4)
+        reward += self.rewards[1]
         return self._observe(), reward + 0.1 * self.np_random.normal(), False, False, {}
 
 
 @pytest.mark.parametrize("columns", [None, np.eye(6)], ids=["counts", "dense"])
 @pytest.mark.parametrize("flips", [False, True])
-def test_steps_share_their_data_only_if_they_are_alike(flips, columns):
-    env = GymEnvironment(Clocked, {"flips": flips, "columns": columns}, 4)
+@pytest.mark.parametrize("offset", [0, 100, -1e6])
+def test_steps_share_their_data_only_if_they_are_alike(offset, flips, columns):
+    env = GymEnvironment(Clocked, {"flips": flips, "columns": columns, "step": offset}, 4)
     algorithm = LSVIUCB(env, Identity(env.spec.observation), 80)
-    assert mean_return(env, algorithm.learn()) > 3.7
+    assert mean_return(env, algorithm.learn()) - 4 * offset > 3.7
     assert (algorithm._store.shared() is None) == flips
 
 

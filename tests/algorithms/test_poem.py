@@ -1,13 +1,15 @@
 import io
 
+import gymnasium
 import pytest
 import torch
 
 from experiments.bit_lock import BitLock
+from experiments.room import Room
 from torchlmdp import InputError
-from torchlmdp.algorithms import POEM, PublishedPOEM
+from torchlmdp.algorithms import POEM, PublishedPOEM, SparseLSVI
 from torchlmdp.data.sampler import Sampler
-from torchlmdp.envs import FiniteLinearMDP, GymEnvironment, SignedLock, SparseLock
+from torchlmdp.envs import Clutter, FiniteLinearMDP, GymEnvironment, SignedLock, SparseLock
 from torchlmdp.evaluation import mean_return
 from torchlmdp.evaluation.monitor import Monitor
 from torchlmdp.features import Identity, OneHot, PerAction
@@ -143,3 +145,33 @@ def test_it_solves_the_lock_on_cuda():
     env = SparseLock(dim=256, seed=5)
     poem = POEM(env, PerAction(env.spec.observation).cuda(), 5000)
     assert share_of_optimal(env, poem.learn()) > 0.95
+
+
+def test_a_full_cover_keeps_the_frontier_of_a_grid():
+    env = Room(side=4, horizon=9, actions=3)
+    poem = POEM(env, Identity(env.spec.observation), 600, max_policies=6)
+    assert mean_return(env, poem.learn(), 5) == 1 and not poem.warnings()
+
+
+@pytest.mark.parametrize(("algorithm", "episodes"), [(POEM, 1500), (SparseLSVI, 150)])
+def test_slow_bits_are_ignored(algorithm, episodes):
+    def lake():
+        plain = gymnasium.make("FrozenLake-v1", desc=["SFF", "FHF", "FFG"], is_slippery=False)
+        return Clutter(plain, 300, ["slow_bits"])
+
+    env, true = GymEnvironment(lake, horizon=5), {f"x{place}" for place in lake().task_inputs}
+    learner = algorithm(env, Identity(env.spec.observation), episodes)
+    assert mean_return(env, learner.learn(), 20) == 1
+    assert sum(len(set(names) - true) for names in learner.selected().values()) <= 8
+
+
+def test_a_plan_that_only_picks_lucky_actions_is_warned_about():
+    class Lottery(Room):
+        def step(self, actions):
+            paid = torch.rand(len(self.places), generator=generator).double()
+            return super().step(actions)._replace(rewards=paid)
+
+    generator, env = torch.Generator().manual_seed(0), Lottery(horizon=4, actions=3)
+    poem = POEM(env, Identity(env.spec.observation), 600)
+    poem.explore()
+    assert "no better than uniform" in poem.warnings()[0]

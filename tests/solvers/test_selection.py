@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+from torchlmdp import InputError
 from torchlmdp.heads.ridge import least_squares
 from torchlmdp.solvers.columns import with_intercept
 from torchlmdp.solvers.evidence import evidence
@@ -71,3 +72,15 @@ def test_block_least_squares_matches_lstsq():
     expected = torch.linalg.lstsq(with_intercept(x[1::2]), y[1::2]).solution
     torch.testing.assert_close(weights[1].float(), expected, atol=2e-3, rtol=0)
     torch.testing.assert_close(weights[2, -1].float(), y.mean(0))
+
+
+def test_arrays_and_one_target_are_taken_and_mistakes_are_named():
+    x, _, _ = problem(4, dim=30)
+    assert select(x.numpy(), (x[:, 7] > 0).numpy()).columns.tolist() == [7]
+    for arguments, message in [
+        ((x, x[1:]), "must be .n, d."),
+        ((x, x[:, 0], None, [30]), "keep must list"),
+        ((x, x[:, 0].log()), "finite"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            select(*arguments)

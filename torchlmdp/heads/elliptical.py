@@ -54,19 +54,14 @@ class EllipticalBonus(Head, kind="elliptical_bonus"):
     def forward(self, features: Tensor) -> Tensor:
         """[..., dim] → [...]. With blocks: [..., blocks or 1, dim] → [..., blocks]."""
         rows = checked_rows(features, self.dim)
-        if self.blocks == 1:
-            whitener = self.whitener[0]
-            whitened = rows * whitener if self.diagonal else rows @ whitener.mT
-        elif self.diagonal:
-            whitened = rows * self.whitener
-        else:
-            whitened = torch.einsum("...bj,bij->...bi", rows, self.whitener)
+        whitened = rows * self.whitener.squeeze(0) if self.diagonal else whiten(rows, self.whitener)
         return as_input_dtype(torch.linalg.vector_norm(whitened, dim=-1), features)
 
     def update(self, features: Tensor, actions: Tensor | None = None) -> None:
         """Add the rows [n, dim] to Λ. With blocks, `actions` [n] says which Λ each joins."""
         self._update(features, actions)
 
+    @torch.inference_mode(False)  # Or the new state could not be used outside that mode.
     @torch.no_grad()
     def _update(self, features: Tensor, actions: Tensor | None) -> list[Tensor | None]:
         """For each block, an R [n, dim] such that Λ⁻¹ fell by RᵀR; None if it was factored anew."""
@@ -151,7 +146,7 @@ class EpisodicBonus(Head, kind="episodic_bonus"):
 
     def forward(self, features: Tensor) -> Tensor:
         """[..., num_envs, dim] → [..., num_envs]."""
-        whitened = torch.einsum("...ej,eij->...ei", self._rows(features), self.whitener)
+        whitened = whiten(self._rows(features), self.whitener)
         return as_input_dtype(torch.linalg.vector_norm(whitened, dim=-1), features)
 
     @torch.no_grad()
@@ -160,7 +155,11 @@ class EpisodicBonus(Head, kind="episodic_bonus"):
         rows = self._rows(features).reshape(self.num_envs, 1, self.dim)
         if mask is not None:
             rows = torch.where(self._mask(mask)[:, None, None], rows, 0)
-        self.whitener = _absorbed(self.whitener, _finite(rows))[0]
+        self.whitener = _absorbed_one(self.whitener, _finite(rows))[0]
+
+    def visit(self, rows: Tensor) -> Tensor:
+        """`forward` and `update` in one pass and in place, for loops that need no gradient."""
+        return _absorbed_one(self.whitener, rows[:, None], out=self.whitener)[2].view(-1).sqrt()
 
     def _rows(self, features: Tensor) -> Tensor:
         if features.shape[-2:] != (self.num_envs, self.dim):
@@ -174,6 +173,15 @@ class EpisodicBonus(Head, kind="episodic_bonus"):
         flags = torch.ones(self.num_envs) if mask is None else torch.as_tensor(mask)
         require(flags.numel() == self.num_envs, f"mask must have {self.num_envs} entries.")
         return flags.flatten().to(self.whitener.device, torch.bool)
+
+
+def whiten(rows: Tensor, whitener: Tensor) -> Tensor:
+    """Wφ, for `whitener` [blocks, k, w]: [..., w] → [..., k], or [..., blocks or 1, w] likewise."""
+    if len(whitener) == 1:
+        return rows @ whitener[0].mT
+    if rows.ndim > 1 and rows.shape[-2] == 1:  # One product serves every block.
+        return (rows[..., 0, :] @ whitener.flatten(0, 1).mT).unflatten(-1, whitener.shape[:2])
+    return torch.einsum("...bj,bij->...bi", rows, whitener)
 
 
 def checked_rows(features: Tensor, dim: int) -> Tensor:
@@ -203,19 +211,28 @@ def _absorbed(whitener: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
     Returns the new whitener [..., d, d], an R such that Λ⁻¹ fell by RᵀR, and the rise in log det Λ.
     """
-    whitened = rows @ whitener.mT
-    inner = whitened @ whitened.mT
     if rows.shape[-2] == 1:
-        root = (1 + inner).sqrt()
-        fall = whitened @ whitener / root
-        return torch.addcmul(whitener, whitened.mT, fall / -(1 + root)), fall, inner.log1p().sum()
-    factor = _factor(inner, 1.0)
+        whitener, fall, inner = _absorbed_one(whitener, rows)
+        return whitener, fall, inner.log1p().sum()
+    whitened = rows @ whitener.mT
+    factor = _factor(whitened @ whitened.mT, 1.0)
     diagonal = factor.diagonal(dim1=-2, dim2=-1)
     rise = 2 * diagonal.log().sum()
     fall = torch.linalg.solve_triangular(factor, whitened @ whitener, upper=False)
     diagonal.add_(1)
     left = torch.linalg.solve_triangular(factor, whitened, upper=False)
     return (-left.mT @ fall).add_(whitener), fall, rise
+
+
+def _absorbed_one(
+    whitener: Tensor, row: Tensor, out: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`_absorbed` for one `row` [..., 1, d]. The last result is its φᵀΛ⁻¹φ beforehand."""
+    whitened = row @ whitener.mT
+    inner = whitened.square().sum(-1, keepdim=True)
+    root = (1 + inner).sqrt()
+    fall = whitened @ whitener / root
+    return torch.addcmul(whitener, whitened.mT, fall / (1 + root), value=-1, out=out), fall, inner
 
 
 def _finite(rows: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchlmdp.heads.base import Head
+from torchlmdp.heads.elliptical import whiten
 from torchlmdp.recipes import Rebuildable
 from torchlmdp.solvers.columns import centre_and_spread
 
@@ -207,9 +208,8 @@ def fitted(rows: Tensor, weights: Tensor) -> Tensor:
 
 def leverages(rows: Tensor, whitener: Tensor) -> Tensor:
     """φᵀΛ⁻¹φ in float64: rows [B, A or 1, w] and the whitener [1 or A, k, w] → [B, A]."""
-    blocks, rank, width = whitener.shape
+    blocks, rank, _ = whitener.shape
     chunk = max(1, _CHUNK_ENTRIES // (rows.shape[1] * blocks * rank))
     if rows.shape[0] > chunk:
         return torch.cat([leverages(part, whitener) for part in rows.split(chunk)])
-    whitened = rows @ whitener.reshape(-1, width).mT.to(rows.dtype)
-    return whitened.view(-1, rows.shape[1] * blocks, rank).square().sum(-1).double()
+    return whiten(rows, whitener.to(rows.dtype)).square().sum(-1).double()

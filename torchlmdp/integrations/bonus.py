@@ -191,7 +191,7 @@ class RewardBonus(Head):
             )
         if isinstance(self.head, EpisodicBonus):
             spread = in_blocks(rows, blocks, self._blocks).view(-1, rows.shape[1])
-            raw = _visit_in_place(self.head.whitener, spread)
+            raw = self.head.visit(spread)
             return raw if blocks is None else raw.view(len(rows), -1).sum(1)
         raw = self._score(rows, blocks)
         if not self.frozen:
@@ -234,19 +234,6 @@ class RewardBonus(Head):
             self.head.reset()
             self.totals.zero_()
         self.sample, self.unscaled = self.sample[:0].clone(), ~self.unscaled
-
-
-def _visit_in_place(whiteners: Tensor, rows: Tensor) -> Tensor:
-    """`EpisodicBonus.forward` and `update` in one pass, at a third of the cost: [E, d] → [E].
-
-    This runs at every step of the host's training loop, where nothing needs a gradient.
-    """
-    whitened = torch.bmm(rows[:, None], whiteners.mT)
-    norms = torch.linalg.vector_norm(whitened, dim=2, keepdim=True)
-    grown = norms.square().add_(1)
-    step = torch.bmm(whitened, whiteners).div_(grown.add_(grown.sqrt()))
-    whiteners.addcmul_(whitened.mT, step, value=-1)
-    return norms.view(-1)
 
 
 def _first_action(featurizer: Encoder | Featurizer, actions: spaces.Space) -> int:
