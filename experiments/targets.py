@@ -20,6 +20,7 @@ from torchlmdp.features import Gate
 
 BIT_LOCK = "env=gym env.id=experiments.bit_lock:BitLock-v0 featurizer=identity algo=poem"
 CLUTTERED = "env=gym env.id=experiments.cluttered_lock:ClutteredLock-v0 featurizer=mlp algo=poem"
+SLOW_LAKE = "env=gym env.id=experiments.slow_lake:SlowLake-v0"
 PCID = "env=pcid_lock featurizer=softmax algo=poem episodes=20000"
 # The overrides, the number of seeds, and the share of the optimal return to reach.
 TARGETS = {
@@ -40,6 +41,7 @@ TARGETS = {
     "learned_lsvi_no_penalty": ("+exp=learned_lsvi featurizer.penalty=null", 5, 0.9),
     "cluttered": (f"{CLUTTERED} episodes=15000 featurizer.penalty=group_lasso", 5, 0.9),
     "cluttered_no_penalty": (f"{CLUTTERED} episodes=15000", 5, 0.9),
+    "slow_lake": (f"{SLOW_LAKE} featurizer=identity algo=sparse_lsvi episodes=400", 5, 1.0),
     "pixels": ("+exp=pixels", 5, 0.9),
 }
 
@@ -52,6 +54,7 @@ def run(name, seed, extra):
         result = train(*overrides, folder=folder)
         gates = [part for part in load_policy(folder).modules() if isinstance(part, Gate)]
     optimal = result["optimal_return"] or lock.unwrapped.model.optimal_return()
+    optimal = 1 if name == "slow_lake" else optimal
     result["share"] = result["return"] / optimal
     if gates:
         informative = NoisyInputLock(seed=seed).informative_inputs()
