@@ -36,7 +36,7 @@ def linear(seed):
 TASKS = {
     "room, POEM": (lambda seed: Room(5, 12, 3), features.Identity, POEM, 900),
     "lake, POEM": (lake(False, 8), features.OneHot, POEM, 700),
-    "lake, sparse LSVI": (lake(False, 8), features.OneHot, SparseLSVI, 120),
+    "lake, sparse LSVI": (lake(False, 8), features.OneHot, SparseLSVI, 240),
     "lock, sparse LSVI": (lock(128, 6), features.PerAction, SparseLSVI, 200),
     "lock, LSVI-UCB": (lock(24, 10), features.PerAction, LSVIUCB, 200),
     "slippery lake, LSVI-UCB": (lake(True, 20), features.OneHot, LSVIUCB, 600),

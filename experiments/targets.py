@@ -79,7 +79,7 @@ def main():
             results.append(run(name, seed, args.set))
             keys = "share", "noise_open", "seconds", "cpu_seconds", "gigabytes"
             shown = {key: round(value, 3) for key, value in results[-1].items() if key in keys}
-            print(f"  {name}, seed {seed}: {shown}", flush=True)
+            print(f"  {name}, seed {seed}: {shown}", *results[-1]["warnings"], flush=True)
         shares = [result["share"] for result in results]
         print(
             f"{name}, {results[0]['episodes']:,} episodes: "

@@ -1,15 +1,50 @@
 """Refusing a job that cannot fit, before it starts."""
 
+from functools import cache
+from pathlib import Path
+
 import psutil
+import torch
 
 from torchlmdp.errors import require
 
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
-def require_memory(needed: float, job: str, remedy: str) -> None:
-    """Refuse `job` if it needs more bytes than this machine has."""
-    available = psutil.virtual_memory().total
+
+def require_memory(
+    needed: float, job: str, remedy: str, device: torch.device | None = None
+) -> None:
+    """Refuse `job` if it needs more bytes than this process may have, here or on `device`."""
+    limits = {"this machine has": psutil.virtual_memory().total, **_group_limit()}
+    if hasattr(psutil, "RLIMIT_AS"):
+        process = psutil.Process()
+        if (most := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+            limits["the limit on this process (ulimit -v) leaves"] = (
+                most - process.memory_info().vms
+            )
+    if device is not None and device.type == "cuda" and torch.cuda.is_available():
+        limits = {"the GPU has": torch.cuda.get_device_properties(device).total_memory}
+    holder, available = min(limits.items(), key=lambda limit: limit[1])
     require(
         needed <= available,
-        f"{job} needs about {needed / 1e9:,.0f} GB, and this machine has "
-        f"{available / 1e9:,.0f} GB. {remedy}",
+        f"{job} needs about {needed / 1e9:,.1f} GB, and {holder} "
+        f"{available / 1e9:,.1f} GB. {remedy}",
     )
+
+
+@cache
+def _group_limit() -> dict[str, int]:
+    """The limit of a container or a batch job, which any of its control group's parents may set."""
+    found = []
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        root, name = (
+            (_CGROUPS / controllers, "memory.limit_in_bytes")
+            if controllers
+            else (_CGROUPS, "memory.max")
+        )
+        group = Path(path.lstrip("/"))
+        files = (root / folder / name for folder in (group, *group.parents))
+        found += [file.read_text().strip() for file in files if file.exists()]
+    sizes = [int(text) for text in found if text.isdigit()]
+    return {"this job's control group allows": min(sizes)} if sizes else {}

@@ -92,6 +92,7 @@ class LSVI(Algorithm):
         rollout, first = self.sampler.rollout(policy, episodes), len(self.experience.pieces)
         self.experience.extend(rollout.pieces)
         self._scale.update(rollout)
+        self._require_storage()
         if self._rescale_featurizer():
             self._rebuild()
             return rollout, 0.0
@@ -143,6 +144,18 @@ class LSVI(Algorithm):
         pieces = range(first, len(self.experience.pieces))
         return sum(self._store.add(range(index, index + 1)) for index in pieces)
 
+    def _require_storage(self) -> None:
+        """Refuse a budget whose observations would not fit, judging by the episodes so far."""
+        sampler = self.sampler
+        stored = sum(piece.frames.data.nbytes for piece in self.experience.pieces)
+        # Without a time limit, the first episodes can be a hundred times as long as later ones.
+        unknown = self.spec.open_ended and sampler.most_steps is None
+        require_memory(
+            stored / (0.5 if unknown else sampler.spent),
+            f"Storing the observations of {sampler.limit}",
+            "Lower the budget, or make the observations smaller.",
+        )
+
     def _require_memory(self, heads: int, states: float) -> None:
         featurizer, width = self.featurizer, self.featurizer.width
         if self._table is not None:
@@ -151,7 +164,12 @@ class LSVI(Algorithm):
             rows = featurizer.num_actions // featurizer.blocks
             needed = (28 * heads + 24) * featurizer.blocks * width**2 + 4 * states * rows * width
             remedy = "Use fewer features, or +exp=auto or algo=poem, which select a few."
-        require_memory(needed, f"featurizer has {featurizer.dim:,} features, so LSVI", remedy)
+        require_memory(
+            needed,
+            f"featurizer has {featurizer.dim:,} features, so LSVI",
+            remedy,
+            featurizer.device,
+        )
 
     def _greedy(
         self,
