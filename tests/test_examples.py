@@ -7,11 +7,15 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-RUNNABLE = "integrations", "learned", "own-environment", "poem"
+RUNNABLE = "integrations", "learned", "offline", "own-environment", "poem"
 # Each example's arguments, and what a run that brief must show.
 BRIEF = {
     "custom_env": ({}, lambda returns: min(returns) > 0.9),
     "dqn": ({"steps": 400}, lambda result: result[0] == -200 and len(result[1]) < 10),
+    "from_a_log": (
+        {"machines": 600},
+        lambda pair: pair[0].logged < pair[0].low < pair[1] < pair[0].high,
+    ),
     "sb3_ppo": ({"steps": 2048}, lambda mean: -200 <= mean < -80),
     "torchrl_q": ({"episodes": 1}, lambda mean: -200 <= mean < -80),
 }

@@ -1,15 +1,18 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
 import torchlmdp
+from experiments.offline_tasks import frozen_lake, mixed
 from torchlmdp import InputError
-from torchlmdp.algorithms import LoggedData, collect, fit_offline
+from torchlmdp.algorithms import LoggedData, collect, fit_offline, select_inputs
 from torchlmdp.data.logged import episode_steps
 from torchlmdp.envs import GymEnvironment, SparseLock
 from torchlmdp.evaluation import mean_return
-from torchlmdp.features import Encoder, Identity, OneHot, PerAction
+from torchlmdp.features import Encoder, Identity, OneHot, PerAction, Polynomial
 from torchlmdp.policies.base import UniformPolicy
 
 STATES = spaces.Discrete(3)
@@ -77,7 +80,9 @@ def test_pessimism_shuns_a_lucky_action_and_an_untried_one(per_action):
     space = spaces.Box(0, 1, (3, 3))
     data = LoggedData(seen, actions, rewards, seen, np.ones(501))
     features = PerAction(space) if per_action else Identity(space)
-    assert 0 not in set(fit_offline(data, features, 3, select=False).policy.act(seen, 0))
+    bold = fit_offline(data, features, 3, pessimism=0, select=False).policy
+    assert 0 not in set(bold.act(seen, 0))
+    assert set(fit_offline(data, features, 3, select=False).policy.act(seen, 0)) == {0}
     policy = fit_offline(data, features, 3, pessimism=1).policy
     assert set(policy.act(seen, 0)) == {0}
     if not per_action:
@@ -85,6 +90,74 @@ def test_pessimism_shuns_a_lucky_action_and_an_untried_one(per_action):
         assert policy.action_values(torch.tensor(seen[:1]), 0)[0].tolist() == pytest.approx(
             expected
         )
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_defaults_solve_the_slippery_lake_among_noise_and_say_how_well():
+    lake = frozen_lake()
+    data, random = lake.log(mixed(lake.best(), 0.3), 1000, 0), np.random.default_rng(0)
+    columns = data.observations[:, 0], data.next_observations[:, 0]
+    noise = random.normal(size=(len(data) + 1, 20))
+    before, after = (
+        np.c_[np.eye(16)[x], z] for x, z in zip(columns, (noise[:-1], noise[1:]), strict=True)
+    )
+    data = LoggedData(before, data.actions, data.rewards, after, data.terminated, data.truncated)
+    data.horizon = 100
+    fit = pickle.loads(pickle.dumps(fit_offline(data, Identity(spaces.Box(-9, 9, (36,))))))
+    policy, selected = fit
+    worth = lake.worth(policy, np.eye(16, 36))
+    assert worth > 0.95 * lake.value(None) and fit.estimate.low < worth < fit.estimate.high
+    assert selected[0] == [f"x{state}" for state in np.flatnonzero(~lake.ends)]
+    assert fit.estimate.logged == pytest.approx(float(data.rewards.sum()) / 1000)
+
+
+@pytest.mark.parametrize("flips", [False, True])
+def test_continuous_steps_share_their_data_only_if_alike(flips):
+    """With `flips`, the effect changes its sign at every step, and so cancels in a pool."""
+    random, steps = np.random.default_rng(0), np.arange(1200) % 4
+    seen, actions = random.normal(size=(1201, 3)), random.integers(2, size=1200)
+    signs = (-1) ** (steps * flips)
+    rewards = 100 + signs * seen[:-1, 1] * actions + random.normal(0, 0.3, 1200)
+    data = LoggedData(seen[:-1], actions, rewards, seen[1:], steps == 3)
+    policy = fit_offline(data, Identity(spaces.Box(-9, 9, (3,)))).policy
+    assert (policy.act(seen[:-1], steps) == (signs * seen[:-1, 1] > 0)).mean() > 0.95
+    assert (policy.heads[0].whitener is policy.heads[1].whitener) != flips
+
+
+def test_an_action_that_was_never_logged_is_played_only_when_asked_for():
+    random = np.random.default_rng(0)
+    seen, actions = random.normal(size=(600, 1)), random.choice([0, 2, 3], 600)
+    data = LoggedData(seen, actions, seen[:, 0] - 0.1 * actions, seen, np.ones(600))
+    features = Identity(spaces.Box(-9, 9, (1,)))
+    for options in {}, {"pessimism": 0, "actions": 5}:
+        assert set(fit_offline(data, features, **options).policy.act(seen, 0)) == {0}
+    assert 1 in fit_offline(data, features, pessimism=0, unlogged=True).policy.act(seen, 0)
+
+
+def test_a_policy_that_is_worse_than_the_log_is_warned_of():
+    """The log's policy sees which action pays, and the features do not."""
+    random = np.random.default_rng(0)
+    states, slips = random.integers(2, size=2000), random.random(2000) < 0.1
+    data = LoggedData(
+        states, states ^ slips, ~slips, states, np.ones(2000), propensities=0.9 - 0.8 * slips
+    )
+
+    class Blind(Encoder):
+        def forward(self, observations, step=0):
+            return observations.float() * 0
+
+    with pytest.warns(UserWarning, match="worse than the log"):
+        assert fit_offline(data, Blind(1)).estimate.value == pytest.approx(0.5, abs=0.08)
+
+
+def test_takes_selected_inputs_in_front_of_an_encoder():
+    random = np.random.default_rng(0)
+    seen, actions = random.uniform(-1, 1, (2001, 30)), random.integers(2, size=2000)
+    gain = seen[:-1, 7] + seen[:-1, 7] ** 2 - 0.5
+    data = LoggedData(seen[:-1], actions, gain * actions, seen[1:], np.arange(2000) % 5 == 4)
+    inputs = select_inputs(data)
+    policy = fit_offline(data, inputs.encoder(Polynomial(inputs.space, 2))).policy
+    assert (policy.act(seen[:-1], 0) == (gain > 0)).mean() > 0.98
 
 
 def test_steps_follow_from_the_order_of_the_rows():

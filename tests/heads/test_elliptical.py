@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+from sklearn.linear_model import Ridge
 from torch import nn
 
 from torchlmdp.errors import InputError
@@ -118,3 +119,16 @@ def test_bad_input_is_refused_and_changes_nothing():
         with pytest.raises(InputError, match=message):
             call()
     assert not head.gram.any()
+
+
+def test_regress_is_a_ridge_fit_that_passes_gradients():
+    generator = torch.Generator().manual_seed(0)
+    features, targets = torch.randn(2, 12, 3, dtype=torch.float64, generator=generator)
+    head, actions = RidgeQ(3, 0.5, blocks=2), torch.arange(12) % 2
+    for action, weights in enumerate(head.regress(features, targets, actions)):
+        own = actions == action
+        other = Ridge(0.5, fit_intercept=False).fit(features[own], targets[own])
+        assert torch.allclose(weights.T, torch.tensor(other.coef_))
+    assert not head.weights.any() and not head.bonus.gram.any()
+    inputs = features.requires_grad_(), targets.requires_grad_()
+    assert torch.autograd.gradcheck(lambda x, y: head.regress(x, y, actions), inputs)

@@ -1,42 +1,62 @@
-"""Fitted Q-iteration on logged data, with feature selection and optional pessimism."""
+"""Fitted Q-iteration on logged data, with feature selection and pessimism."""
 
-import copy
 import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import warnings
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from torchlmdp.data.experience import Experience
-from torchlmdp.data.logged import LoggedData, as_experience, episode_steps, layout_of
-from torchlmdp.data.steps import StepData
+from torchlmdp.data.logged import (
+    LoggedData,
+    action_numbers,
+    checked_discount,
+    episode_steps,
+    layout_of,
+    require_every_step,
+    require_log,
+)
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import InputError, number, require, whole
-from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
+from torchlmdp.features.base import Encoder, Featurizer
+from torchlmdp.features.declared import name_entries
 from torchlmdp.heads.values import Confidence
-from torchlmdp.memory import require_memory
-from torchlmdp.planning.bonuses import Estimate, ScaledBonus
-from torchlmdp.planning.loops import plan_backward, plan_discounted, state_values
-from torchlmdp.planning.regressors import Fit
-from torchlmdp.planning.reward_scale import RewardScale
-from torchlmdp.planning.ridge import Ridge
-from torchlmdp.planning.selected import Selected
+from torchlmdp.planning.bonuses import Bonus, Estimate
+from torchlmdp.planning.judging import ValueEstimate, judge, logged_return, on_rows, quick_values
+from torchlmdp.planning.logs import Log, Stage, compacted
+from torchlmdp.planning.loops import legal_values
+from torchlmdp.planning.regressors import Fit, Regressor
+from torchlmdp.planning.sharing import LOOK_AHEAD, reads_alike, steps_agree
+from torchlmdp.policies.base import best_chances
 from torchlmdp.policies.greedy import ValuePolicy
 
-_MOST_UNTESTED = 256
-_RESIDUE = 1e-3  # Discounted iteration stops when this share of the horizon's weight is left.
+# The penalties to choose from, mildest first, as multiples of u and of u², for the bonus u. The
+# last of the u² counts an untried action as the worst outcome, and one tried n times as if that
+# had happened once more.
+_PENALTIES = (0, 0), (0, 0.1), (0, 0.3), (0, 1), (0.1, 1)
+_USUAL = 3  # The one to take unless held-out episodes speak for another.
+_FEWEST_EPISODES = 4
+_EXACT_STEPS = 16  # Further from the time limit, one head serves until the time left has halved.
 
 
-class OfflineFit(NamedTuple):
-    """The greedy `policy`, and the names of the features `selected` at each step.
-
-    `policy.action_values(observations, step)` gives its Q-values, less the bonus.
-    """
-
+class _Pair(NamedTuple):
     policy: ValuePolicy
     selected: dict[int, list[str]]
+
+
+class OfflineFit(_Pair):
+    """The greedy `policy`, and the names of the features `selected` at each step.
+
+    It unpacks into those two. `estimate` is the value of the same fit to half of the episodes,
+    judged on the other half. `policy.action_values(observations, step)` gives its Q-values, less
+    the penalty.
+    """
+
+    estimate: ValueEstimate = ValueEstimate(*[math.nan] * 4)  # type: ignore[arg-type]
 
 
 @torch.no_grad()
@@ -45,146 +65,258 @@ def fit_offline(
     featurizer: Encoder | Featurizer,
     actions: int | spaces.Discrete | None = None,
     *,
-    pessimism: float = 0.0,
-    discount: float | None = None,
+    pessimism: float | Literal["auto"] = "auto",
+    discount: float | Literal["auto"] | None = "auto",
     select: bool = True,
+    unlogged: bool = False,
 ) -> OfflineFit:
     """Fit a policy to `data`, with no environment. `featurizer` is copied, and left as it is.
 
-    Each step has its own Q-function, up to the longest episode. With `discount`, all steps share
-    one, on the features of step 0. Only `terminated` stops a backup. With `select`, a fit reads
-    only the features that predict its reward or next value. `pessimism` times the range of a
-    fit's targets times √(φᵀΛ⁻¹φ) is subtracted from Q. `actions` is the action space or its size;
-    by default it is the featurizer's, or 0 up to the largest one logged.
+    By default the steps share their data if they are alike, and held-out episodes choose the
+    pessimism. With `discount=None` each step is fitted alone, and with a number all steps share
+    one Q-function, on the features of step 0. Only `terminated` stops a backup. With `select`, a
+    fit reads only the features that predict its reward or next value. A `pessimism` times the
+    range of a fit's targets times √(φᵀΛ⁻¹φ) is subtracted from Q. `actions` is the action space or
+    its size. The policy plays an action that the log never took only with `unlogged`.
     """
-    require(
-        isinstance(data, LoggedData),
-        f"data is a {type(data).__name__}. Put the arrays in a torchlmdp.algorithms.LoggedData.",
+    require_log(data)
+    tuned, pools = pessimism == "auto", discount == "auto"
+    penalty: Any = (0, 0) if tuned else (number("pessimism", pessimism), 0)
+    rate = None if pools else checked_discount(discount)
+    steps, ordered = _steps(data, rate)
+    spec = _spec(data, featurizer, actions)
+    log = Log(data, featurizer, spec, action_numbers(data, spec), steps, rate)
+    name_entries(log.featurizer, spec.observation)
+    played = log.actions.bincount(minlength=spec.num_actions) > 0
+    if restricted := not (unlogged or played.all()):
+        legal = played.expand(len(log.views), -1) if log.legal is None else log.legal
+        log.legal = torch.where((legal & played).any(1, keepdim=True), legal & played, legal)
+
+    with log.progress:
+        log.progress.set_description("Selecting features", refresh=False)
+        options = {"search": bool(select), "cautious": tuned or penalty[0] > 0}
+        stages = _shared(log, options) if pools else None
+        if stages is None:
+            options["tables"] = tuned
+            stages = (
+                log.by_step(**options) if rate is None else [log.pooled(**options)] * log.sweeps(1)
+            )
+            plan = _plan(stages, stages, penalty)
+        judged = (
+            ordered
+            and min(int((log.steps[half] == 0).sum()) for half in (log.odd, ~log.odd))
+            >= _FEWEST_EPISODES
+        )
+        if tuned:
+            log.progress.set_description("Choosing the pessimism", refresh=False)
+            penalty = _PENALTIES[_best_penalty(stages) if judged else _USUAL]
+        if tuned or (pools and stages[0] is stages[-1]):
+            plan = _plan(stages, compacted(on_rows(stages, None)), penalty)
+        log.progress.set_description("Estimating the value", refresh=False)
+        estimate = _cross_fitted(stages, penalty) if judged else _unknown(log, ordered)
+
+    stationary = _is_stationary(stages)
+    heads = {
+        id(each): each.head().to(log.featurizer.device)
+        for each in plan[:: len(plan) if stationary else 1]
+    }
+    kept = 1 if stationary else len(plan)
+    policy = ValuePolicy(
+        replace(spec, horizon=len(stages) if rate is None else 1),
+        log.featurizer,
+        [heads[id(each)] for each in plan[:kept]],
+        [stage.columns for stage in stages[:kept]],
+        stationary,
+        played if restricted else None,
+        log.fingerprints(log.views),
     )
-    pessimism = number("pessimism", pessimism)
-    if discount is not None:
-        require(number("discount", discount, 0, 1) < 1, "discount must be below 1, or None.")
-    steps = _steps(data) if discount is None else torch.zeros(len(data), dtype=torch.long)
-    spec = _spec(data, featurizer, actions, int(steps.max()) + 1)
-    crossed = (
-        copy.deepcopy(as_featurizer(featurizer, spec.num_actions)).to(featurizer.device).eval()
-    )
-    require_memory(
-        12 * int(steps.bincount().max()) * crossed.width * (1 if select else spec.num_actions),
-        f"featurizer, with {crossed.width:,} features for {len(data):,} transitions,",
-        "Use fewer of either.",
-    )
-    uncut = copy.copy(data)  # A cut episode is backed up like any other.
-    uncut.truncated = torch.zeros_like(data.truncated)
-    experience = as_experience(uncut, spec.observation, steps, spec.first_action)
-    if not crossed.calibrated:
-        crossed.calibrate(spec.observation.batch(data.observations).to(crossed.device))
-    scale = RewardScale(spec.horizon, [float(end) for end in data.rewards.aminmax()], discount)
-    bonus = _Pessimism(scale, pessimism)
-    if discount is None:
-        by_step = (StepData(experience, crossed, step) for step in range(spec.horizon))
-        plan = plan_backward([_Logged(each, select, pessimism) for each in by_step], bonus)
-    else:
-        pooled = StepData(Experience(experience.pieces, pooled=True), crossed, 0)
-        plan = iter([_iterated(_Logged(pooled, select, pessimism), bonus, discount)])
-    fits: Any = [(each.head(), each.fit.regressor.columns) for each in plan][::-1]  # type: ignore[attr-defined]
-    heads, columns = map(list, zip(*fits, strict=True))
-    policy = ValuePolicy(spec, crossed, heads, columns, discount is not None)
-    names = [[crossed.name(column) for column in sorted(own.tolist())] for own in columns]
-    return OfflineFit(policy, dict(enumerate(names)))
+    names = {stage: [*map(log.featurizer.name, stage.columns.tolist())] for stage in set(stages)}
+    fit = OfflineFit(policy, {step: names[stages[step]] for step in range(policy.spec.horizon)})
+    fit.estimate = estimate
+    if estimate.high < estimate.logged - 2 * _logged_error(log):
+        warnings.warn(f"The policy looks worse than the log's own: {estimate}", stacklevel=3)
+    elif tuned and estimate.warnings:
+        warnings.warn(
+            f"The log cannot vouch for this policy. Its value is {estimate}", stacklevel=3
+        )
+    return fit
 
 
 @dataclass
-class _Pessimism(ScaledBonus):
-    """Takes off `strength` times the range of the targets, or the rewards, times √(φᵀΛ⁻¹φ)."""
+class _Pessimism(Bonus):
+    """Takes off `penalty` · (u, u²) times the range of the targets, or of the rewards.
 
-    strength: float
-
-    def confidence(self, fit: Fit, step: int) -> Confidence:
-        low, high = map(float, fit.targets.aminmax())
-        span = max(high - low, self.scale.high - self.scale.low) or self.scale.worth(1)
-        return Confidence(fit.offset, -self.strength * span, 0.0, math.inf, math.inf)
-
-    def bounds(self, fit: Fit, step: int) -> tuple[float, float]:
-        # The floor is the worst that rewards allow, as pessimism may go below every target.
-        return self.scale.bounds(step)[0], float(fit.targets.max())
-
-
-class _Logged(Selected):
-    """Reads all columns or selected ones, and under pessimism also those that were never tried."""
-
-    def __init__(self, data: StepData, select: bool, pessimism: float) -> None:
-        every = torch.arange(data.featurizer.width, device=data.featurizer.device)
-        known = (_untested(data) if pessimism else None) if select else every
-        super().__init__(data, known, search=select)
-
-    def chosen_for(self, targets: Tensor) -> Ridge:
-        return super().chosen_for(targets).bounded()
-
-
-def _iterated(selected: Selected, bonus: ScaledBonus, discount: float) -> Estimate:
-    """Values change ever more slowly, so columns are selected again after 1, 2, 4, … sweeps."""
-    total = math.ceil(math.log(_RESIDUE) / math.log(discount)) if discount else 1
-    plan = bonus(selected, selected.targets(None), 0)
-    for doubling in range((total - 1).bit_length()):
-        regressor = selected.chosen_for(selected.targets(discount * state_values(plan)))
-        sweeps = min(2**doubling, total - 2**doubling)
-        plan = plan_discounted(regressor, bonus, discount, sweeps, plan.action_values)
-    return plan
-
-
-def _untested(data: StepData) -> Tensor:
-    """The columns that vary far less in the logged actions than they could in the others.
-
-    No test can find that such a column matters, so the bonus has to see it regardless.
+    `penalty` may be K such pairs, for K columns of targets.
     """
 
-    def moments(seen: Tensor, _: slice) -> Tensor:
-        rows = data.featurizer.rows(seen, data.step)
-        return torch.stack(torch.var_mean(rows, 1, correction=0), 1)
+    log: Log
+    penalty: Any
 
-    within, means = data.read("before", moments).unbind(1)
-    spread, centre = within.mean(0) + means.var(0, correction=0), means.mean(0)
-    shares, taken, blocks = torch.ones_like(centre), data.features(), data.blocks
-    for own in [taken] if blocks is None else [taken[blocks == b] for b in blocks.unique()]:
-        variance, mean = torch.var_mean(own, 0, correction=0)
-        possible = spread + (mean - centre).square()
-        shares = torch.minimum(shares, torch.where(spread > 0, variance / possible, 1))
-    order = shares.argsort(stable=True)[:_MOST_UNTESTED]
-    return order[shares[order] < 1 / 4]
+    def __post_init__(self) -> None:
+        self._low, self._high = map(float, self.log.rewards.aminmax())
+        self._span = self._high - self._low or abs(self._high) or 1.0
+        self._floor = 0.0
+
+    def estimate(self, fit: Fit, step: int) -> Estimate:
+        noise, novelty = torch.tensor(self.penalty, dtype=torch.float64).unbind(-1)
+        low, high = fit.targets.amin(0), fit.targets.amax(0)
+        span = (high - low).clamp(min=self._span)
+        # The floor is the worst that rewards allow, as pessimism may go below every target.
+        self._floor = min(self._floor, 0) + float(fit.regressor.rows.rewards.min())
+        floor, rate = self._floor, self.log.discount
+        if rate is not None:
+            floor, high = min(self._low, 0) / (1 - rate), high * 0 + max(self._high, 0) / (1 - rate)
+        bounds: Any = high * 0 + floor, high
+        if fit.targets.ndim == 1:
+            confidence = Confidence(
+                fit.offset, -float(noise * span), -float(novelty * span), math.inf, math.inf
+            )
+            return Estimate(
+                fit, confidence, confidence.values(fit.values, fit.regressor.leverages), bounds
+            )
+        squares = fit.regressor.leverages
+        penalties = torch.stack([squares.sqrt(), squares], -1) @ (
+            torch.stack([noise, novelty]) * span
+        )
+        return Estimate(
+            fit, self.confidence(fit, step), fit.values + fit.offset - penalties, bounds
+        )
 
 
-def _steps(data: LoggedData) -> Tensor:
-    steps = episode_steps(data)
-    seen = steps.unique()
-    require(
-        len(seen) == seen[-1] + 1,
-        f"steps has no row for step {int((seen == torch.arange(len(seen))).sum())}, but has later "
-        "ones. Count from 0 in each episode.",
+def _plan(stages: Sequence[Stage], regressors: Sequence[Regressor], penalty: Any) -> list[Estimate]:
+    """Each step's estimate. Steps that share their data share one where they have long to go."""
+    log, pooled = stages[0].log, stages[0] is stages[-1]
+    ends = (
+        None
+        if isinstance(penalty[0], int | float)
+        else log.rewards.new_zeros(len(stages[-1].views), len(penalty))
     )
+    reach = _reach(stages)
+    estimates = log.plan(regressors[:reach], _Pessimism(log, penalty), ends)
+    if _is_stationary(stages):
+        return [*deque(estimates, 1)] * len(stages)
+    plan: list[Estimate] = []
+    for left, estimate in enumerate(estimates, 1):
+        if not pooled or left <= _EXACT_STEPS or left & (left - 1) == 0 or left == reach:
+            plan += [estimate] * (left - len(plan))
+    return plan[-1:] * (len(stages) - reach) + plan[::-1]
+
+
+def _reach(stages: Sequence[Stage]) -> int:
+    """The steps that a plan looks ahead."""
+    stage = stages[0]
+    if len(stages) <= LOOK_AHEAD or stage is not stages[-1] or stage.log.discount is not None:
+        return len(stages)
+    return len(stages) if stage.tabular or stage.recurs else LOOK_AHEAD
+
+
+def _is_stationary(stages: Sequence[Stage]) -> bool:
+    """Without a time limit, a policy must not act as if the longest logged episode were one."""
+    log = stages[0].log
+    return log.discount is not None or (
+        log.limit is None and len(stages) > 1 and stages[0] is stages[-1]
+    )
+
+
+def _shared(log: Log, options: dict[str, bool]) -> list[Stage] | None:
+    """One stage for every step, with its columns chosen, if the steps are alike."""
+    if log.longest == 1 or not reads_alike(log):
+        return None
+    stages = [log.pooled(**options)] * (log.limit or log.longest)
+    return stages if steps_agree(stages, _Pessimism(log, (0, 0))) else None
+
+
+def _greedy(stages: Sequence[Stage], rows: Tensor, penalty: Any) -> list[Tensor]:
+    """For each step, the chances of the policy that is fitted to `rows`, at its stage's views."""
+    plan = _plan(stages, compacted(on_rows(stages, rows)), penalty)
+    chances = {
+        key: best_chances(legal_values(each.action_values, each.fit.regressor.options))
+        for key, each in {id(each): each for each in plan}.items()
+    }
+    return [chances[id(each)] for each in plan]
+
+
+def _best_penalty(stages: Sequence[Stage]) -> int:
+    """The penalty whose policy does best on episodes that it has not seen, the mildest if tied.
+
+    Noise alone often favours a bold one, so it must match the usual one in both halves.
+    """
+    odd, stages = stages[0].log.odd, stages[: _reach(stages)]
+    halves = [
+        quick_values(stages, _greedy(stages, half, _PENALTIES), ~half) for half in (odd, ~odd)
+    ]
+    values = torch.stack(halves)
+    rounding = 1e-9 * values.abs().max()
+    gains = values - values[:, _USUAL, None]
+    gains = gains.sum(0).where((gains >= -rounding).all(0), -math.inf)
+    return int((gains >= gains.max() - rounding).long().argmax())
+
+
+def _cross_fitted(stages: Sequence[Stage], penalty: Any) -> ValueEstimate:
+    """Each half of the episodes judges the policy of the other.
+
+    The halves' errors are not independent, so the interval is as wide as that of one half.
+    """
+    odd = stages[0].log.odd
+    one, other = (judge(stages, _greedy(stages, half, penalty), ~half) for half in (odd, ~odd))
+    figures = [(getattr(one, name) + getattr(other, name)) / 2 for name in ("value", "low", "high")]
+    doubts = {message[:16]: message for message in (*one.warnings, *other.warnings)}
+    return ValueEstimate(*figures, one.logged, [*doubts.values()])  # type: ignore[call-arg, arg-type]
+
+
+def _unknown(log: Log, ordered: bool) -> ValueEstimate:
+    reason = (
+        "There are too few episodes to hold any out."
+        if ordered
+        else "The rows form no episodes. Give LoggedData their steps."
+    )
+    return ValueEstimate(
+        math.nan, math.nan, math.nan, logged_return(log) if ordered else math.nan, [reason]
+    )
+
+
+def _logged_error(log: Log) -> float:
+    returns = log.by_episode(
+        log.rewards * (1.0 if log.discount is None else log.discount**log.steps)
+    )
+    return float(returns.std(correction=0)) / len(returns) ** 0.5
+
+
+def _steps(data: LoggedData, discount: float | None) -> tuple[Tensor, bool]:
+    """Each row's step, and whether that is known. A discounted fit can do without."""
+    try:
+        steps = episode_steps(data)
+        require_every_step(steps)
+    except InputError:
+        if discount is None:
+            raise
+        return torch.zeros(len(data), dtype=torch.long), False
     require(
-        len(seen) < len(steps),
+        discount is not None or steps.max() + 1 < len(steps),
         "data holds a single episode, which is too little for a fit at each step. "
         "Set discount, to share one fit between the steps.",
     )
-    return steps
+    return steps, True
 
 
 def _spec(
-    data: LoggedData,
-    featurizer: Encoder | Featurizer,
-    actions: int | spaces.Discrete | None,
-    horizon: int,
+    data: LoggedData, featurizer: Encoder | Featurizer, actions: int | spaces.Discrete | None
 ) -> EnvSpec:
     if actions is None:
-        actions = getattr(featurizer, "num_actions", max(int(data.actions.max()), 0) + 1)
+        seen = max(int(data.actions.max()), 0) + 1 if data.masks is None else data.masks.shape[1]
+        actions = getattr(featurizer, "num_actions", len(data.labels or ()) or seen)
     if not isinstance(actions, spaces.Discrete):
         actions = spaces.Discrete(whole("actions", actions))
-    first, count = int(actions.start), int(actions.n)
-    outside = ((data.actions < first) | (data.actions >= first + count)).nonzero().flatten()
-    if len(outside):
-        raise InputError(
-            f"actions[{outside[0]}] is {data.actions[outside[0]]}, outside {first} to "
-            f"{first + count - 1}. Pass the action space as actions=."
-        )
-    return EnvSpec(layout_of(data, featurizer), count, horizon, first)
+    require(
+        data.labels is None or (actions.start, actions.n) == (0, len(data.labels)),
+        f"The log's actions are the labels {data.labels}, and not {actions}. Leave out actions=.",
+    )
+    return EnvSpec(
+        layout_of(data, featurizer),
+        int(actions.n),
+        1,
+        int(actions.start),
+        masked=data.masks is not None,
+        labels=data.labels,
+        mask_columns=data.mask_columns,
+    )

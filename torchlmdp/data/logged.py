@@ -1,6 +1,8 @@
 """Logged transitions as plain arrays: read from the user, or collected for someone else's use."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,14 +11,19 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from torchlmdp.data.experience import Experience, Frames, Transitions
+from torchlmdp.data.frames import column_layout, read_frame
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs.base import Environment, spec_of
-from torchlmdp.envs.spec import ObservationSpec, Space
-from torchlmdp.errors import InputError, require, whole
+from torchlmdp.envs.columns import Label, as_array, codes, column_names, is_frame
+from torchlmdp.envs.outcomes import MASK, observed_mask
+from torchlmdp.envs.spec import EnvSpec, ObservationSpec, Space
+from torchlmdp.errors import InputError, number, require, whole
 from torchlmdp.features.declared import declared_space
-from torchlmdp.policies.base import Policy, require_same_spaces
+from torchlmdp.policies.base import Policy, known_chances, require_same_spaces
 
 _EPISODE_FIELDS = "observations", "actions", "rewards", "terminations"
+_ROWS = ["observations", "actions", "rewards", "next_observations", "terminated", "truncated"]
+_ROWS += ["steps", "propensities", "masks", "next_masks"]
 
 
 class LoggedData:
@@ -25,7 +32,14 @@ class LoggedData:
     Observations are [n, *shape]; Dict and Tuple batches need their `space`. The others are [n].
     `actions` are the environment's own. `truncated` marks an episode that was cut short.
     `steps` count from 0 in each episode, and are needed only if the rows are not in episode order.
+    `propensities` are the probabilities with which the actions were chosen. `masks` and
+    `next_masks` [n, A] mark the legal actions, and default to an `action_mask` in the observations.
+    `horizon` is the task's time limit, which matters if no episode reached it.
     """
+
+    labels: list[Label] | None = None  # What the actions 0, 1, … stand for.
+    mask_columns: list[str] | None = None
+    blind: Tensor | None = None  # [n]: the cut rows whose next observation is only a stand-in.
 
     def __init__(
         self,
@@ -38,8 +52,15 @@ class LoggedData:
         *,
         steps: Any = None,
         space: Space | None = None,
+        propensities: Any = None,
+        masks: Any = None,
+        next_masks: Any = None,
+        horizon: int | None = None,
     ) -> None:
         self.space = None if space is None else ObservationSpec.of(space)
+        if column_names(observations) and (self.space is None or not any(self.space.paths)):
+            next_observations = _named_like(observations, next_observations)
+            self.space = _with_columns(self.space, observations, next_observations)
         self.observations = _frames("observations", observations, self.space)
         self.next_observations = _frames("next_observations", next_observations, self.space)
         size, shape = len(self.observations), list(self.observations.shape)
@@ -56,6 +77,25 @@ class LoggedData:
         self.truncated = _flags("truncated", cut, size) & ~self.terminated
         self.steps = None if steps is None else _integers("steps", steps, size)
         require(self.steps is None or self.steps.min() >= 0, "steps must count from 0.")
+        self.horizon = None if horizon is None else whole("horizon", horizon)
+        self.propensities = None if propensities is None else _chances(propensities, size)
+        if masks is None:
+            require(next_masks is None, "next_masks needs masks too.")
+            masks = observed_mask(self.space, observations, self.observations)
+            next_masks = observed_mask(self.space, next_observations, self.next_observations)
+        self.masks = self.next_masks = None
+        if masks is not None:
+            self.masks = _masks("masks", masks, size)
+            if next_masks is None:
+                ended = self.terminated | self.truncated
+                require(
+                    follows(self)[~ended[:-1]].all(),
+                    "masks needs next_masks too, as the rows are not in episode order.",
+                )
+                ended[-1] = True
+                next_masks = self.masks.roll(-1, 0) | ended[:, None]
+            self.next_masks = _masks("next_masks", next_masks, size)
+            require(self.masks.shape == self.next_masks.shape, "next_masks must match masks.")
 
     def __len__(self) -> int:
         return len(self.rewards)
@@ -65,6 +105,7 @@ class LoggedData:
         """From episodes of any lengths T, each a mapping or an object with these fields.
 
         `observations` is [T + 1, *shape]. `actions`, `rewards` and `terminations` are [T].
+        It may have `propensities` [T], and `masks` [T + 1, A] or an `action_mask` in its `infos`.
         """
         parts = []
         for index, episode in enumerate(episodes):
@@ -78,9 +119,104 @@ class LoggedData:
                 f"episodes[{index}]: each observation has the shape {shapes[1]}, not {shapes[0]}.",
             )
         require(parts, "episodes is empty. Give at least one.")
-        names = vars(parts[0]).keys() - {"space"}
-        joined = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
-        return LoggedData(**joined, space=space)
+        joined = {}
+        for name in _ROWS:
+            given = [getattr(part, name) is not None for part in parts]
+            require(len(set(given)) == 1, f"Only some of the episodes have {name}.")
+            if given[0]:
+                joined[name] = torch.cat([getattr(part, name) for part in parts])
+        return LoggedData(**joined, space=space or parts[0].space)  # type: ignore[arg-type]
+
+    @staticmethod
+    def from_frame(
+        frame: Any,
+        episode: Any = "episode",
+        action: Any = "action",
+        reward: Any = "reward",
+        *,
+        step: Any = None,
+        observations: Sequence[Any] | None = None,
+        terminated: Any = None,
+        truncated: Any = None,
+        propensity: Any = None,
+        mask: Any = None,
+        horizon: int | None = None,
+    ) -> "LoggedData":
+        """From a pandas DataFrame with a row for each decision. The arguments name its columns.
+
+        `step` orders an episode's rows, and the next row is a row's successor. An episode ends
+        with its last row, unless `terminated` or `truncated` says that it was cut. `observations`
+        defaults to every other column. `mask` maps each action to the column that says if it was
+        legal. A column with the name of a keyword is used without being named.
+        """
+        roles = {"episode": episode, "action": action, "reward": reward, "step": step}
+        roles |= {"terminated": terminated, "truncated": truncated}
+        roles |= {"propensity": propensity, "mask": mask}
+        arguments, attributes = read_frame(frame, observations, roles)
+        data = LoggedData(**arguments, horizon=horizon)
+        vars(data).update(attributes)
+        return data
+
+    @staticmethod
+    def from_minari(dataset: Any) -> "LoggedData":
+        """From a data set with Discrete actions, as `minari.load_dataset` returns it."""
+        require(
+            hasattr(dataset, "iterate_episodes"),
+            f"dataset is a {type(dataset).__name__}. Pass what minari.load_dataset returns.",
+        )
+        require(
+            isinstance(dataset.action_space, spaces.Discrete),
+            f"dataset has the action space {dataset.action_space}, and only Discrete ones work.",
+        )
+        data = LoggedData.from_episodes(dataset.iterate_episodes(), dataset.observation_space)
+        data.horizon = getattr(dataset.env_spec, "max_episode_steps", None)
+        return data
+
+
+def require_log(data: object) -> None:
+    require(
+        isinstance(data, LoggedData),
+        f"data is a {type(data).__name__}. Put the arrays in a torchlmdp.algorithms.LoggedData, "
+        "or a DataFrame through LoggedData.from_frame.",
+    )
+
+
+def checked_discount(discount: Any) -> float | None:
+    if discount is not None:
+        discount = number("discount", discount, 0, 1)
+        require(discount < 1, "discount must be below 1, or None.")
+    return discount
+
+
+def require_every_step(steps: Tensor) -> None:
+    seen = steps.unique()
+    require(
+        len(seen) == seen[-1] + 1,
+        f"steps has no row for step {int((seen == torch.arange(len(seen))).sum())}, but has later "
+        "ones. Count from 0 in each episode.",
+    )
+
+
+def action_numbers(data: LoggedData, spec: EnvSpec) -> Tensor:
+    """[n]: the logged actions, counted from 0 among those of `spec`."""
+    actions, first = data.actions, spec.first_action
+    if spec.labels is not None or data.labels is not None:
+        known = spec.labels or range(first, first + spec.num_actions)
+        own = data.labels or actions.unique().tolist()
+        places = actions if data.labels else actions.unique(return_inverse=True)[1]
+        return torch.from_numpy(codes("The log's action", own, known))[places]
+    outside = ((actions < first) | (actions >= first + spec.num_actions)).nonzero().flatten()
+    if len(outside):
+        raise InputError(
+            f"actions[{outside[0]}] is {actions[outside[0]]}, outside {first} to "
+            f"{first + spec.num_actions - 1}. Pass the action space to fit_offline as actions=."
+        )
+    return actions - first
+
+
+def follows(data: LoggedData) -> Tensor:
+    """[n − 1]: whether the next row starts where each row arrives."""
+    return (data.next_observations[:-1] == data.observations[1:]).flatten(1).all(1)
 
 
 def episode_steps(data: LoggedData) -> Tensor:
@@ -88,8 +224,7 @@ def episode_steps(data: LoggedData) -> Tensor:
     if data.steps is not None:
         return data.steps
     ended = (data.terminated | data.truncated)[:-1]
-    jumps = data.next_observations[:-1] != data.observations[1:]
-    broken = (jumps.flatten(1).any(1) & ~ended).nonzero().flatten().tolist()
+    broken = (~follows(data) & ~ended).nonzero().flatten().tolist()
     if broken:
         raise InputError(
             f"observations[{broken[0] + 1}] does not follow from the row before, which ends no "
@@ -103,7 +238,8 @@ def as_experience(
     data: LoggedData, space: ObservationSpec, steps: Tensor, first: int
 ) -> Experience:
     """The log as a learner stores it, with the action `first` counted as 0."""
-    frames = Frames.of([space.batch(x) for x in (data.observations, data.next_observations)])
+    seen = (recoded(x, data.space, space) for x in (data.observations, data.next_observations))
+    frames = Frames.of([space.batch(each) for each in seen])
     rows = torch.arange(len(data))
     columns = steps, data.actions - first, data.rewards, data.terminated, data.truncated
     experience = Experience()
@@ -118,24 +254,69 @@ def layout_of(data: LoggedData, featurizer: nn.Module) -> ObservationSpec:
     if layout is None:
         box = spaces.Box(0, 1, shape, data.observations[:0].numpy().dtype.type)
         layout = ObservationSpec.of(box)  # A policy reads only the shape and the dtype.
+    if layout.columns and data.space and data.space.columns:
+        return layout
     require(
         layout.size == shape.numel() and (len(shape) == 1 or list(layout.shape) == list(shape)),
         f"observations each have the shape {list(shape)}, but featurizer reads "
         f"{list(layout.shape)}.",
     )
-    return layout
+    if data.space is None or data.space.columns is None or any(layout.paths):
+        return layout
+    return replace(layout, columns=data.space.columns, labels=data.space.labels)
+
+
+def recoded(batch: Tensor, source: ObservationSpec | None, target: ObservationSpec) -> Tensor:
+    """A batch with the columns and labels of `source`, in those of `target`, if both have names."""
+    if (
+        source is None
+        or source.columns is None
+        or (target.columns is None and not any(target.paths))
+    ):
+        return batch
+    names = target.names
+    if (list(source.columns), source.labels) == (names, target.labels):
+        return batch
+    table: dict[str, Any] = dict(zip(source.columns, batch.flatten(1).T.numpy(), strict=True))
+    for name, labels in zip(source.columns, source.labels or (), strict=False):
+        if labels is not None:
+            table[name] = np.array(labels, object)[table[name].astype(int)]
+    return replace(target, columns=names).batch(table)
 
 
 def collect(env: Environment, policy: Policy, episodes: int, seed: int = 0) -> LoggedData:
-    """Run `policy`, such as a cover, for `episodes` episodes. The rows are in episode order."""
+    """Run `policy`, such as a cover, for `episodes` episodes. The rows are in episode order.
+
+    The log has any masks, and the propensities of a uniform or greedy policy.
+    """
     require_same_spaces(policy, spec_of(env).observation, env.spec.num_actions)
     episodes = whole("episodes", episodes)
     sampler = Sampler(env, episodes, torch.Generator().manual_seed(whole("seed", seed, 0)))
     pieces = [by_episode(piece) for piece in sampler.rollout(policy, episodes).pieces]
     names = "observations", "actions", "rewards", "next_observations", "terminated", "truncated"
     joined = {n: torch.cat([getattr(piece, n) for piece in pieces]) for n in (*names, "steps")}
+    if env.spec.masked:
+        for name, which in ("masks", "before"), ("next_masks", "after"):
+            joined[name] = torch.cat([p.frames.legal[getattr(p, which)] for p in pieces])  # type: ignore[index]
+    propensities = _propensities(policy, joined)
     joined["actions"] += env.spec.first_action
-    return LoggedData(**joined, space=env.spec.observation)
+    return LoggedData(
+        **joined, space=env.spec.observation, propensities=propensities, horizon=env.spec.horizon
+    )
+
+
+@torch.no_grad()
+def _propensities(policy: Policy, log: Mapping[str, Tensor]) -> Tensor | None:
+    steps = log["steps"]
+    chances = torch.empty(len(steps), dtype=torch.float64)
+    for step, rows in enumerate(steps.argsort().split(steps.bincount().tolist())):
+        legal = log["masks"][rows] if "masks" in log else None
+        known = known_chances(policy, log["observations"][rows], step, legal)
+        if known is None:
+            return None
+        chances[rows] = known.gather(1, log["actions"][rows, None])[:, 0]
+    # Rounding in a batch of another size may have turned a near tie the other way.
+    return chances if chances.all() else None
 
 
 def by_episode(piece: Transitions) -> Transitions:
@@ -148,13 +329,14 @@ def by_episode(piece: Transitions) -> Transitions:
 
 
 def _episode(episode: Any, space: Space | None) -> LoggedData:
-    fields = [
-        episode.get(name) if isinstance(episode, Mapping) else getattr(episode, name, None)
-        for name in _EPISODE_FIELDS
-    ]
+    def read(name: str) -> Any:
+        return episode.get(name) if isinstance(episode, Mapping) else getattr(episode, name, None)
+
+    fields = list(map(read, _EPISODE_FIELDS))
     for name, field in zip(_EPISODE_FIELDS, fields, strict=True):
         require(field is not None, f"{name} is missing. Give {', '.join(_EPISODE_FIELDS)}.")
-    seen = _frames("observations", fields[0], None if space is None else ObservationSpec.of(space))
+    layout = None if space is None else ObservationSpec.of(space)
+    seen = _frames("observations", fields[0], layout)
     length = _tensor("actions", fields[1]).shape[0]
     require(
         len(seen) == length + 1,
@@ -162,13 +344,52 @@ def _episode(episode: Any, space: Space | None) -> LoggedData:
     )
     steps = torch.arange(length)
     last = steps == length - 1
-    return LoggedData(seen[:-1], fields[1], fields[2], seen[1:], fields[3], last, steps=steps)
+    infos, extras = read("infos"), {"propensities": read("propensities")}
+    noted = infos.get(MASK) if isinstance(infos, Mapping) else None
+    for masks in read("masks"), observed_mask(layout, fields[0], seen), noted:
+        if masks is not None:
+            masks = _masks("masks", masks, length + 1)
+            extras |= {"masks": masks[:-1], "next_masks": masks[1:]}
+            break
+    return LoggedData(
+        seen[:-1], fields[1], fields[2], seen[1:], fields[3], last, steps=steps, **extras
+    )
+
+
+def _named_like(observations: Any, following: Any) -> Any:
+    """`following` under the column names of `observations`, which may differ by a `next`."""
+    names, own = column_names(observations) or [], column_names(following)
+    if own is None or set(names) <= set(own) or len(own) != len(names):
+        return following
+    bare = [name if name in names else re.sub("^next_?|_?next$", "", name) for name in own]
+    if set(bare) != set(names):
+        require(
+            all(
+                given == name or given not in names for given, name in zip(bare, names, strict=True)
+            ),
+            f"next_observations has the columns {own}, which do not match {names}.",
+        )
+        bare = names
+    return following.set_axis(bare, axis=1)
+
+
+def _with_columns(space: ObservationSpec | None, frame: Any, following: Any) -> ObservationSpec:
+    import pandas as pd
+
+    if space is not None:
+        names = column_names(frame)
+        unnamed = space.columns is None and space.size == frame.shape[1]
+        return replace(space, columns=names) if unnamed else space
+    same = is_frame(following) and {*following.columns} == {*frame.columns}
+    layout = column_layout(pd.concat([frame, following]) if same else frame)
+    # The next observations may then be beyond the bounds and the dtype of these.
+    return layout if same else replace(layout, dtype=torch.float64)
 
 
 def _tensor(name: str, values: Any) -> Tensor:
     try:
         # A copy, because torch cannot view a reversed or read-only array.
-        array = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values))
+        array = values if isinstance(values, Tensor) else torch.from_numpy(as_array(values))
     except (TypeError, ValueError) as error:
         raise InputError(
             f"{name} must be one array of numbers. For Dict or Tuple observations give space=, "
@@ -186,7 +407,7 @@ def _frames(name: str, values: Any, space: ObservationSpec | None) -> Tensor:
     if space is None:
         frames = _tensor(name, values)
         return frames[:, None] if frames.ndim == 1 else frames
-    if not any(space.paths):
+    if not any(space.paths) and not (space.columns and column_names(values)):
         values = _tensor(name, values)  # A cast to the space's integers would hide a NaN.
     try:
         frames = space.batch(values)
@@ -215,3 +436,23 @@ def _flags(name: str, values: Any, size: int) -> Tensor:
     column = _column(name, values, size)
     require(((column == 0) | (column == 1)).all(), f"{name} must be true or false.")
     return column.bool()
+
+
+def _chances(values: Any, size: int) -> Tensor:
+    chances = _column("propensities", values, size).double()
+    outside = ((chances <= 0) | (chances > 1 + 1e-6)).nonzero().flatten().tolist()
+    if outside:
+        raise InputError(
+            f"propensities[{outside[0]}] is {chances[outside[0]]:g}. Each is the probability of "
+            "the action that was taken: above 0, and at most 1."
+        )
+    return chances
+
+
+def _masks(name: str, values: Any, size: int) -> Tensor:
+    masks = _tensor(name, values)
+    require(
+        masks.ndim == 2 and len(masks) == size and ((masks == 0) | (masks == 1)).all(),
+        f"{name} must be [{size}, actions], with 1 for each legal action and 0 for the others.",
+    )
+    return masks.bool() | ~masks.bool().any(1, keepdim=True)  # A last one may allow nothing.

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchlmdp.envs.columns import as_array, is_frame
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import InputError, require
 
@@ -81,3 +82,17 @@ def legal_actions(masks: Sequence[Any], ended: Sequence[bool], actions: int, ste
             )
         legal[row] = flags
     return torch.from_numpy(legal)
+
+
+def observed_mask(space: ObservationSpec | None, given: Any, batch: Tensor) -> Tensor | None:
+    """[B, ·]: the mask inside a `batch` of Dict observations, or in the form that was `given`."""
+    paths = [] if space is None else [tuple(path) for path in space.paths]
+    if space is not None and (MASK,) in paths:
+        return batch.flatten(1).split(list(space.sizes), 1)[paths.index((MASK,))]
+    if isinstance(given, Mapping) and MASK in given:
+        return torch.from_numpy(as_array(given[MASK]))
+    if is_frame(given) and MASK in given:
+        return torch.from_numpy(np.stack(given[MASK].tolist()))
+    if isinstance(given, list) and given and isinstance(given[0], Mapping) and MASK in given[0]:
+        return torch.from_numpy(np.stack([single[MASK] for single in given]))
+    return None

@@ -1,7 +1,7 @@
 """What a learner may know about an environment before its first episode."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import getitem
@@ -12,6 +12,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from torchlmdp.envs.columns import Label, as_array, by_name, column_names
 from torchlmdp.errors import InputError, require
 from torchlmdp.recipes import Rebuildable
 
@@ -25,7 +26,8 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
     A single array keeps its shape. The arrays of a Tuple or Dict, found at `paths` and of
     `sizes` entries each, are flattened and joined, and its text is left out. `low`, `high` and
     `categorical` have one value for each entry; `categorical` marks the entries of Discrete and
-    MultiDiscrete spaces.
+    MultiDiscrete spaces. Entries that come from a table have the names `columns`, by which a
+    DataFrame is matched, and each categorical one has the `labels` that its values stand for.
     """
 
     shape: Sequence[int]
@@ -36,6 +38,8 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
     paths: Sequence[Path]
     sizes: Sequence[int]
     shapes: Sequence[Sequence[int]] = ()  # Of the arrays. Format 1 did not store them.
+    columns: Sequence[str] | None = None
+    labels: Sequence[Sequence[Label] | None] | None = None
 
     @staticmethod
     def of(space: "Space") -> "ObservationSpec":
@@ -54,6 +58,8 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
     @property
     def names(self) -> list[str]:
         """A name for each entry: `x3` in a plain array, `position[1]` under a Dict key."""
+        if self.columns is not None:
+            return list(self.columns)
         names = []
         for path, size in zip(self.paths, self.sizes, strict=True):
             stem = ".".join(f"x{key}" if isinstance(key, int) else key for key in path)
@@ -63,11 +69,53 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
                 names += [stem] if size == 1 else [f"{stem}[{index}]" for index in range(size)]
         return names
 
+    def label(self, entry: int, value: int) -> Label:
+        """What a value of an entry stands for."""
+        own = self.labels[entry] if self.labels else None
+        return own[value] if own and 0 <= value < len(own) else value
+
     def batch(self, observations: Any) -> Tensor:
         """A batch as a Gymnasium vector environment gives it, or as a tensor → [B, *shape]."""
         if isinstance(observations, Tensor):
             return self._shaped(observations)
-        return self._joined([reduce(getitem, path, observations) for path in self.paths])
+        listed = isinstance(observations, list | tuple) and len(observations) > 0
+        require(
+            not (listed and len(observations) == 2 and self._is_reset(*observations)),
+            "observations is the pair that reset returns. Pass its first item, without the info.",
+        )
+        if listed and self._lists_singles(observations):
+            if self.columns is None:
+                return self.stack(observations)
+            return torch.cat([self.batch(single) for single in observations])
+        try:
+            if self.columns is not None and self._has_names(observations):
+                return self._joined([by_name(observations, self.columns, self.labels)])
+            return self._joined([reduce(getitem, path, observations) for path in self.paths])
+        except (LookupError, TypeError) as error:
+            raise InputError(
+                f"Expected a batch of numbers, with the entries {self.names[:10]}, not this "
+                f"{type(observations).__name__} ({type(error).__name__}: {error})."
+            ) from error
+
+    def _has_names(self, observations: Any) -> bool:
+        if hasattr(observations, "iloc") and observations.ndim == 1:  # A row, or the one column.
+            return any(isinstance(key, str) for key in observations.index[:1])
+        return isinstance(observations, Mapping) or column_names(observations) is not None
+
+    def _is_reset(self, first: Any, second: Any) -> bool:
+        if not isinstance(second, Mapping) or any(len(p) > 1 and p[0] == 1 for p in self.paths):
+            return False
+        return not isinstance(first, Mapping) or not first.keys() <= second.keys()
+
+    def _lists_singles(self, items: Sequence[Any]) -> bool:
+        """Whether these are whole observations, and not the batched parts of a Tuple."""
+        heads = {path[0] for path in self.paths if path}
+        if not any(isinstance(head, int) for head in heads):
+            return isinstance(items[0], Mapping)
+        parts = max(map(int, heads)) + 1
+        whole = all(isinstance(item, tuple | list) and len(item) >= parts for item in items)
+        tuples = isinstance(items, list) and isinstance(items[0], tuple) and len(items[0]) == parts
+        return whole and (tuples or (len(items) != parts and len(items[0]) == parts))
 
     def stack(self, observations: Sequence[Any]) -> Tensor:
         """One observation from each of B environments → [B, *shape]."""
@@ -76,7 +124,7 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
         )
 
     def _joined(self, leaves: list[Any]) -> Tensor:
-        arrays = [np.array(leaf, ndmin=1) for leaf in leaves]
+        arrays = [np.atleast_1d(as_array(leaf)) for leaf in leaves]
         if len(arrays) > 1:
             if any(a.size != len(arrays[0]) * n for a, n in zip(arrays, self.sizes, strict=True)):
                 raise InputError(
@@ -86,7 +134,13 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
             arrays = [
                 np.concatenate([array.reshape(len(arrays[0]), -1) for array in arrays], axis=1)
             ]
-        return self._shaped(torch.from_numpy(arrays[0]).to(self.dtype))
+        given = torch.from_numpy(arrays[0])
+        batch = given.to(self.dtype)
+        # A cast to integers would hide a NaN, and round a column that the log held whole.
+        lossy = given.is_floating_point() and not batch.is_floating_point()
+        if lossy and (given.isnan().any() or (self.columns and (batch != given).any())):
+            batch = given
+        return self._shaped(batch)
 
     def _shaped(self, batch: Tensor) -> Tensor:
         if batch.ndim == 0 or math.prod(batch.shape[1:]) != self.size:
@@ -107,7 +161,7 @@ class EnvSpec(Rebuildable, kind="env_spec"):
     `reward_range` bounds one step's reward, where that is known. `masked` says that the
     environment has an `action_mask`, and `open_ended` that it has no horizon of its own, so that
     `horizon` is only where episodes are cut. Where an action is several numbers, `combinations`
-    [A, ...] lists them.
+    [A, ...] lists them. A log's actions may have `labels`, and their mask `mask_columns`.
     """
 
     observation: ObservationSpec
@@ -118,6 +172,8 @@ class EnvSpec(Rebuildable, kind="env_spec"):
     masked: bool = False
     open_ended: bool = False
     combinations: Tensor | None = None
+    labels: Sequence[Label] | None = None
+    mask_columns: Sequence[str] | None = None
 
     def own_actions(self, actions: Tensor) -> Tensor:
         """The library's actions [B], on the CPU → the environment's own, [B] or [B, ...]."""

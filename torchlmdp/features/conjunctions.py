@@ -40,7 +40,12 @@ class Conjunctions(SpaceEncoder, kind="conjunctions"):
 
     def _default_name(self, column: int) -> str:
         literals = [divmod(index - 1, 2) for index in self._literals[:, column].tolist() if index]
-        names = ["!" * negated + self._entry_names[bit] for bit, negated in literals]
+        names = [
+            self._having(bit, 1 - negated)
+            if self.space.labels and self.space.labels[bit]
+            else "!" * negated + self._entry_names[bit]
+            for bit, negated in literals
+        ]
         return " & ".join(names) or "true"
 
     def _shortest(self, observations: Tensor) -> Tensor:

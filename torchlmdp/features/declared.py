@@ -1,9 +1,12 @@
 """Finding the observation space that a featurizer was built for."""
 
+from dataclasses import replace
+
 from torch import nn
 
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import require
+from torchlmdp.features.base import FeatureMap
 
 
 def declared_space(featurizer: nn.Module) -> ObservationSpec | None:
@@ -23,4 +26,22 @@ def require_reads(featurizer: nn.Module, space: ObservationSpec) -> None:
         list(own.shape) == list(space.shape),
         f"featurizer reads observations of shape {list(own.shape)}, but the environment's have "
         f"the shape {list(space.shape)}. Build it from that environment's observation space.",
+    )
+
+
+def name_entries(featurizer: nn.Module, space: ObservationSpec) -> None:
+    """Give the column names of `space` to the parts that read it, and have none of their own."""
+    for module in featurizer.modules() if space.columns else ():
+        own = getattr(module, "space", None)
+        if isinstance(own, ObservationSpec) and not own.columns and own.size == space.size:
+            vars(module)["space"] = replace(own, columns=space.columns, labels=space.labels)
+            vars(module).pop("_entry_names", None)
+
+
+def reads_the_step(featurizer: nn.Module) -> bool:
+    """Whether the features may change with the step, as those of a user's own module may."""
+    maps = [module for module in featurizer.modules() if isinstance(module, FeatureMap)]
+    return any(
+        each._kind is None or getattr(each, "clock", False) or not getattr(each, "shared", True)
+        for each in maps
     )

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -92,6 +92,9 @@ class _JoinedFeaturizers(Featurizer, kind="joined_featurizers"):
 
 def _gathered(columns: Tensor, starts: list[int], read: Callable[[int, Tensor], Tensor]) -> Tensor:
     """Ask each part for its share of `columns`, and put the answers back in that order."""
+    if torch.compiler.is_compiling():  # A graph cannot follow the columns' values.
+        ranges = [torch.arange(high - low, device=columns.device) for low, high in pairwise(starts)]
+        return torch.cat([read(*each) for each in enumerate(ranges)], -1)[..., columns]
     ordered, order = columns.sort()
     edges = torch.searchsorted(ordered, torch.tensor(starts, device=columns.device)).tolist()
     pieces = [

@@ -71,6 +71,9 @@ class SpaceEncoder(Encoder):
                 f"allows {low[entry]:g} to {high[entry]:g}. Correct the observation space."
             )
 
+    def _having(self, entry: int, value: int) -> str:
+        return f"{self._entry_names[entry]}={self.space.label(entry, value)}"
+
     @cached_property
     def _entry_names(self) -> list[str]:
         return self.space.names
@@ -96,8 +99,8 @@ class Identity(SpaceEncoder, kind="identity"):
         self.register_buffer("_indicator", spec.categorical[entries], persistent=False)
 
     def _default_name(self, column: int) -> str:
-        name = self._entry_names[int(self._entries[column])]
-        return f"{name}={int(self._values[column])}" if self._indicator[column] else name
+        entry, value = int(self._entries[column]), int(self._values[column])
+        return self._having(entry, value) if self._indicator[column] else self._entry_names[entry]
 
     def forward(self, observations: Tensor, step: int = 0) -> Tensor:
         if self._plain:
@@ -146,7 +149,7 @@ class OneHot(SpaceEncoder, kind="one_hot"):
         if self._lit:
             return [*self._entry_names, "none"][column]
         values = (column // self._strides % self._counts + self._low).tolist()
-        return " & ".join(f"{n}={v}" for n, v in zip(self._entry_names, values, strict=True))
+        return " & ".join(self._having(entry, value) for entry, value in enumerate(values))
 
     def index(self, observations: Tensor, step: int = 0) -> Tensor:
         """[..., *shape] → [...]: the column that is 1."""

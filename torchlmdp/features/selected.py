@@ -85,7 +85,10 @@ class Distinct(Encoder, kind="distinct"):
     def index(self, observations: Tensor, step: int = 0) -> Tensor:
         """[..., k] → [...]: the column that is 1."""
         prints, count = fingerprints(observations), len(self.seen)
-        places = torch.searchsorted(self.seen, prints).clamp(max=count - 1)
+        if torch.compiler.is_compiling():  # ONNX has no sorted search.
+            places = (self.seen == prints[..., None]).float().argmax(-1)
+        else:
+            places = torch.searchsorted(self.seen, prints).clamp(max=count - 1)
         return torch.where(self.seen[places] == prints, places, count)
 
     def forward(self, observations: Tensor, step: int = 0) -> Tensor:
@@ -94,11 +97,22 @@ class Distinct(Encoder, kind="distinct"):
 
 def fingerprints(vectors: Tensor) -> Tensor:
     """[..., k] → [...]: 64-bit hashes of the float32 values, and 0 for a vector of zeros."""
-    bits = (vectors.float() + 0.0).contiguous().view(torch.int32).long()  # Adding 0 turns −0 to 0.
+    bits = _bits(vectors.float() + 0.0)  # Adding 0 turns −0 to 0.
     mixed = bits * (2 * torch.arange(bits.shape[-1], device=bits.device) + 1) * _MIXER
     for _ in range(2):
         mixed = (mixed ^ (mixed >> 31)) * _MIXER
-    return mixed.sum(-1)
+    # ONNX Runtime rounds a sum of such large integers, but not their running sum.
+    return mixed.cumsum(-1)[..., -1] if torch.compiler.is_compiling() else mixed.sum(-1)
+
+
+def _bits(values: Tensor) -> Tensor:
+    """Each float32's bits as an integer. ONNX cannot view them, so a graph works them out."""
+    if not torch.compiler.is_compiling():
+        return values.contiguous().view(torch.int32).long()
+    powers = torch.tensor([2.0**each for each in range(-126, 128)], device=values.device)
+    exponents = (values.abs()[..., None] >= powers[1:]).sum(-1)
+    fractions = (values.abs() / powers[exponents] * 2**23).long()
+    return exponents * 2**23 + fractions - (values < 0).long() * 2**31
 
 
 def real_space(*shape: int) -> ObservationSpec:

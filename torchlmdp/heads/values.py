@@ -160,6 +160,17 @@ class TableQ(Head, kind="table_q"):
         return self.table[states]
 
 
+class IndicatorQ(TableQ, kind="indicator_q"):
+    """Rows [B, 1, c] → the row of `table` [c + 1, A] for the column that is 1, or else the last."""
+
+    @staticmethod
+    def index(rows: Tensor) -> Tensor:
+        return nn.functional.pad(rows[:, 0], (0, 1), value=0.5).argmax(1)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.table[self.index(rows)]
+
+
 class DecodedQ(Head, kind="decoded_q"):
     """Rows [B, A or 1, w] → the row of `table` [S, A] for the state that `decoder` gives them."""
 
@@ -203,13 +214,13 @@ def fitted(rows: Tensor, weights: Tensor) -> Tensor:
     if len(weights) == 1:
         return (rows @ weights[0]).double()
     values = rows[:, 0] @ weights.transpose(0, 1).flatten(1)
-    return values.view(len(rows), len(weights), *weights.shape[2:]).double()
+    return values.view(rows.shape[0], len(weights), *weights.shape[2:]).double()
 
 
 def leverages(rows: Tensor, whitener: Tensor) -> Tensor:
     """φᵀΛ⁻¹φ in float64: rows [B, A or 1, w] and the whitener [1 or A, k, w] → [B, A]."""
     blocks, rank, _ = whitener.shape
     chunk = max(1, _CHUNK_ENTRIES // (rows.shape[1] * blocks * rank))
-    if rows.shape[0] > chunk:
+    if not torch.compiler.is_compiling() and rows.shape[0] > chunk:
         return torch.cat([leverages(part, whitener) for part in rows.split(chunk)])
     return whiten(rows, whitener.to(rows.dtype)).square().sum(-1).double()

@@ -14,7 +14,10 @@ Backup = Callable[[Regressor, Tensor, int], Estimate]
 
 
 def plan_backward(
-    regressors: Sequence[Regressor], backup: Backup, values: Tensor | None = None
+    regressors: Sequence[Regressor],
+    backup: Backup,
+    values: Tensor | None = None,
+    discount: float = 1.0,
 ) -> Iterator[Estimate]:
     """Each step's estimate of Q, from the last step back to the first.
 
@@ -24,7 +27,7 @@ def plan_backward(
     for step, regressor in reversed(list(enumerate(regressors))):
         estimate = backup(regressor, regressor.targets(values), step)
         yield estimate
-        values = state_values(estimate)
+        values = discount * state_values(estimate)
 
 
 def plan_discounted(
@@ -54,7 +57,9 @@ def state_values(estimate: Estimate) -> Tensor:
 
 
 def best_values(action_values: Tensor, options: Options) -> Tensor:
-    """[m, A, ...] → [m, ...]: the highest value of a legal action."""
+    """[m, A, ...] → [m, ...]: the highest value of a legal action, or that of a given policy."""
+    if options.chances is not None:
+        return (legal_values(action_values, options._replace(legal=None)) * options.chances).sum(1)
     return legal_values(action_values, options).amax(1)
 
 

@@ -14,11 +14,13 @@ from torchlmdp.heads.values import Confidence, TableQ
 class Options(NamedTuple):
     """Where the rows of the step before arrive: at `states` [k], with `legal` [k, A] actions.
 
-    None stands for each state in turn, and for every action.
+    None stands for each state in turn, and for every action. To evaluate a policy, `chances`
+    [k, A, ...] are its probabilities, which then take the place of the best action.
     """
 
     legal: Tensor | None = None
     states: Tensor | None = None
+    chances: Tensor | None = None
 
 
 class Fit(NamedTuple):

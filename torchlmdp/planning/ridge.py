@@ -121,7 +121,9 @@ class Ridge(Linear):
 
     def bounded(self) -> Self:
         """The same fit, whose leverages are those of columns that are scaled into [−1, 1]."""
-        other, scales = copy.copy(self), magnitudes(self._states.flatten(0, 1))
+        own = self.rows.pairs // (self.shape[1] // self._states.shape[1])
+        other, scales = copy.copy(self), magnitudes(self._states.flatten(0, 1)[own])
+        scales = scales.to(self._states.dtype)
         other._states = self._states / scales
         other._factor()
         other._states, other.q, other.whitener = self._states, self.q, other.whitener / scales

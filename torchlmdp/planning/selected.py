@@ -33,13 +33,17 @@ class Selected(Regressor):
     def chosen_for(self, targets: Tensor) -> Ridge:
         data, columns, rewards = self.data, self.known, self.rows.rewards
         if self._search and targets.min() < targets.max():
-            # Apart, a small reward is not lost beside a noisy value. The subtraction leaves
-            # rounding errors, which would pass for a signal where the value is constant.
-            values = targets - rewards
-            values *= bool(values.max() - values.min() > 1e-12 * targets.abs().max())
-            parts = torch.stack([rewards, values], 1)
+            parts = parts_of(targets, rewards)
             columns = select(data.features(), parts, data.blocks, columns).columns
         return least_squares_on(data, columns, data.states(columns), self.rows)
+
+
+def parts_of(targets: Tensor, rewards: Tensor) -> Tensor:
+    """[n, 2]: the reward and the next value. Apart, a small one is not lost beside a noisy one."""
+    values = targets - rewards
+    # The subtraction leaves rounding errors, which would pass for a signal in a constant value.
+    values *= bool(values.max() - values.min() > 1e-12 * targets.abs().max())
+    return torch.stack([rewards, values], 1)
 
 
 def least_squares_on(data: StepData, columns: Tensor, states: Tensor, rows: Rows) -> Ridge:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchlmdp.envs.columns import as_array, by_name, column_names
+from torchlmdp.envs.outcomes import observed_mask
 from torchlmdp.envs.spec import EnvSpec, ObservationSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.recipes import Rebuildable
@@ -31,6 +33,23 @@ class Policy(Rebuildable, nn.Module):
         """[B, *shape] → actions from 0, [B]. The generator and the actions are on the CPU."""
         raise NotImplementedError
 
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        """`forward`, or `act` when there is no generator."""
+        if len(arguments) < 3 and "generator" not in keywords:
+            return self.act(*arguments, **keywords)
+        return super().__call__(*arguments, **keywords)
+
+    def export(self) -> nn.Module:
+        """A plain module from observations and steps to action values, for a greedy policy."""
+        raise InputError(
+            f"A {type(self).__name__} has no action values to export. Only a greedy policy does, "
+            "such as a learner's or a member of a cover."
+        )
+
+    def _chances(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor | None:
+        """Float64 [B, A] on the CPU: each action's probability, if that is known."""
+        return None
+
     @torch.no_grad()
     def act(
         self,
@@ -46,16 +65,12 @@ class Policy(Rebuildable, nn.Module):
         `step` counts from 0 within the episode, and is an int or [B]. A tensor gives a tensor;
         any other batch gives a NumPy array. `mask` [B, A] marks the legal actions. A policy that
         was learned with masks reads one from a Dict observation's `action_mask` by itself.
+        A policy from a log with named columns matches a DataFrame's by name, and gives labels.
         """
-        batch = self.spec.observation.batch(observations)
-        legal = self._legal(observations, mask, len(batch))
-        steps = torch.as_tensor(step).cpu().long()
-        require(
-            steps.shape in ((), (len(batch),)) and (steps >= 0).all(),
-            f"step must be one step from 0, or one for each of the {len(batch)} observations.",
-        )
+        batch = self._batch(observations)
+        legal = self._legal(observations, batch, mask)
         # A vector env shows an episode's last observation too, one step past the horizon.
-        steps = steps.clamp(max=self.spec.horizon - 1).expand(len(batch))
+        steps = checked_steps(step, len(batch)).clamp(max=self.spec.horizon - 1)
         actions = torch.empty(len(batch), dtype=torch.long)
         generator = self._generator(generator)
         for value in steps.unique().tolist():
@@ -63,14 +78,28 @@ class Policy(Rebuildable, nn.Module):
             members = None if state is None else torch.as_tensor(state)[rows]
             own = None if legal is None else legal[rows]
             actions[rows] = choose(self, batch[rows], value, generator, members, own)
+        if self.spec.labels is not None:
+            mixed = len(set(map(type, self.spec.labels))) > 1
+            return np.array(self.spec.labels, object if mixed else None)[actions.numpy()]
         actions = self.spec.own_actions(actions)
         return actions.to(batch.device) if isinstance(observations, Tensor) else actions.numpy()
 
-    def _legal(self, observations: Any, mask: Any, count: int) -> Tensor | None:
+    def _batch(self, observations: Any) -> Tensor:
+        batch = self.spec.observation.batch(observations)
+        if batch.is_floating_point() and not batch.isfinite().all():
+            row, entry = (~batch.isfinite()).flatten(1).nonzero()[0].tolist()
+            name = self.spec.observation.names[entry]
+            raise InputError(f"observations has a NaN or infinite {name} in row {row}. Fill it.")
+        return batch
+
+    def _legal(self, observations: Any, batch: Tensor, mask: Any) -> Tensor | None:
+        names = self.spec.mask_columns
         if mask is None and self.spec.masked:
-            if isinstance(observations, Mapping) and "action_mask" in observations:
-                mask = observations["action_mask"]
-            else:
+            mask = observed_mask(self.spec.observation, observations, batch)
+            keys = observations.keys() if hasattr(observations, "keys") else ()
+            if names and set(names) <= set(map(str, keys)):
+                mask = by_name(observations, names)
+            if mask is None:
                 warnings.warn(
                     "This policy was learned with an action mask, and was given none, so it may "
                     "play an illegal action. Pass mask= to act.",
@@ -78,8 +107,11 @@ class Policy(Rebuildable, nn.Module):
                 )
         if mask is None:
             return None
-        legal = torch.as_tensor(mask if isinstance(mask, Tensor) else np.array(mask)).cpu()
-        shape = count, self.spec.num_actions
+        if given := column_names(mask):
+            labels = [str(label) for label in self.spec.labels or ()]
+            mask = by_name(mask, labels if set(labels) == set(given) else names or given)
+        legal = torch.as_tensor(mask if isinstance(mask, Tensor) else as_array(mask)).cpu()
+        shape = len(batch), self.spec.num_actions
         require(
             legal.shape in (shape, shape[1:]) and ((legal == 0) | (legal == 1)).all(),
             f"mask must hold 1 for each legal action and 0 for the others, in the shape "
@@ -115,6 +147,9 @@ class UniformPolicy(MaskedPolicy, kind="uniform_policy"):
         legal: Tensor | None = None,
     ) -> Tensor:
         return uniform_actions(len(observations), self.spec.num_actions, generator, legal)
+
+    def _chances(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor:
+        return best_chances(torch.zeros(len(observations), self.spec.num_actions), legal)
 
 
 class Mixture(MaskedPolicy, kind="mixture"):
@@ -241,6 +276,24 @@ def require_same_spaces(policy: Policy, observation: ObservationSpec, actions: i
     )
 
 
+def checked_steps(step: Any, count: int) -> Tensor:
+    """One step, or one for each of `count` observations → [count]."""
+    steps = torch.as_tensor(step if isinstance(step, Tensor) else as_array(step)).cpu()
+    require(
+        steps.shape in ((), (count,)) and (steps >= 0).all(),
+        f"step must be one step from 0, or one for each of the {count} observations.",
+    )
+    return steps.long().expand(count)
+
+
+def known_chances(
+    policy: Policy, observations: Tensor, step: int, legal: Tensor | None
+) -> Tensor | None:
+    """[B, A]: each action's probability, unless a subclass has since changed how it is chosen."""
+    owner = next(each for each in type(policy).__mro__ if {"forward", "_chances"} & {*vars(each)})
+    return policy._chances(observations, step, legal) if "_chances" in vars(owner) else None
+
+
 def choose(
     policy: Policy,
     observations: Tensor,
@@ -278,3 +331,12 @@ def best_actions(
         values = values.masked_fill(~legal, -torch.inf)
     best = values == values.amax(-1, keepdim=True)
     return (best + torch.rand(values.shape, generator=generator) / 2).argmax(-1)
+
+
+def best_chances(action_values: Tensor, legal: Tensor | None = None) -> Tensor:
+    """[B, A] → float64 [B, A] on the CPU: the probability that `best_actions` gives each."""
+    values = action_values.cpu()
+    if legal is not None:
+        values = values.masked_fill(~legal, -torch.inf)
+    best = (values == values.amax(1, keepdim=True)).double()
+    return best / best.sum(1, keepdim=True)

@@ -1,5 +1,6 @@
 """Acting greedily on action values."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,19 @@ from torch.nn.utils.rnn import pad_sequence
 
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.features.base import Featurizer
+from torchlmdp.features.declared import reads_the_step
 from torchlmdp.heads.values import StepwiseQ
-from torchlmdp.policies.base import MaskedPolicy, Policy, best_actions, choose, uniform_actions
+from torchlmdp.policies.base import (
+    MaskedPolicy,
+    Policy,
+    best_actions,
+    best_chances,
+    checked_steps,
+    choose,
+    known_chances,
+    uniform_actions,
+)
+from torchlmdp.policies.exported import ActionValues, demoted
 
 
 class ValuePolicy(MaskedPolicy, kind="value_policy"):
@@ -18,7 +30,8 @@ class ValuePolicy(MaskedPolicy, kind="value_policy"):
 
     The heads read a featurizer's rows, and of those only `columns[step]` if given, or else the
     `index` of an encoder of indicators. A `stationary` policy uses its one head at every step.
-    `featurizer` must not change afterwards.
+    `featurizer` must not change afterwards. Actions outside `played` [A] are valued below all
+    others. `fitted_on` holds a hash of each logged episode that the policy has seen.
     """
 
     def __init__(
@@ -28,9 +41,12 @@ class ValuePolicy(MaskedPolicy, kind="value_policy"):
         heads: Sequence[nn.Module] | StepwiseQ,
         columns: Sequence[Tensor] | Tensor | None = None,
         stationary: bool = False,
+        played: Tensor | None = None,
+        fitted_on: Tensor | None = None,
     ) -> None:
         super().__init__(spec)
         self.featurizer, self.stationary = featurizer, stationary
+        self.played, self.fitted_on = played, fitted_on
         self.heads: Any = heads if isinstance(heads, StepwiseQ) else nn.ModuleList(heads)
         if isinstance(columns, Tensor):
             self.register_buffer("columns", columns)
@@ -38,13 +54,20 @@ class ValuePolicy(MaskedPolicy, kind="value_policy"):
             self.columns = columns
 
     def _arguments(self) -> dict[str, Any]:
-        names = "spec", "featurizer", "columns", "stationary"
+        names = "spec", "featurizer", "columns", "stationary", "played", "fitted_on"
         heads = self.heads if isinstance(self.heads, StepwiseQ) else list(self.heads)
         return {name: getattr(self, name) for name in names} | {"heads": heads}
 
-    def action_values(self, observations: Any, step: int) -> Tensor:
-        """A batch of observations → [B, A]."""
-        batch = self.spec.observation.batch(observations)
+    def action_values(self, observations: Any, step: Any) -> Tensor:
+        """A batch of observations and steps, as `act` takes them → [B, A]."""
+        batch = self._batch(observations)
+        steps = checked_steps(step, len(batch)).clamp(max=self.spec.horizon - 1)
+        distinct = steps.unique().tolist() or [0]
+        parts = [self._values(batch[steps == each], each) for each in distinct]
+        joined = torch.cat([part.to(self.featurizer.device) for part in parts])
+        return joined[steps.argsort(stable=True).argsort()]
+
+    def _values(self, batch: Tensor, step: int) -> Tensor:
         step = 0 if self.stationary else step
         if step >= len(self.heads):
             return torch.zeros(len(batch), self.spec.num_actions)
@@ -53,7 +76,25 @@ class ValuePolicy(MaskedPolicy, kind="value_policy"):
         if not isinstance(featurizer, Featurizer):
             return self.heads[step](featurizer.index(batch, step))
         columns = None if self.columns is None else self.columns[step].to(featurizer.device)
-        return self.heads[step](featurizer.rows(batch, step, columns))
+        return demoted(self.heads[step](featurizer.rows(batch, step, columns)), self.played)
+
+    def repeats(self, step: int) -> bool:
+        """Whether the rule at `step` is surely that of the step before."""
+        if self.stationary or step >= len(self.heads):
+            return self.stationary or step > len(self.heads)
+        columns = self.columns
+        return (
+            self.heads[step] is self.heads[step - 1]
+            and (columns is None or torch.equal(columns[step], columns[step - 1]))
+            and not reads_the_step(self.featurizer)
+        )
+
+    def export(self) -> nn.Module:
+        """A plain module, with a copy of the featurizer inside, for `torch.export` and ONNX.
+
+        It maps observations [B, ...] and steps [B] to the action values [B, A].
+        """
+        return ActionValues(copy.deepcopy(self)).eval().requires_grad_(False)
 
     def forward(
         self,
@@ -63,7 +104,11 @@ class ValuePolicy(MaskedPolicy, kind="value_policy"):
         state: Tensor | None,
         legal: Tensor | None = None,
     ) -> Tensor:
-        return best_actions(self.action_values(observations, step), generator, legal)
+        batch = self.spec.observation.batch(observations)
+        return best_actions(self._values(batch, step), generator, legal)
+
+    def _chances(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor:
+        return best_chances(self._values(observations, step), legal)
 
 
 def linear_policy(
@@ -95,3 +140,7 @@ class Dithered(MaskedPolicy):
         return torch.where(
             torch.rand(len(actions), generator=generator) < self.chance, uniform, actions
         )
+
+    def _chances(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor | None:
+        own = known_chances(self.policy, observations, step, legal)
+        return None if own is None else own.lerp(best_chances(own * 0, legal), self.chance)

@@ -1,0 +1,73 @@
+"""Finding a log's episodes, and recognising them again."""
+
+import torch
+from torch import Tensor
+
+_CHUNK_ENTRIES = 2**18
+
+
+def keys(rows: Tensor) -> Tensor:
+    """[n, ...] → [n]: a 64-bit hash, equal for equal rows."""
+    rows = rows.reshape(len(rows), rows.shape[1:].numel()).cpu()
+    dtype = torch.float64 if rows.dtype.itemsize == 8 else torch.float32
+    words, generator = rows.shape[1] * dtype.itemsize // 4, torch.Generator().manual_seed(0)
+    factors = torch.randint(2**62, (words,), generator=generator) * 2 + 1
+    hashes = torch.zeros(len(rows), dtype=torch.long)
+    size = max(1, _CHUNK_ENTRIES // max(words, 1))
+    for part, own in zip(rows.split(size), hashes.split(size), strict=True) if words else ():
+        bits = (part.to(dtype) + 0.0).contiguous().view(torch.int32)  # −0 becomes 0.
+        bits = bits ^ (bits >> 20)  # Round numbers differ only in their top bits.
+        torch.sum(bits * factors, 1, out=own)
+    return hashes
+
+
+def distinct(hashes: Tensor) -> tuple[Tensor, Tensor]:
+    """The first place of each distinct value, in order, and each entry's number among those."""
+    values, index = hashes.unique(return_inverse=True)
+    places = torch.arange(len(hashes))
+    firsts, order = values.scatter_reduce(0, index, places, "amin", include_self=False).sort()
+    return firsts, order.argsort()[index]
+
+
+def first_rows(before: Tensor, after: Tensor, steps: Tensor, ended: Tensor) -> Tensor:
+    """[n]: the first row of each row's episode, from the states `before` and `after` each.
+
+    Rows in another order are joined to one that arrives at their state at their step. Where
+    several do, any of them gives an episode that the log's policy could have played.
+    """
+    rows = torch.arange(len(steps))
+    size = int(steps.max()) + 2
+    starts, arrivals = before * size + steps, torch.where(ended, -1, after * size + steps + 1)
+    follows = starts == arrivals.roll(1)
+    follows[0] = False
+    previous = rows - follows.long()
+    if (~follows & (steps > 0) & torch.isin(starts, arrivals)).any():
+        both = torch.cat([starts, arrivals]).unique(return_inverse=True)[1]
+        wanted, offered = (_ranked(part) for part in both.chunk(2))
+        offered, order = offered.sort()
+        places = torch.searchsorted(offered, wanted).clamp(max=len(rows) - 1)
+        previous = torch.where(offered[places] == wanted, order[places], rows)
+    for _ in range(size.bit_length()):
+        previous = previous[previous]
+    return previous
+
+
+def _ranked(values: Tensor) -> Tensor:
+    """A number that tells both a value and how many equal ones came before it."""
+    ordered, order = values.sort(stable=True)
+    ranks = torch.arange(len(values)) - torch.searchsorted(ordered, ordered)
+    return values * len(values) + ranks[order.argsort()]
+
+
+def repeats(fitted: Tensor, given: Tensor) -> bool:
+    """Whether the episodes with the hashes `given` include `fitted` ones, beyond chance.
+
+    Small tasks repeat episodes by chance. A fresh one matches an episode that was seen exactly
+    once with a probability of about twice the share of those seen twice (Good and Turing).
+    """
+    if len(fitted) == len(given) and fitted.sum() == given.sum():
+        return True
+    seen, counts = fitted.unique(return_counts=True)
+    hits, ratio = int(torch.isin(given, seen[counts == 1]).sum()), len(given) / len(fitted)
+    expected = 2 * (int((counts == 2).sum()) + 1) * ratio
+    return hits > expected + 4 * (expected * (1 + 2 * ratio)) ** 0.5

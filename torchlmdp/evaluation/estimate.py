@@ -1,0 +1,134 @@
+"""A policy's value, from a log alone."""
+
+import warnings
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from torchlmdp.data.logged import (
+    LoggedData,
+    action_numbers,
+    checked_discount,
+    episode_steps,
+    layout_of,
+    recoded,
+    require_every_step,
+    require_log,
+)
+from torchlmdp.data.matching import repeats
+from torchlmdp.errors import require
+from torchlmdp.features.base import Encoder, Featurizer
+from torchlmdp.planning.judging import Following, ValueEstimate, judge
+from torchlmdp.planning.logs import Log, Stage
+from torchlmdp.planning.sharing import reads_alike, steps_agree
+from torchlmdp.policies.base import Policy, choose, known_chances
+from torchlmdp.policies.greedy import ValuePolicy
+
+# Where a policy does not state its probabilities, it is asked for so many actions at the first
+# step, and fewer as episodes end. The fewest tell if its rule is that of the step before.
+_DRAWS, _FEWEST_DRAWS, _MOST_ENTRIES = 2**17, 2**10, 2**24
+# A selection's misses are a bias that no interval shows, so all of a few features are read.
+_MOST_UNSELECTED, _ROWS_PER_WEIGHT = 256, 5
+
+
+@torch.no_grad()
+def estimate_value(
+    policy: Policy,
+    data: LoggedData,
+    featurizer: Encoder | Featurizer,
+    discount: float | None = None,
+) -> ValueEstimate:
+    """The expected return of `policy` from the starts of the log's episodes, with a 95% interval.
+
+    It is fitted Q evaluation on `featurizer`, made doubly robust with the log's propensities or
+    with estimated ones. The return runs to the log's time limit, or with `discount` looks past it.
+    Reasons for distrust are raised as warnings, and listed in the result.
+    """
+    require(isinstance(policy, Policy), f"policy is a {type(policy).__name__}, not a Policy.")
+    require_log(data)
+    require(
+        policy.start(1, torch.Generator()) is None,
+        "policy keeps a state for each episode, as a Mixture does. Estimate each of its members.",
+    )
+    discount, steps = checked_discount(discount), episode_steps(data)
+    require_every_step(steps)
+    spec = replace(policy.spec, observation=layout_of(data, featurizer))
+    log = Log(data, featurizer, spec, action_numbers(data, spec), steps, discount)
+    seen = recoded(log.views, spec.observation, policy.spec.observation)
+    require(
+        seen[0].numel() == policy.spec.observation.size,
+        f"data has observations of shape {list(seen.shape[1:])}, but the policy was learned for "
+        f"the shape {list(policy.spec.observation.shape)}.",
+    )
+    seen = policy.spec.observation.batch(seen)
+    with log.progress:
+        log.progress.set_description("Estimating", refresh=False)
+        stages = [log.pooled()] * log.sweeps(log.limit or max(log.longest, policy.spec.horizon))
+        shared = reads_alike(log)
+        if shared:
+            chances = _chances(policy, seen, stages)
+            shared = steps_agree(_searching(stages), Following(chances), exactly=True)
+        if not shared:
+            stages = log.by_step()
+            chances = _chances(policy, seen, stages)
+            deque(log.plan(_searching(stages), Following(chances)), 0)
+        estimate = judge(stages, chances)
+    fitted = getattr(policy, "fitted_on", None)
+    if fitted is not None and repeats(fitted.cpu(), log.fingerprints(seen)):
+        estimate.warnings.append(
+            "The policy was fitted to these very episodes, so the estimate flatters it. Use other "
+            "episodes, or the estimate of the fit itself."
+        )
+    for message in estimate.warnings:
+        warnings.warn(message, stacklevel=3)
+    return estimate
+
+
+def _searching(stages: list[Stage]) -> list[Stage]:
+    featurizer = stages[0].log.featurizer
+    for stage in stages:
+        few = featurizer.dim * _ROWS_PER_WEIGHT <= len(stage.own)
+        stage.search = not few or featurizer.width > _MOST_UNSELECTED
+    return stages
+
+
+def _chances(policy: Policy, seen: Tensor, stages: Sequence[Stage]) -> list[Tensor]:
+    """For each step, the probability of each action at each of its stage's views."""
+    generator, alive = torch.Generator().manual_seed(0), stages[0].log.steps.bincount()
+    chances: list[Tensor] = []
+    for step, stage in enumerate(stages):
+        own = min(step, policy.spec.horizon - 1)
+        same = step > 0 and stage is stages[step - 1]
+        if same and (own < step or (type(policy) is ValuePolicy and policy.repeats(step))):
+            chances.append(chances[-1])
+            continue
+        if not same:
+            views, legal = seen[stage.views], stage.options.legal
+        found = known_chances(policy, views, own, legal)
+        known = found is not None
+        if found is None:
+            found = _drawn(policy, views, own, legal, max(_FEWEST_DRAWS, 2 * len(views)), generator)
+        if not known and not (same and torch.equal(found, chances[-1])):
+            draws = _DRAWS * float(alive[min(step, len(alive) - 1)] / alive[0])
+            found = _drawn(policy, views, own, legal, max(_FEWEST_DRAWS, draws), generator)
+        chances.append(chances[-1] if same and torch.equal(found, chances[-1]) else found)
+    return chances
+
+
+def _drawn(
+    policy: Policy,
+    views: Tensor,
+    step: int,
+    legal: Tensor | None,
+    draws: float,
+    generator: torch.Generator,
+) -> Tensor:
+    copies = max(1, min(round(draws / len(views)), _MOST_ENTRIES // views.numel()))
+    places, actions = torch.arange(len(views)).repeat(copies), policy.spec.num_actions
+    allowed = None if legal is None else legal[places]
+    drawn = choose(policy, views[places], step, generator, None, allowed)
+    counts = (places * actions + drawn).bincount(minlength=len(views) * actions)
+    return counts.view(-1, actions).double() / copies

@@ -1,0 +1,121 @@
+"""The held-out Bellman test: with the right features, nothing in the past predicts a residual."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from torchlmdp.data.steps import Rows
+from torchlmdp.features.fourier import Fourier
+from torchlmdp.features.observed import Identity
+from torchlmdp.heads.values import Standardizer
+from torchlmdp.planning.logs import Log, Stage
+from torchlmdp.planning.ridge import Ridge
+from torchlmdp.solvers.selection import select
+
+_SIGNIFICANT = 3.0  # Standard deviations. The tests together raise about 1 false alarm in 100.
+_ROUNDING = 1e-3  # A smaller share of the values' range is not held against the features.
+_MOST_INPUTS, _MOST_ROWS, _WAVES = 64, 20_000, 64  # They bound the time that the test takes.
+
+# From the residuals [n] and the rows to learn from, a prediction for every row.
+Probe = Callable[[Tensor, Tensor], Tensor]
+
+
+def predictable(
+    stages: Sequence[Stage],
+    residuals: Tensor,
+    used: Tensor,
+    wanted: Tensor,
+    ratios: Tensor,
+    span: float,
+) -> bool:
+    """Whether half of the episodes predict the other half's `residuals` [n], in the rows `used`.
+
+    `wanted` and `ratios` are the policy's probability of each row's action, alone and over the
+    log's. An error that follows the ratios is one that biases the estimate.
+    """
+    log, rounding = stages[0].log, _ROUNDING * span
+    residuals, odd = residuals * used, log.half(1)  # `used` may be one of the first halves.
+    for weights in ratios, ratios * ratios.roll(1).where(log.steps > 0, 1):
+        errors = weights * residuals
+        if abs(_score(log, errors)) > _SIGNIFICANT and errors.mean().abs() > rounding:
+            return True
+    for probe in _probes(stages, residuals, used):
+        for rows in used, used & (wanted > 0):
+            guesses = probe(residuals, rows & odd).where(~odd, probe(residuals, rows & ~odd))
+            products = guesses * residuals * rows
+            score = (_score(log, products * odd) + _score(log, products * ~odd)) / 2
+            if score > _SIGNIFICANT and products.sum() > rounding**2 * rows.sum():
+                return True
+    return False
+
+
+def _score(log: Log, amounts: Tensor) -> float:
+    totals = log.by_episode(amounts)
+    return float(totals.sum() / totals.norm().clamp(min=1e-300))
+
+
+def _probes(stages: Sequence[Stage], residuals: Tensor, used: Tensor) -> Iterator[Probe]:
+    log = stages[0].log
+    actions, views = log.spec.num_actions, len(log.views)
+    pairs, states = log.before * actions + log.actions, torch.zeros_like(log.steps)
+    for stage in set(stages):
+        own = stage.regressor.rows.pairs if stage.tabular else stage.actions
+        states[stage.own] = own * log.longest + stage.step
+    history = (pairs.roll(1) + 1) * (log.steps > 0)
+    yield _by_cell(states, log.steps)
+    yield _by_cell(states, (states.roll(1) + 1) * (log.steps > 0))
+    if views * 4 <= len(pairs):
+        step = log.steps * (stages[0] is not stages[-1])
+        yield _by_cell(pairs, step)
+        yield _by_cell(log.before, step)
+        yield _by_cell(pairs, history)
+    else:
+        yield _by_waves(log, stages, residuals, used)
+
+
+def _by_cell(first: Tensor, second: Tensor) -> Probe:
+    """The mean residual of the rows that agree in both, shrunk where they are few."""
+    cells = (first * (second.max() + 1) + second).unique(return_inverse=True)[1]
+
+    def probe(residuals: Tensor, rows: Tensor) -> Tensor:
+        return (cells.bincount(residuals * rows) / (cells.bincount(rows.double()) + 10))[cells]
+
+    return probe
+
+
+def _by_waves(log: Log, stages: Sequence[Stage], residuals: Tensor, used: Tensor) -> Probe:
+    """A ridge fit on the observation, the step and the last residual, and waves in those."""
+    rows = used.nonzero()[:, 0]
+    rows = rows[:: -(-len(rows) // _MOST_ROWS)]
+    seen, space = log.views[log.before[rows]], log.spec.observation
+    inputs = Identity(space)(seen) if space.size <= _MOST_INPUTS else seen.flatten(1).float()
+    if inputs.shape[1] > _MOST_INPUTS:
+        # So strict a choice is evidence by itself, and it does no harm that it sees both halves.
+        chosen = select(inputs, residuals[rows], log.actions[rows], strictness=6).columns
+        inputs = inputs[:, chosen[:_MOST_INPUTS]]
+        first = stages[0].regressor
+        if stages[0] is stages[-1] and isinstance(first, Ridge):
+            own = first.states.expand(-1, first.shape[1], -1)[..., :_MOST_INPUTS]
+            pairs = first.rows.pairs[rows]
+            inputs = torch.cat([inputs, own[pairs // first.shape[1], log.actions[rows]].float()], 1)
+    past = torch.stack([log.steps, residuals.roll(1) * (log.steps > 0)], 1)[rows].float()
+    inputs = torch.cat([inputs, past], 1)
+    inputs = Standardizer.by_spread(inputs)(inputs)[:, :-1].clamp(-4, 4)
+    waves = Fourier(spaces.Box(-np.inf, np.inf, inputs.shape[1:]), _WAVES, 0.7)(inputs)
+    features = torch.cat([inputs, inputs.square(), waves], 1)[:, None]
+    actions, ones = log.spec.num_actions, torch.ones(len(rows), dtype=torch.float64)
+    ridge = Ridge(actions, actions, 1.0, Standardizer.by_range)
+    pairs = torch.arange(len(rows)) * actions + log.actions[rows]
+    ridge.add(features, None, Rows(pairs, pairs, ones, ones, ones))
+
+    def probe(residuals: Tensor, learned: Tensor) -> Tensor:
+        guesses = torch.zeros_like(residuals)
+        if learned[rows].any():
+            fit = ridge.weighted(learned[rows].double()).fit(residuals[rows])
+            guesses[rows] = residuals[rows] - fit.residuals
+        return guesses
+
+    return probe

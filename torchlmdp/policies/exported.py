@@ -1,0 +1,89 @@
+"""A greedy policy's action values, as a module whose graph does not depend on its inputs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchlmdp.features.base import Featurizer
+from torchlmdp.features.declared import reads_the_step
+from torchlmdp.heads.values import StepwiseQ, TableQ
+
+
+class ActionValues(nn.Module):
+    """Observations [B, ...] and steps [B] → action values [B, A], as a `ValuePolicy` gives them.
+
+    Every distinct rule is applied to the whole batch, and each row then takes its step's.
+    """
+
+    rule_at: Tensor
+    played: Tensor | None
+
+    def __init__(self, policy: Any) -> None:
+        super().__init__()
+        self.featurizer, self.shape = policy.featurizer, tuple(policy.spec.observation.shape)
+        self.num_actions, self.indexed = (
+            policy.spec.num_actions,
+            not isinstance(policy.featurizer, Featurizer),
+        )
+        device, heads = policy.featurizer.device, policy.heads
+        depth = min(len(heads), 1 if policy.stationary else policy.spec.horizon)
+        fresh = [step == 0 or not policy.repeats(step) for step in range(depth)]
+        self.steps = [step for step in range(depth) if fresh[step]]
+        self.each_step = reads_the_step(self.featurizer)
+        # Steps without a head come last, and have a rule of zeros.
+        self.padded = depth < (1 if policy.stationary else policy.spec.horizon)
+        rules = torch.tensor(fresh + [True] * self.padded).cumsum(0) - 1
+        self.register_buffer("rule_at", rules.to(device))
+        self.register_buffer("played", None if policy.played is None else policy.played.to(device))
+        self.heads: Any = (
+            heads
+            if isinstance(heads, StepwiseQ)
+            else nn.ModuleList(heads[step] for step in self.steps)
+        )
+        self.selects = policy.columns is not None and not self.indexed and depth > 0
+        if self.selects:
+            own = [policy.columns[step].to(device) for step in self.steps]
+            columns, places = torch.cat(own).unique(return_inverse=True)
+            self.register_buffer("columns", columns)
+            self.register_buffer("places", places)
+            self.sizes = [len(each) for each in own]
+        self.tabular = (
+            self.indexed
+            and not self.each_step
+            and depth > 0
+            and all(type(h) is TableQ for h in heads)
+        )
+        if self.tabular:  # One look-up, however long the horizon.
+            tables = [heads[step].table for step in self.steps]
+            self.heads = TableQ(torch.stack(tables + [tables[0] * 0] * self.padded))
+
+    def forward(self, observations: Tensor, step: Tensor) -> Tensor:
+        batch = observations.reshape(observations.shape[0], *self.shape)
+        rules = self.rule_at[step.long().clamp(0, self.rule_at.shape[0] - 1)].expand(batch.shape[0])
+        if self.tabular:
+            return self.heads.table[rules, self.featurizer.index(batch, 0)]
+        values = rules.new_zeros(batch.shape[0], self.num_actions, dtype=torch.float32)
+        places = self.places.split(self.sizes) if self.selects else None  # type: ignore[operator]
+        for rule, own in enumerate(self.steps):
+            if rule == 0 or self.each_step:
+                inputs = self._inputs(batch, own)
+            head = self.heads[own if isinstance(self.heads, StepwiseQ) else rule]
+            found = head(inputs if places is None else inputs.index_select(-1, places[rule]))
+            values = torch.where((rules == rule)[:, None], found, values.to(found.dtype))
+        return demoted(values, self.played)
+
+    def _inputs(self, batch: Tensor, step: int) -> Tensor:
+        if self.indexed:
+            return self.featurizer.index(batch, step)
+        return self.featurizer.rows(batch, step, self.columns if self.selects else None)
+
+
+def demoted(values: Tensor, played: Tensor | None) -> Tensor:
+    """Values [B, A], with each action outside `played` [A] below the lowest of those inside."""
+    if played is None:
+        return values
+    played = played.to(values.device)
+    lowest = torch.where(played, values, values.amax(1, keepdim=True)).amin(1, keepdim=True)
+    # The margin survives a cast to float32.
+    return torch.where(played, values, values.minimum(lowest - 1e-3 * (1 + lowest.abs())))
