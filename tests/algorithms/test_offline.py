@@ -124,6 +124,17 @@ def test_continuous_steps_share_their_data_only_if_alike(flips):
     assert (policy.heads[0].whitener is policy.heads[1].whitener) != flips
 
 
+def test_steps_whose_rewards_agree_are_kept_apart_by_their_moves():
+    """An action moves the state up at even steps, and down at odd ones. The state is the reward."""
+    random, steps = np.random.default_rng(0), np.arange(1600) % 4
+    actions = random.integers(2, size=1600)
+    after = (-1) ** steps * (2 * actions - 1) + random.normal(0, 0.3, 1600)
+    seen = np.where(steps > 0, np.roll(after, 1), 0)
+    data = LoggedData(seen, actions, seen, after, steps == 3)
+    policy = fit_offline(data, Identity(spaces.Box(-9, 9, (1,)))).policy
+    assert policy.act(np.zeros(3), np.arange(3)).tolist() == [1, 0, 1]
+
+
 def test_an_action_that_was_never_logged_is_played_only_when_asked_for():
     random = np.random.default_rng(0)
     seen, actions = random.normal(size=(600, 1)), random.choice([0, 2, 3], 600)

@@ -72,12 +72,12 @@ def fit_offline(
 ) -> OfflineFit:
     """Fit a policy to `data`, with no environment. `featurizer` is copied, and left as it is.
 
-    By default the steps share their data if they are alike, and held-out episodes choose the
-    pessimism. With `discount=None` each step is fitted alone, and with a number all steps share
-    one Q-function, on the features of step 0. Only `terminated` stops a backup. With `select`, a
-    fit reads only the features that predict its reward or next value. A `pessimism` times the
-    range of a fit's targets times √(φᵀΛ⁻¹φ) is subtracted from Q. `actions` is the action space or
-    its size. The policy plays an action that the log never took only with `unlogged`.
+    By default held-out episodes choose the pessimism, and the steps share their data if they are
+    alike. With a `pessimism` or `discount=None` each step is fitted alone, and with a discount all
+    share one Q-function, on the features of step 0. Only `terminated` stops a backup. With
+    `select`, a fit reads only the features that predict its reward or next value. A `pessimism`
+    times the range of a fit's targets times √(φᵀΛ⁻¹φ) is subtracted from Q. `actions` is the action
+    space or its size. The policy plays an action that the log never took only with `unlogged`.
     """
     require_log(data)
     tuned, pools = pessimism == "auto", discount == "auto"
@@ -94,10 +94,9 @@ def fit_offline(
 
     with log.progress:
         log.progress.set_description("Selecting features", refresh=False)
-        options = {"search": bool(select), "cautious": tuned or penalty[0] > 0}
-        stages = _shared(log, options) if pools else None
+        options = {"search": bool(select), "cautious": tuned or penalty[0] > 0, "tables": tuned}
+        stages = _shared(log, options) if pools and tuned else None
         if stages is None:
-            options["tables"] = tuned
             stages = (
                 log.by_step(**options) if rate is None else [log.pooled(**options)] * log.sweeps(1)
             )
@@ -110,7 +109,6 @@ def fit_offline(
         if tuned:
             log.progress.set_description("Choosing the pessimism", refresh=False)
             penalty = _PENALTIES[_best_penalty(stages) if judged else _USUAL]
-        if tuned or (pools and stages[0] is stages[-1]):
             plan = _plan(stages, compacted(on_rows(stages, None)), penalty)
         log.progress.set_description("Estimating the value", refresh=False)
         estimate = _cross_fitted(stages, penalty) if judged else _unknown(log, ordered)

@@ -10,6 +10,7 @@ from torchlmdp.data.steps import Rows
 from torchlmdp.planning.alike import counts_agree
 from torchlmdp.planning.logs import Log, Stage
 from torchlmdp.planning.loops import Backup
+from torchlmdp.planning.selected import parts_of
 
 # Steps. Fitted on continuous features, values this far back no longer change the best action, and
 # only gather errors. It is about the reach of the usual discount of 0.99.
@@ -40,6 +41,9 @@ def steps_agree(stages: Sequence[Stage], backup: Backup, exactly: bool = False) 
     targets, columns = last.fit.targets, stage.columns
     if log.longest == 1:
         return True
+    low, high = log.rewards[stage.rows.counts > 0.5].aminmax()
+    if log.rewards.max() - log.rewards.min() > 2 * (high - low):
+        return False  # Only the last step pays this, however seldom, and a pool would not see it.
     # An effect that changes its sign with the step cancels in the pool, and is seen only apart.
     steps = {0, int(log.steps.median()), log.longest - 1}
     stage.read(
@@ -70,11 +74,20 @@ def _counts_agree(stage: Stage) -> bool:
     return True
 
 
+def _scores(stage: Stage) -> Tensor:
+    """[views, 2]: random linear functions of the stage's features."""
+    regressor, generator = stage.regressor, torch.Generator().manual_seed(0)
+    noise = torch.randn(len(stage.own), 2, dtype=torch.float64, generator=generator)
+    return regressor.fit(noise).values.mean(1)[regressor.options.states]
+
+
 def _fits_agree(stage: Stage, targets: Tensor) -> bool:
     """Fit groups of steps apart on half of the episodes, and compare errors on the others."""
     log, rows = stage.log, stage.rows
-    outcomes = torch.stack([rows.rewards, targets - rows.rewards], 1)
-    tested = torch.stack([log.odd, log.odd & (rows.counts > 0.5)], 1)
+    # The next state enters through its value, and through arbitrary scores of its features.
+    scores = _scores(stage)[rows.after] * (rows.after >= 0)[:, None]
+    outcomes = torch.cat([parts_of(targets, rows.rewards), scores], 1)
+    tested = torch.stack([log.odd, *[log.odd & (rows.counts > 0.5)] * 3], 1)
     shared = stage.on(~log.odd).fit(outcomes).residuals.square()
     sizes = log.steps.bincount()
     groups = (sizes.cumsum(0) - sizes) * _MOST_GROUPS // len(targets)
@@ -92,7 +105,7 @@ def _fits_agree(stage: Stage, targets: Tensor) -> bool:
         0
     ) + 1e-12 * outcomes.square().sum(0)
     totals, squares = (
-        gains.new_zeros(int(groups.max()) + 1, 2).index_add_(0, groups, each)
+        gains.new_zeros(int(groups.max()) + 1, 4).index_add_(0, groups, each)
         for each in (gains, gains.square())
     )
     one = totals > 3 * squares.sqrt() + _MATERIAL[0] * variation
