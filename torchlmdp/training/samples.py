@@ -64,11 +64,8 @@ def read_samples(
         encoder.standardise(torch.cat(seen), slot)
     for group in groups:
         group[:2] = encoder.prepared(group[0], slot), encoder.prepared(group[1], slot)
-    idle = (
-        idle_inputs([group[:5] for group in groups])
-        if groups and encoder.inputs == "vector"
-        else []
-    )
+    vectors = groups and encoder.inputs == "vector"
+    idle = idle_inputs([group[:5] for group in groups]) if vectors else torch.zeros(0)
     samples = []
     for inputs, next_inputs, actions, going, outcomes, held in groups:
         if len(idle):  # Shuffled, they are as unpredictable as white noise, which is ignored.
