@@ -16,7 +16,7 @@ from experiments.room import Room
 from torchlmdp import envs, features
 from torchlmdp.algorithms import LSVIUCB, POEM, DiscountedLSVI, SparseLSVI, poem, sparse_lsvi
 from torchlmdp.evaluation import mean_return, optimal_return
-from torchlmdp.planning import batches, bonuses, ridge, stores
+from torchlmdp.planning import batches, bonuses, stores
 from torchlmdp.solvers import anchors, dynamics
 
 
@@ -28,10 +28,6 @@ def lock(dim, horizon):
     return lambda seed: envs.SparseLock(dim, horizon, seed=seed)
 
 
-def linear(seed):
-    return envs.FiniteLinearMDP.random(40, 4, 6, 60, seed)
-
-
 # The environment, the featurizer, the algorithm and the episodes.
 TASKS = {
     "room, POEM": (lambda seed: Room(5, 12, 3), features.Identity, POEM, 900),
@@ -40,7 +36,6 @@ TASKS = {
     "lock, sparse LSVI": (lock(128, 6), features.PerAction, SparseLSVI, 200),
     "lock, LSVI-UCB": (lock(24, 10), features.PerAction, LSVIUCB, 200),
     "slippery lake, LSVI-UCB": (lake(True, 20), features.OneHot, LSVIUCB, 600),
-    "linear MDP, LSVI-UCB": (linear, features.PerAction, LSVIUCB, 40),
     "CartPole, discounted": (
         lambda seed: envs.GymEnvironment("CartPole-v1", horizon=200),
         features.Fourier,
@@ -77,10 +72,6 @@ PARTS = {
         ["lock, LSVI-UCB", "slippery lake, LSVI-UCB"],
     ),
     "shared steps": ([(stores.TableStore, "shared", lambda _: None)], ["slippery lake, LSVI-UCB"]),
-    "tuned ridge": (
-        [(ridge.Ridge, "_tuned", lambda self, targets: self.solve(self.totals(targets)))],
-        ["linear MDP, LSVI-UCB"],
-    ),
     "thinned rows": ([(stores, "_KEPT_ROWS", 1e18)], ["CartPole, discounted"]),
 }
 
@@ -106,7 +97,7 @@ def main():
     torch.set_num_threads(1)
     seeds = range(args.first_seed, args.first_seed + (1 if args.quick else 8))
     usual = cache(score)
-    for part in ["tuned ridge"] if args.quick else args.parts:
+    for part in ["given states"] if args.quick else args.parts:
         replacements, tasks = PARTS[part]
         for task in tasks:
             on, patches = usual(task, seeds), [patch.object(*each) for each in replacements]

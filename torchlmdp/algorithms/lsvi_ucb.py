@@ -52,7 +52,7 @@ class LSVIUCB(LSVI):
 
     @property
     def policy(self) -> Policy:
-        plan = self._plan(Caution(self._scale, tuned=True), share=True)
+        plan = self._plan(Caution(self._scale), share=True)
         return self._greedy([each.head() for each in plan], frozen=True)
 
     def _plan(self, bonus: Bonus, share: bool) -> list[Estimate]:

@@ -321,7 +321,7 @@ def _ridge(design: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     rows = torch.nn.functional.pad(design / scales, (0, 1))  # So that a design is never empty.
     head = RidgeQ(rows.shape[1], 1e-8)
     head.update(rows)
-    weights, cost = head.likeliest((rows.T @ targets)[None], targets.square().sum(0), len(rows), 9)
+    weights, cost = head._likeliest((rows.T @ targets)[None], targets.square().sum(0), len(rows))
     return weights[0, :-1] / scales[:, None], cost
 
 

@@ -20,7 +20,6 @@ class RidgeQ(Head, kind="ridge_q"):
     """
 
     weights: Tensor
-    _spectrum: tuple[Tensor, ...] | None = None
 
     def __init__(
         self, dim: int, ridge: float = 1.0, *, blocks: int = 1, diagonal: bool = False
@@ -81,25 +80,19 @@ class RidgeQ(Head, kind="ridge_q"):
         )
         return torch.cholesky_solve(moments.double(), factor).to(features.dtype)
 
-    def likeliest(
-        self, moments: Tensor, squares: Tensor, rows: float, decades: int = 5
-    ) -> tuple[Tensor, Tensor]:
+    def _likeliest(self, moments: Tensor, squares: Tensor, rows: int) -> tuple[Tensor, Tensor]:
         """Weights at the ridge that gives each target the highest marginal likelihood.
 
         `moments` [blocks, dim, T] is Σφy and `squares` [T] is Σy², over the `rows` in Λ. The ridges
-        tried span `decades` above the head's own. Also returns −2 log-likelihood, [T].
+        tried span nine decades from the head's own. Also returns −2 log-likelihood, [T].
         """
-        if self._spectrum is None or self._spectrum[0] is not self.bonus.whitener:
-            self._spectrum = self.bonus.whitener, *torch.linalg.eigh(self.bonus.gram)
-        _, spectrum, basis = self._spectrum  # Each update makes a new whitener.
+        spectrum, basis = torch.linalg.eigh(self.bonus.gram)
         spectrum, turned = spectrum.clamp(min=0)[..., None], basis.mT @ moments
-        ridges = self.bonus.ridge * torch.logspace(0, decades, 2 * decades + 1).to(spectrum)
+        ridges = self.bonus.ridge * torch.logspace(0, 9, 19).to(spectrum)
         grid = ridges[:, None, None, None]
-        left = (squares - (turned.square() / (spectrum + grid)).sum((1, 2))).clamp(
-            min=1e-6 * squares
-        )
-        costs = rows * (left + 1e-300).log() + (spectrum / grid).log1p().sum((1, 2))
-        cost, best = costs.min(0)
+        left = squares - (turned.square() / (spectrum + grid)).sum((1, 2))
+        costs = rows * (left.clamp(min=1e-6 * squares) + 1e-300).log()
+        cost, best = (costs + (spectrum / grid).log1p().sum((1, 2))).min(0)
         return basis @ (turned / (spectrum + ridges[best])), cost
 
 

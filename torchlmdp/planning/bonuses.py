@@ -109,16 +109,9 @@ class TheoremBonus(ScaledBonus):
 
 @dataclass
 class Caution(ScaledBonus):
-    """What has never been tried is worth less than anything that has, `times` over.
-
-    A `tuned` fit takes its ridge from the targets' noise.
-    """
+    """What has never been tried is worth less than anything that has, `times` over."""
 
     times: float = 1.0
-    tuned: bool = False
-
-    def __call__(self, regressor: Regressor, targets: Tensor, step: int) -> Estimate:
-        return self.estimate(regressor.fit(targets, self.tuned), step)
 
     def confidence(self, fit: Fit, step: int) -> Confidence:
         penalty = self.times * (fit.offset - float(fit.targets.min()) + self.scale.spread())

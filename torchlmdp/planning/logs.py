@@ -229,12 +229,12 @@ class Stage(Regressor):
         after = torch.searchsorted(following.views, self.log.after[self.own])
         self.rows = self.rows._replace(after=after.masked_fill(self.log.terminated[self.own], -1))
 
-    def fit(self, targets: Tensor, tuned: bool = False) -> Fit:
+    def fit(self, targets: Tensor) -> Fit:
         self.chose = self._fits & (self._fits - 1) == 0  # Values change ever more slowly.
         if self.chose:
             self.read(self.chosen_for(targets))
         self._fits += 1
-        return self.regressor.fit(targets, tuned)
+        return self.regressor.fit(targets)
 
     @property
     def fixed(self) -> bool:

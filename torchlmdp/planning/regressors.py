@@ -54,8 +54,8 @@ class Regressor(ABC):
         return _along(self.rows.rewards, padded) + padded[self.rows.after]
 
     @abstractmethod
-    def fit(self, targets: Tensor, tuned: bool = False) -> Fit:
-        """Regress `targets` [n, ...]. A `tuned` fit shrinks as far as their noise calls for."""
+    def fit(self, targets: Tensor) -> Fit:
+        """Regress `targets` [n, ...]."""
 
 
 class Linear(Regressor):
@@ -108,10 +108,9 @@ class Linear(Regressor):
         mean = targets[0] + self.rows.counts @ (targets - targets[0]) / self.rows.counts.sum()
         return mean if mean.ndim else float(mean)
 
-    def fit(self, targets: Tensor, tuned: bool = False) -> Fit:
+    def fit(self, targets: Tensor) -> Fit:
         offset = self.mean(targets)
-        centred = targets - offset
-        weights = self._tuned(centred) if tuned else self.solve(self.totals(centred))
+        weights = self.solve(self.totals(targets - offset))
         return Fit(self, targets, offset, weights, self.values(weights))
 
     def refit(self, targets: Tensor, last: Fit) -> Fit:
@@ -119,9 +118,6 @@ class Linear(Regressor):
         offset = self.mean(targets)
         weights = self.solve(self.totals(targets - offset - self.taken(last.values)), last.weights)
         return Fit(self, targets, offset, weights, self.values(weights))
-
-    def _tuned(self, targets: Tensor) -> Tensor:
-        return self.solve(self.totals(targets))
 
     def influence(self, visits: Tensor) -> Tensor:
         """[n]: each row's share in the fitted value, summed over `visits` [m, A] to the states."""

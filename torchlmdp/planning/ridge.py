@@ -135,11 +135,6 @@ class Ridge(Linear):
         moments = sums.to(states.dtype).reshape(len(states), -1).mT @ states
         return moments.view(self._blocks, *sums.shape[2:], -1).movedim(-1, 1).double()
 
-    def _tuned(self, targets: Tensor) -> Tensor:
-        moments, counts = self._moments(self.totals(targets))[..., None], self.rows.counts
-        squares = (targets.square() @ counts)[None]
-        return self.q.likeliest(moments, squares, float(counts.sum()))[0][..., 0]
-
     def _standardized(self, states: Tensor, scaling: Scaling) -> Tensor:
         """Scale new states. If they outgrow the scales or their evidence, choose those again."""
         total = self.shape[0] + states.shape[0]

@@ -27,8 +27,8 @@ class Selected(Regressor):
         self.rows = data.rows if rewards is None else data.rows._replace(rewards=rewards)
         self.known = self.rows.pairs[:0] if known is None else known
 
-    def fit(self, targets: Tensor, tuned: bool = False) -> Fit:
-        return self.chosen_for(targets).fit(targets, tuned)
+    def fit(self, targets: Tensor) -> Fit:
+        return self.chosen_for(targets).fit(targets)
 
     def chosen_for(self, targets: Tensor) -> Ridge:
         data, columns, rewards = self.data, self.known, self.rows.rewards

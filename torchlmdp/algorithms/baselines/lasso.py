@@ -46,7 +46,7 @@ class _Lasso(Selected):
         super().__init__(data)
         self._strength, self._beta = strength, beta
 
-    def fit(self, targets: Tensor, tuned: bool = False) -> Fit:
+    def fit(self, targets: Tensor) -> Fit:
         data, featurizer = self.data, self.data.featurizer
         features, blocks = data.features(), data.blocks
         weights = targets.new_zeros(featurizer.blocks, featurizer.width + 1)
