@@ -96,6 +96,7 @@ def test_unsorted_rows_and_a_last_row_without_an_action():
     assert data.terminated.tolist() == [False, True, False, True]
 
 
+@pytest.mark.filterwarnings("ignore:The column x")
 def test_a_cut_row_without_a_successor_is_no_end_and_no_loop():
     """State 0 leads to 1, which pays 1 and leads back. Every episode is cut after three rows."""
     frame = pd.DataFrame({"episode": np.arange(600) // 3, "x": [0, 1, 0, 1, 0, 1] * 100})
@@ -117,6 +118,11 @@ def test_a_cut_row_without_a_successor_is_no_end_and_no_loop():
         (lambda f: f.assign(done=f.step == 1), "marked done, but its episode goes on"),
         (lambda f: f.assign(spend=f.spend.astype(str)), "spend is text with 900 different"),
         (lambda f: f.assign(born=pd.Timestamp(0)), "born holds times"),
+        (lambda f: f.drop(columns="step").rename(columns={"spend": "t"}), "say step='t'"),
+        (
+            lambda f: f[["episode", "age", "action", "reward"]].assign(age_next=0),
+            "not its episode's next",
+        ),
         (lambda f: f.assign(propensity=33), r"propensities\[0\] is 33"),
     ],
 )
@@ -136,6 +142,8 @@ def test_a_flawed_frame_is_refused_by_name(change, message):
             "visit suggests",
         ),
         (lambda f: f.drop(index=4), "step skips after the row 3"),
+        (lambda f: f.assign(code=f.action.str[0]), "code .* gives away the action"),
+        (lambda f: f.assign(sum=f.groupby("episode").reward.transform("sum")), "episode's return"),
         (lambda f: f.assign(paid=f.reward), "paid .* gives away the reward"),
     ],
 )

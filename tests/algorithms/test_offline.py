@@ -175,6 +175,7 @@ def test_steps_follow_from_the_order_of_the_rows():
     assert episode_steps(LoggedData(**arrays())).tolist() == [0, 0, 1, 0, 1, 2, 0, 1, 2] * 3
 
 
+@pytest.mark.filterwarnings("ignore:The log cannot vouch")
 def test_collect_lists_whole_episodes_of_tuple_observations_in_order():
     env = GymEnvironment("Blackjack-v1", horizon=8, copies=7)
     data = collect(env, UniformPolicy(env.spec), 40)

@@ -32,24 +32,14 @@ def read_frame(
     """The arguments of `LoggedData`, and its other attributes."""
     require(is_frame(frame), f"frame is a {type(frame).__name__}, not a pandas DataFrame.")
     require(len(frame), "frame is empty. Give at least one row.")
+    if levels := [name for name in frame.index.names if name and name not in frame.columns]:
+        wanted = {*map(str, _listed(roles["episode"])), str(roles["step"]), *_USUAL["step"]}
+        frame = frame.reset_index([name for name in levels if str(name) in wanted])
     require(frame.columns.is_unique, "frame has two columns of the same name. Rename one.")
-    lowered = {str(column).lower(): column for column in frame.columns}
-    for role, usual in _USUAL.items():
-        if roles[role] is None:
-            roles[role] = next((lowered[name] for name in usual if name in lowered), None)
-    used = [column for given in roles.values() for column in _listed(given)]
-    others = [column for column in frame.columns if column not in used]
-    names = _listed(observations)
-    if observations is None:
-        names = [c for c in others if c not in {f"next_{other}" for other in others}]
-    for role, given in (*roles.items(), ("observations", names)):
-        for column in _listed(given):
-            require(
-                column in frame.columns,
-                f"frame has no column {column!r}. Set {role}= from {list(frame.columns)[:30]}.",
-            )
-    require(names, "frame has no column left for the observation. Name some in observations=.")
-    frame, episodes = _in_order(frame, _listed(roles["episode"]), roles["step"])
+    guessed = roles["step"] is None
+    names, following = _settle_roles(frame, observations, roles)
+    guessed = guessed and str(roles["step"]).lower() in ("t", "time")
+    frame, episodes = _in_order(frame, _listed(roles["episode"]), roles["step"], guessed)
 
     # A last row without an action only shows where its episode arrived.
     idle = frame[roles["action"]].isna().to_numpy() & _lasts(episodes)
@@ -77,9 +67,8 @@ def read_frame(
         terminated = flags["terminated"]
 
     shown = acted | frame[names].notna().all(axis=1).to_numpy()
-    following = [f"next_{name}" for name in names]
     later = None
-    if all(name in frame.columns for name in following):
+    if following:
         arrived = acted & (~terminated | frame[following].notna().all(axis=1).to_numpy())
         later = frame.loc[arrived, following].set_axis(names, axis=1)
     space, seen = _observations(frame.loc[shown, names], later)
@@ -87,9 +76,19 @@ def read_frame(
     followed = ~_lasts(episodes) & np.roll(shown, -1)
     arrivals = places + followed
     if later is not None:
-        arrivals[arrived], followed = shown.sum() + np.arange(arrived.sum()), followed | arrived
+        stated = shown.sum() + arrived.cumsum() - 1
+        both = arrived & followed
+        _refuse(
+            frame.iloc[both],
+            ~np.isclose(seen[stated[both]], seen[arrivals[both]], rtol=1e-5).all(1),
+            f"has a successor in {following[:3]} that is not its episode's next row. If rows are "
+            "unsorted, give step=. If some are missing, give each unbroken run its own episode",
+        )
+        alone = arrived & ~followed
+        arrivals[alone], followed = stated[alone], followed | arrived
     if observations is None:
-        _warn_of_hindsight(space, seen[places[acted]], rewards[acted], last[acted])
+        choices = frame[roles["action"]][acted].factorize()[0]
+        _warn_of_hindsight(space, seen[places[acted]], choices, rewards[acted], episodes[acted])
 
     # Without a successor, a row can be used only where the clock ends its episode.
     starts = np.flatnonzero(np.diff(episodes, prepend=-1))
@@ -119,6 +118,34 @@ def read_frame(
     return arguments, attributes
 
 
+def _settle_roles(
+    frame: Any, observations: Sequence[Any] | None, roles: dict[str, Any]
+) -> tuple[list[Any], list[Any]]:
+    """Fill in the usual `roles`. Returns the observation's columns, and any of its successor's."""
+    lowered = {str(column).lower(): column for column in frame.columns}
+    for role, usual in _USUAL.items():
+        if roles[role] is None:
+            roles[role] = next((lowered[name] for name in usual if name in lowered), None)
+    successors = {
+        column: lowered[name]
+        for column in frame.columns
+        for name in (f"next_{column}".lower(), f"{column}_next".lower())
+        if name in lowered
+    }
+    names = _listed(observations)
+    if observations is None:
+        used = {*successors.values(), *(c for given in roles.values() for c in _listed(given))}
+        names = [column for column in frame.columns if column not in used]
+    for role, given in (*roles.items(), ("observations", names)):
+        for column in _listed(given):
+            if column not in frame.columns:
+                raise InputError(
+                    f"frame has no column {column!r}. Set {role}= from {list(frame.columns)[:30]}."
+                )
+    require(names, "frame has no column left for the observation. Name some in observations=.")
+    return names, [successors[name] for name in names] if {*names} <= {*successors} else []
+
+
 def column_layout(frame: Any) -> ObservationSpec:
     """Booleans are bits, text and categories are Discrete, and other columns are numbers."""
     import pandas as pd
@@ -146,6 +173,7 @@ def column_layout(frame: Any) -> ObservationSpec:
             )
             bounds.append((0, len(own) - 1))
         elif kind == "f":
+            _refuse(frame, np.isinf(as_array(column)), f"has an infinite {name}. Mend it")
             bits = column.isin((0, 1)).all()
             bounds.append((0, 1) if bits else (-np.inf, np.inf))
         else:
@@ -173,8 +201,11 @@ def _observations(seen: Any, later: Any) -> tuple[ObservationSpec, np.ndarray]:
     return space, space.batch(both).numpy()
 
 
-def _in_order(frame: Any, episode: list[Any], step: Any) -> tuple[Any, np.ndarray]:
-    """The rows by episode and then by time, and each one's episode, from 0."""
+def _in_order(frame: Any, episode: list[Any], step: Any, guessed: bool) -> tuple[Any, np.ndarray]:
+    """The rows by episode and then by time, and each one's episode, from 0.
+
+    A `guessed` step column may be something else, such as a temperature or a duration.
+    """
     import pandas as pd
 
     for column in *episode, *_listed(step):
@@ -183,8 +214,11 @@ def _in_order(frame: Any, episode: list[Any], step: Any) -> tuple[Any, np.ndarra
     times = np.arange(len(frame))
     if step is not None:
         column = frame[step].infer_objects()
+        if pd.api.types.is_string_dtype(column) and column.str.match(r"\d{4}-\d\d-\d\d").all():
+            column = pd.to_datetime(column, format="ISO8601", utc=True, errors="coerce")
+            _refuse(frame, column.isna().to_numpy(), f"has a {step} that is no date")
         if column.dtype.kind in "mM":
-            column = column - column.min()
+            column, guessed = column - column.min(), False
         elif getattr(column.dtype, "ordered", False):
             column = column.cat.codes
         try:
@@ -199,6 +233,11 @@ def _in_order(frame: Any, episode: list[Any], step: Any) -> tuple[Any, np.ndarra
     inner = ~_lasts(episodes)
     gaps = np.roll(times, -1) - times
     if step is not None:
+        require(
+            not guessed or (gaps[inner] == 1).all() or (np.diff(order)[inner[:-1]] > 0).all(),
+            f"If the column {step} orders each episode's rows, say step={step!r}. If it is "
+            "something to observe, rename it.",
+        )
         problem = f"has the same {step} as another in its episode. Check episode=, or drop one"
         _refuse(frame, inner & (gaps == 0), problem)
         usual = np.isclose(gaps, gaps[inner].min() if inner.any() else 0)
@@ -213,7 +252,9 @@ def _in_order(frame: Any, episode: list[Any], step: Any) -> tuple[Any, np.ndarra
         places = np.arange(len(frame)) - np.flatnonzero(np.diff(episodes, prepend=-1))[episodes]
         numbered = frame.select_dtypes(["integer", "datetime", "datetimetz"]).dropna(axis=1)
         for name, column in [("the index", frame.index), *numbered.items()]:
-            if column.dtype.kind in "iuM" and _orders(column.to_numpy(), episodes, places):
+            if column.dtype.kind in "iuM" and _orders(
+                column.to_numpy(), episodes, places, column is not frame.index
+            ):
                 warnings.warn(
                     f"The rows of an episode are taken in the order given, but {name} suggests "
                     "another. If they are unsorted, name the column of their order in step=.",
@@ -223,12 +264,13 @@ def _in_order(frame: Any, episode: list[Any], step: Any) -> tuple[Any, np.ndarra
     return frame, episodes
 
 
-def _orders(values: np.ndarray, episodes: np.ndarray, places: np.ndarray) -> bool:
+def _orders(values: np.ndarray, episodes: np.ndarray, places: np.ndarray, may_fall: bool) -> bool:
     """Whether `values` count each episode's rows, in another order than that of `places`."""
     order, inner = np.lexsort((values, episodes)), ~_lasts(episodes)[:-1]
     gaps = np.diff(values[order])[inner]
     counts = (gaps != gaps * 0).all() and (values.dtype.kind in "MO" or (gaps == 1).mean() > 0.9)
-    return bool(counts and (np.abs(np.diff(places[order])[inner]) != 1).any())
+    moves = np.diff(places[order])[inner]
+    return bool(counts and ((np.abs(moves) if may_fall else moves) != 1).any())
 
 
 def _actions(frame: Any, name: Any, rows: np.ndarray, mask: Any) -> tuple[Any, list[Label] | None]:
@@ -275,17 +317,30 @@ def _masks(
 
 
 def _warn_of_hindsight(
-    space: ObservationSpec, seen: np.ndarray, rewards: np.ndarray, last: np.ndarray
+    space: ObservationSpec,
+    seen: np.ndarray,
+    actions: np.ndarray,
+    rewards: np.ndarray,
+    episodes: np.ndarray,
 ) -> None:
-    ending = (seen[~last] == 0).all(0) & (seen[last] == 1).all(0) & (~last).any()
-    paid = (seen == rewards[:, None]).all(0) & (rewards.min() < rewards.max())
-    for entry in np.flatnonzero(ending | paid):
-        warnings.warn(
-            f"The column {space.names[entry]} counts as an observation, but gives away the "
-            f"{'end of the episode' if ending[entry] else 'reward'}. Unless it was known before "
-            "the action, leave it out of observations=.",
-            stacklevel=4,
-        )
+    """Columns that were filled in after the action would pass for things to act on."""
+    by_action = seen[np.unique(actions, return_index=True)[1]][actions]
+    outcomes = {
+        "the action": by_action,
+        "the reward": rewards[:, None],
+        "the episode's return": np.bincount(episodes, rewards)[episodes, None],
+        "the end of the episode": _lasts(episodes)[:, None],
+    }
+    for outcome, values in outcomes.items():
+        suspects = np.isclose(seen[:100], values[:100]).all(0) & (seen.min(0) < seen.max(0))
+        for entry in np.flatnonzero(suspects):
+            if np.allclose(seen[:, entry], values[:, entry % values.shape[1]], rtol=1e-12):
+                warnings.warn(
+                    f"The column {space.names[entry]} counts as an observation, but gives away "
+                    f"{outcome}. Unless it was known before the action, leave it out of "
+                    "observations=.",
+                    stacklevel=4,
+                )
 
 
 def _labels(column: Any) -> list[Label]:

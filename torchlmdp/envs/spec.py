@@ -12,7 +12,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from torchlmdp.envs.columns import Label, as_array, by_name, column_names
+from torchlmdp.envs.columns import Label, as_array, by_name, column_names, is_frame
 from torchlmdp.errors import InputError, require
 from torchlmdp.recipes import Rebuildable
 
@@ -100,7 +100,9 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
     def _has_names(self, observations: Any) -> bool:
         if hasattr(observations, "iloc") and observations.ndim == 1:  # A row, or the one column.
             return any(isinstance(key, str) for key in observations.index[:1])
-        return isinstance(observations, Mapping) or column_names(observations) is not None
+        if is_frame(observations) and column_names(observations) is None:
+            return {*(self.columns or ())} <= {*map(str, observations.columns)}
+        return isinstance(observations, Mapping) or is_frame(observations)
 
     def _is_reset(self, first: Any, second: Any) -> bool:
         if not isinstance(second, Mapping) or any(len(p) > 1 and p[0] == 1 for p in self.paths):

@@ -92,6 +92,7 @@ def _searching(stages: list[Stage]) -> list[Stage]:
     for stage in stages:
         few = featurizer.dim * _ROWS_PER_WEIGHT <= len(stage.own)
         stage.search = not few or featurizer.width > _MOST_UNSELECTED
+        stage.confounded = True
     return stages
 
 

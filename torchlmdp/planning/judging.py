@@ -135,11 +135,17 @@ def judge(
                 "other episodes. The estimate may be biased by more than its interval shows. Use "
                 "richer features."
             )
-    if log.limit is None and log.discount is None and trace.running > _NOTABLE:
+    pooled = stages[0] is stages[-1]
+    finished = len(stages) == log.limit if log.discount is None else pooled
+    if not finished and trace.running > _NOTABLE:
         warnings.append(
-            f"The log shows no time limit, so the estimate stops after {len(stages)} steps, when "
-            f"{min(trace.running, 1):.0%} of the policy's episodes would go on. Give LoggedData a "
-            "horizon, or set discount."
+            f"The estimate stops after {len(stages)} steps, when {min(trace.running, 1):.0%} of "
+            "the policy's episodes would go on. "
+            + (
+                "The log shows no time limit: give LoggedData a horizon, or set discount."
+                if pooled
+                else "The steps seem to differ, and the log has no later ones."
+            )
         )
     return ValueEstimate(value, low, high, logged_return(log), warnings)
 
@@ -208,7 +214,7 @@ def _trace(
         terms[own] += shares * errors
         weights[own] += shares
         if step == 0 or stage is not stages[0]:
-            fit = regressor.fit(errors)  # A second fit takes out what the ridge left.
+            fit = regressor.fit(regressor.fit(errors).residuals)  # Less what the ridge left.
             residuals[own] = fit.residuals
             noise[own] = regressor.taken(regressor.leverages) * regressor.noise(fit) ** 2
         log.progress.update()

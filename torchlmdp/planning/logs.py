@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import pairwise
@@ -58,6 +59,7 @@ class Log:
         crossed = copy.deepcopy(as_featurizer(featurizer, spec.num_actions))
         self.featurizer = crossed.to(featurizer.device).eval()
         seen = [self.batch(data, x) for x in (data.observations, data.next_observations)]
+        seen = [each.to(torch.promote_types(seen[0].dtype, seen[1].dtype)) for each in seen]
         if not crossed.calibrated:
             crossed.calibrate(seen[0].to(crossed.device))
         hashes, self.legal = torch.cat([keys(each) for each in seen]), None
@@ -67,6 +69,12 @@ class Log:
                 self.legal.shape[1] == spec.num_actions,
                 f"masks has {self.legal.shape[1]} columns, for {spec.num_actions} actions.",
             )
+            if illegal := int((~data.masks.gather(1, actions[:, None])).sum()):
+                warnings.warn(
+                    f"The log's masks forbid {illegal:,} of its own actions. Check that 1 marks "
+                    "the legal ones, in the order of the actions.",
+                    stacklevel=4,
+                )
             hashes = hashes * 3 + keys(self.legal)
         firsts, index = distinct(hashes)
         early = firsts < len(data)
@@ -202,7 +210,10 @@ class Stage(Regressor):
 
     Without `search` it reads them all. With `cautious` it also reads those that were never tried.
     With `tables`, a chosen indicator brings all the others that exclude it, as in a one-hot code.
+    If `confounded`, it also reads the columns on which the log's actions were chosen.
     """
+
+    confounded = False
 
     def __init__(
         self,
@@ -254,10 +265,14 @@ class Stage(Regressor):
             return torch.arange(self.log.featurizer.width)
         features, blocks = self._features(), self._blocks(among)
         parts = parts_of(targets, self.rows.rewards)[among]
+        if self._tables and parts[:, 1].any():  # Ends are often plainer than a sparse reward.
+            parts = torch.cat([parts, self.log.terminated[self.own][among, None]], 1)
         shared = self._tables and len(self.own) == len(self.log.steps)
         known = self._untested(features) if self._cautious and not shared else None
         strictness = _STRICTNESS if shared else 1.0
         columns = select(features[among], parts, blocks, known, strictness=strictness).columns
+        if self.confounded and blocks is not None:
+            columns = torch.cat([columns, self._confounders]).unique()
         if self._tables and blocks is not None:
             family = torch.cat([columns, _relatives(features, columns)])
             if _exclusive(features[:, family]):
@@ -329,6 +344,16 @@ class Stage(Regressor):
             return None
         family = _relatives(features, views[:0])
         return family if len(family) and _binary(features)[varied].all() else None
+
+    @cached_property
+    def _confounders(self) -> Tensor:
+        """The columns that predict the logged action.
+
+        One with an effect too weak to be selected would still bias an estimate, as its effect
+        would be credited to the action.
+        """
+        taken = nn.functional.one_hot(self.actions).float()
+        return select(self._features(), taken, strictness=_STRICTNESS).columns
 
     def _features(self) -> Tensor:
         """[n, width]: the features of the action that was taken. Only a shared stage keeps them."""
