@@ -98,8 +98,11 @@ class Trainer:
             path.append(self._train(strength))
             states.append(copy.deepcopy(self._net.state_dict()))
             best, strength = max(best, path[-1].score), strength * _RATIO
-        chosen = max(i for i, point in enumerate(path) if point.score >= (1 - _SLACK) * best)
-        # With nothing to predict, the penalty closes inputs that later data may need.
+        # The action alone can earn most of the score. But a network with every gate closed could
+        # not explore, and so would never get the data that shows which inputs matter.
+        scores = [p.score if p.group_norms is None or p.group_norms.any() else 0.0 for p in path]
+        best = max(scores)
+        chosen = max((i for i, s in enumerate(scores) if s > (1 - _SLACK) * best), default=0)
         self._net.load_state_dict(states[chosen] if best > 0 else before)
         return [replace(point, chosen=index == chosen) for index, point in enumerate(path)]
 
