@@ -20,11 +20,13 @@ def test_a_quick_run_draws_its_figure_and_a_second_one_only_reads(name, tmp_path
     main = importlib.import_module(f"experiments.claims.{name}").main
     results = main(["--quick", "--out", str(tmp_path)])
     estimates = [each for points in results.values() for each in points.values()]
-    assert estimates and all(each.low <= each.value <= each.high for each in estimates)
+    assert estimates and all(math.isfinite(each.value) for each in estimates)
+    assert any(each.value > 0 for each in estimates)
     assert (tmp_path / f"{name}_quick.png").read_bytes().startswith(b"\x89PNG")
-    stored = (tmp_path / f"{name}_quick.jsonl").read_text()
+    (store,) = tmp_path.glob("*.jsonl")
+    stored = store.read_text()
     assert main(["--quick", "--out", str(tmp_path)]) == results
-    assert (tmp_path / f"{name}_quick.jsonl").read_text() == stored
+    assert store.read_text() == stored
 
 
 @pytest.mark.parametrize("start", [10, 160, 5000])
@@ -35,6 +37,16 @@ def test_episodes_needed_is_where_four_seeds_of_five_pass(start, tmp_path):
     study = Study("needed", "", ["--out", str(tmp_path)])
     assert study.needed(run, start=start, most=1280) == (160, 40, 640)
     assert study.needed(run, start=start, most=113) == (113, 113, math.inf)
+
+
+def test_a_measurement_is_not_reused_once_the_code_has_changed(tmp_path, monkeypatch):
+    def measured():
+        return Study("version", "", ["--out", str(tmp_path)]).measure(lambda: next(readings))
+
+    readings = iter([{"value": 1}, {"value": 2}])
+    assert measured() == measured() == {"value": 1}
+    monkeypatch.setattr("experiments.claims.study.code_version", lambda: "other")
+    assert measured() == {"value": 2}
 
 
 def test_intervals_and_exponents_by_hand():

@@ -1,6 +1,7 @@
 """What the claims share: a command line, stored measurements, and "episodes needed"."""
 
 import argparse
+import hashlib
 import json
 import math
 import time
@@ -66,6 +67,12 @@ def learn(env, algorithm, featurizer, episodes, seed, **options):
     return {"share": share, "seconds": seconds, "episodes": learner.sampler.episodes}
 
 
+def code_version():
+    """Changes with any file that a measurement depends on, so that none is read stale."""
+    files = sorted([*ROOT.glob("torchlmdp/**/*.py"), *ROOT.glob("experiments/claims/*.py")])
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+
+
 class Study:
     """One claim. Each measurement is stored as it ends, so a stopped study goes on from there."""
 
@@ -80,7 +87,8 @@ class Study:
         torch.set_num_threads(1)
         self.quick, self.seeds = args.quick, range(2 if args.quick else args.seeds)
         args.out.mkdir(parents=True, exist_ok=True)
-        self._store = args.out / f"{name}{'_quick' * args.quick}.jsonl"
+        self._picture = args.out / f"{name}{'_quick' * args.quick}.png"
+        self._store = self._picture.with_suffix(f".{code_version()}.jsonl")
         self._store.touch()
         # A last line without its newline was cut short. Later lines replace earlier ones.
         lines = [line for line in self._store.read_text().splitlines() if line.endswith("}]")]
@@ -166,8 +174,8 @@ class Study:
             axes.xaxis.set_minor_formatter(NullFormatter())
             if axes.get_legend_handles_labels()[0]:
                 axes.legend(fontsize=8)
-        self._figure.savefig(self._store.with_suffix(".png"), dpi=100)
-        print(f"Figure: {self._store.with_suffix('.png')}")
+        self._figure.savefig(self._picture, dpi=100)
+        print(f"Figure: {self._picture}")
         return self.results
 
 
