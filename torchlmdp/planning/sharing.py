@@ -90,7 +90,10 @@ def _fits_agree(stage: Stage, targets: Tensor) -> bool:
     tested = torch.stack([log.odd, *[log.odd & (rows.counts > 0.5)] * 3], 1)
     shared = stage.on(~log.odd).fit(outcomes).residuals.square()
     sizes = log.steps.bincount()
-    groups = (sizes.cumsum(0) - sizes) * _MOST_GROUPS // len(targets)
+    # Half of a group must have a row for each weight, or its own fit could never be the better.
+    weights = (len(stage.columns) + 1) * log.featurizer.blocks
+    count = min(_MOST_GROUPS, -(-len(targets) // (2 * weights)))
+    groups = (sizes.cumsum(0) - sizes) * count // len(targets)
     groups[-1] += log.limit == log.longest
     groups = groups[log.steps]
     gains = torch.zeros_like(outcomes)
