@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 
 import torchlmdp
-from experiments.offline_tasks import frozen_lake, mixed
+from experiments.benchmarks.offline_tasks import frozen_lake, mixed
 from torchlmdp import InputError
 from torchlmdp.algorithms import LoggedData, collect, fit_offline, select_inputs
 from torchlmdp.data.logged import episode_steps

@@ -4,8 +4,8 @@ import gymnasium
 import pytest
 import torch
 
-from experiments.bit_lock import BitLock
-from experiments.room import Room
+from experiments.benchmarks.bit_lock import BitLock
+from experiments.benchmarks.room import Room
 from torchlmdp import InputError
 from torchlmdp.algorithms import POEM, PublishedPOEM, SparseLSVI
 from torchlmdp.data.sampler import Sampler

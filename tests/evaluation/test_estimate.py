@@ -5,7 +5,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from experiments.offline_tasks import Lookup, Tabled, Task, frozen_lake, low_rank, mixed
+from experiments.benchmarks.offline_tasks import Lookup, Tabled, Task, frozen_lake, low_rank, mixed
 from torchlmdp import InputError
 from torchlmdp.algorithms import LoggedData, fit_offline
 from torchlmdp.data.logged import episode_steps

@@ -3,7 +3,7 @@
 import gymnasium
 import numpy as np
 
-from experiments.bit_lock import BitLock
+from experiments.benchmarks.bit_lock import BitLock
 from torchlmdp.envs import Clutter, NoisyInputLock
 
 

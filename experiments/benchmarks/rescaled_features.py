@@ -1,6 +1,6 @@
 """Do the defaults still solve the sparse lock when its columns differ in scale by 10⁶?
 
-    python -m experiments.rescaled_features [--quick] [--seeds 10] [poem] [sparse_lsvi]
+    python -m experiments.benchmarks.rescaled_features [--quick] [--seeds 10] [poem] [sparse_lsvi]
 
 Each column is multiplied by its own factor, log-uniform from 10⁻³ to 10³.
 """
@@ -44,7 +44,7 @@ if __name__ == "__main__":
             result = train(
                 *RUNS[name],
                 *["env.dim=128"] * given.quick,
-                "featurizer._target_=experiments.rescaled_features.Rescaled",
+                "featurizer._target_=experiments.benchmarks.rescaled_features.Rescaled",
                 f"+featurizer.seed={seed}",
                 f"seed={seed}",
             )

@@ -7,7 +7,7 @@ rolling in with them.
 from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 
-from experiments.deep_agents import EVALUATION_SEED, evaluate, parser, row
+from experiments.benchmarks.deep_agents import EVALUATION_SEED, evaluate, parser, row
 from torchlmdp.algorithms import POEM, collect
 from torchlmdp.envs import DiabolicalLock
 from torchlmdp.features import Identity

@@ -9,7 +9,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnvWrapper
 
-from experiments.deep_agents import SETTINGS, parser, row
+from experiments.benchmarks.deep_agents import SETTINGS, parser, row
 from torchlmdp.integrations.sb3 import VecEllipticalBonus
 
 

@@ -6,7 +6,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from experiments.deep_agents import EVALUATION_SEED, SETTINGS, evaluate, parser, row
+from experiments.benchmarks.deep_agents import EVALUATION_SEED, SETTINGS, evaluate, parser, row
 from torchlmdp.features import Gate, GroupLasso, GroupMCP, Identity
 from torchlmdp.integrations.sb3 import EncoderExtractor, GroupPenaltyCallback
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from experiments.offline_tasks import frozen_lake, sepsis
+from experiments.benchmarks.offline_tasks import frozen_lake, sepsis
 from torchlmdp.algorithms import collect, fit_offline
 from torchlmdp.data.logged import episode_steps
 from torchlmdp.envs import GymEnvironment

@@ -1,6 +1,6 @@
 """What is each heuristic worth? Runs small tasks with the defaults, and with one part switched off.
 
-python -m experiments.ablations [--quick] [PART ...]
+python -m experiments.benchmarks.ablations [--quick] [PART ...]
 """
 
 import argparse
@@ -12,7 +12,7 @@ from unittest.mock import patch
 import torch
 
 from experiments.common import FIRST_SEED
-from experiments.room import Room
+from experiments.benchmarks.room import Room
 from torchlmdp import envs, features
 from torchlmdp.algorithms import LSVIUCB, POEM, DiscountedLSVI, SparseLSVI, poem, sparse_lsvi
 from torchlmdp.evaluation import mean_return, optimal_return

@@ -1,6 +1,6 @@
 """Time the emulator's program against cvxpy, on transitions of the signed lock.
 
-    python experiments/emulator_speed.py [--quick] [--threads 1]
+    python experiments/benchmarks/emulator_speed.py [--quick] [--threads 1]
 
 Every sampled next state is an anchor, and the start is the least-squares embedding, which has
 negative predictions. cvxpy runs Clarabel, an interior-point solver, and SCS, a first-order one.

@@ -1,6 +1,6 @@
 """How much faster are eight seeds of `+exp=sparse` on two joblib workers than on one thread?
 
-    python -m experiments.sweep_speedup [--quick]
+    python -m experiments.benchmarks.sweep_speedup [--quick]
 
 It compares wall times, start-up included, so it needs two idle cores.
 """

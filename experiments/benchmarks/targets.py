@@ -1,6 +1,6 @@
 """Do the defaults solve each lock within its budget, and at what cost in time and memory?
 
-python -m experiments.targets [--quick] [NAME ...] [--seeds N ...] [--set KEY=VALUE ...]
+python -m experiments.benchmarks.targets [--quick] [NAME ...] [--seeds N ...] [--set KEY=VALUE ...]
 
 Each run is the command line in a process of its own, and its seed draws a new lock.
 """
@@ -11,16 +11,16 @@ import tempfile
 
 import torch
 
-from experiments.bit_lock import BitLock
-from experiments.cluttered_lock import cluttered_lock
+from experiments.benchmarks.bit_lock import BitLock
+from experiments.benchmarks.cluttered_lock import cluttered_lock
 from experiments.common import FIRST_SEED, train
 from torchlmdp import load_policy
 from torchlmdp.envs import NoisyInputLock
 from torchlmdp.features import Gate
 
-BIT_LOCK = "env=gym env.id=experiments.bit_lock:BitLock-v0 featurizer=identity algo=poem"
-CLUTTERED = "env=gym env.id=experiments.cluttered_lock:ClutteredLock-v0 featurizer=mlp algo=poem"
-SLOW_LAKE = "env=gym env.id=experiments.slow_lake:SlowLake-v0"
+BIT_LOCK = "env=gym env.id=experiments.benchmarks.bit_lock:BitLock-v0 featurizer=identity algo=poem"
+CLUTTERED = "env=gym env.id=experiments.benchmarks.cluttered_lock:ClutteredLock-v0 featurizer=mlp algo=poem"
+SLOW_LAKE = "env=gym env.id=experiments.benchmarks.slow_lake:SlowLake-v0"
 PCID = "env=pcid_lock featurizer=softmax algo=poem episodes=20000"
 # The overrides, the number of seeds, and the share of the optimal return to reach.
 TARGETS = {

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from stable_baselines3.common.evaluation import evaluate_policy
 
+from experiments.common import FIRST_SEED
+
 EVALUATION_SEED = 1_000_000  # Added to the run's seed, so that no training episode is replayed.
 # For PPO. They take about a third of the time of its defaults.
 SETTINGS = {"n_steps": 128, "batch_size": 256, "n_epochs": 4, "learning_rate": 1e-3}
@@ -18,7 +20,7 @@ def parser(description, steps, agents=()):
     torch.set_num_threads(1)
     torch.distributions.Distribution.set_default_validate_args(False)  # It only costs time.
     options = argparse.ArgumentParser(description=description)
-    options.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2, 3, 4])
+    options.add_argument("--seeds", type=int, nargs="+", default=range(FIRST_SEED, FIRST_SEED + 5))
     options.add_argument("--steps", type=int, default=steps)
     if agents:
         options.add_argument("--agents", nargs="+", choices=agents, default=agents)

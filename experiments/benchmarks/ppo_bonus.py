@@ -1,7 +1,7 @@
 """Does the bonus let Stable-Baselines3's PPO reach a goal that it otherwise misses?
 
-python -m experiments.ppo_bonus mountain_car
-python -m experiments.ppo_bonus minigrid
+python -m experiments.benchmarks.ppo_bonus mountain_car
+python -m experiments.benchmarks.ppo_bonus minigrid
 
 The third agent has no bonus, and normalises its observations and rewards.
 """
@@ -12,7 +12,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from experiments.deep_agents import EVALUATION_SEED, SETTINGS, evaluate, parser, row
+from experiments.benchmarks.deep_agents import EVALUATION_SEED, SETTINGS, evaluate, parser, row
 from torchlmdp.integrations.sb3 import VecEllipticalBonus
 
 

@@ -1,6 +1,6 @@
 """What share of `+exp=sparse` goes to logging and checkpoints?
 
-python -m experiments.run_overhead [--quick] [OVERRIDE ...]
+python -m experiments.benchmarks.run_overhead [--quick] [OVERRIDE ...]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Does a run that is killed at a random moment resume to the same result?
 
-    python -m experiments.run_kills [--quick] [--kills 30] [NAME ...]
+    python -m experiments.benchmarks.run_kills [--quick] [--kills 30] [NAME ...]
 
 Each kill is a SIGKILL, SIGTERM or SIGINT, at a moment drawn between the first checkpoint and the
 time that the unbroken run took. A run that ends before its signal arrives is drawn again.

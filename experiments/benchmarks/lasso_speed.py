@@ -1,6 +1,6 @@
 """Time the Lasso against scikit-learn (many targets) and celer (one target).
 
-    python experiments/lasso_speed.py [--quick] [--threads 1]
+    python experiments/benchmarks/lasso_speed.py [--quick] [--threads 1]
 
 Every solver gets the same float64 problem, in the memory layout it prefers, and is asked for the
 same duality gap. The table's gap is recomputed here from the weights that each returns.

@@ -8,7 +8,7 @@ import argparse
 import numpy as np
 import torch
 
-from experiments.bit_lock import BitLock
+from experiments.benchmarks.bit_lock import BitLock
 from torchlmdp import envs
 from torchlmdp.envs.tabular import TabularModel
 
