@@ -11,6 +11,17 @@ from torchlmdp.features.observed import Identity
 from torchlmdp.features.selected import Selected, real_space
 from torchlmdp.solvers.relevance import STEP, Reason, Relevance, relevant_inputs
 
+WHOLE = Reason("whole")
+_WORDS = {
+    "moved": "actions move it",
+    "reward": "it bears on the reward",
+    "end": "it bears on the end",
+    "unlit": "it is on only while the indicators kept before it are off",
+    "few": "there are too few inputs to risk dropping one",
+    "whole": "whole observations recur, so a table can hold them",
+    "rules": "what follows an action changes with it",
+}
+
 
 @dataclass(frozen=True)
 class InputSelection:
@@ -71,20 +82,19 @@ def named_reasons(kept: dict[int, Reason], inputs: FeatureMap) -> dict[str, str]
         return "the step" if column == STEP else inputs.name(column)
 
     def why(link: str, other: int | None) -> str:
-        if link == "moved":
-            return "actions move it" if other is None else f"actions and {name(other)} move it"
-        if link == "unlit":
-            return "it is on only while the indicators kept before it are off"
-        if link == "few":
-            return "there are too few inputs to risk dropping one"
-        return f"it bears on the {link}" if other is None else f"it bears on {name(other)}"
+        if link == "moved" and other is not None:
+            return f"actions and {name(other)} move it"
+        return _WORDS[link] if other is None else f"it bears on {name(other)}"
 
-    return {name(column): why(*kept[column]) for column in sorted(kept)}
+    return {
+        "every input" if kept[column] == WHOLE else name(column): why(*kept[column])
+        for column in sorted(kept)
+    }
 
 
 def doubts(found: Relevance) -> list[str]:
     """Reasons to distrust a selection."""
-    if not found.kept:
+    if not found.any_input:
         return [
             "No input was kept: none showed that actions move it, or that it bears on the reward "
             "or the end. If some should, give it more episodes."

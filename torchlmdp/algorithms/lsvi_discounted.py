@@ -77,10 +77,14 @@ class DiscountedLSVI(LSVI):
         pairs = zip(self._given, usual, strict=True)
         return [default if given is None else given for given, default in pairs]
 
+    @property
+    def _searching(self) -> bool:
+        """Whether every episode has earned the same, so that no plan is known to be better."""
+        return self._scale.worst_return >= self._scale.best_return
+
     def _round(self) -> Progress:
         sampler, race = self.sampler, self._race
-        searching = self._scale.worst_return >= self._scale.best_return
-        if self._table is not None or searching or sampler.spent < self.explore:
+        if self._table is not None or self._searching or sampler.spent < self.explore:
             return super()._round()
         turn = self._rounds % (1 + len(_CAUTIONS))
         if len(race.candidates) > 1 and sampler.spent >= 1 - self.race:

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchlmdp.algorithms.base import Progress
-from torchlmdp.algorithms.inputs import doubts, named_reasons
+from torchlmdp.algorithms.inputs import WHOLE, doubts, named_reasons
 from torchlmdp.algorithms.lsvi_discounted import DiscountedLSVI
 from torchlmdp.data.episodes import stored_episodes
 from torchlmdp.envs.base import Environment
@@ -18,10 +18,14 @@ from torchlmdp.planning.race import Race
 from torchlmdp.planning.reward_scale import RewardScale
 from torchlmdp.planning.stores import Store
 from torchlmdp.policies.base import UniformPolicy
-from torchlmdp.policies.greedy import ValuePolicy
-from torchlmdp.solvers.relevance import Reason, Relevance, relevant_inputs
+from torchlmdp.policies.greedy import Dithered, ValuePolicy
+from torchlmdp.solvers.relevance import STEP, Episodes, Reason, Relevance, relevant_inputs
 
 _FEW = 4  # So few inputs are all kept: a needless one costs less than a missing one.
+# The most episodes, and share of the budget, before the first selection. Whole observations that
+# recur so soon are few enough for a table, and need no selection.
+_FIRST_LOOK, _FIRST_SHARE = 20, 0.04
+_STRAY = 0.5  # Half of the actions lead on, and half show what actions move.
 _SELECT_GROWTH = 1.5  # Inputs are selected again when the episodes multiply by this.
 
 
@@ -60,40 +64,64 @@ class SparseDiscountedLSVI(DiscountedLSVI):
     def run(self) -> Iterator[Progress]:
         if calibration := self._calibrate():
             self._scale.update(calibration)
-            self._rescale_featurizer()
+            self._basis.follow()
             self._rebuild()
             yield Progress(whole_episodes=calibration)
         while self.sampler.remaining:
             self._rounds += 1
-            progress = self._round() if self._found.kept else self._look_around()
-            # A race is between finished plans, which a new selection would not reach.
-            racing = self._race.candidates and self.sampler.spent >= 1 - self.race
-            growth = (
-                _SELECT_GROWTH**0.5 if self._changed_at == self._selected_at else _SELECT_GROWTH
-            )
-            if self.sampler.episodes >= growth * self._selected_at and not racing:
+            progress = self._round() if self._found.any_input else self._look_around()
+            if self._selection_due():
                 self._select()
             kept = {"selection/kept_inputs": len(self._found.kept)}
             yield replace(progress, scalars=progress.scalars | kept)
 
+    def _round(self) -> Progress:
+        """In a table, new places look like known ones until their inputs are kept.
+
+        No bonus draws a plan there, so every other early batch strays from it at random.
+        """
+        early = self.sampler.spent < self.explore or self._searching
+        partial = self._table is not None and len(self._found.kept) < self.featurizer.width
+        if not (early and partial and self._rounds % 2):
+            return super()._round()
+        policy, scalars = self._explorer()
+        rollout, _ = self._play(Dithered(policy, _STRAY), self._batches.largest())
+        return self._progress(scalars, rollout)
+
     def _look_around(self) -> Progress:
         """Uniform actions show best what actions move."""
         sampler = self.sampler
-        first = min(20, math.ceil(sampler.budget / 25))
+        first = min(_FIRST_LOOK, math.ceil(_FIRST_SHARE * sampler.budget))
         episodes = max(first, math.ceil((_SELECT_GROWTH - 1) * sampler.episodes))
         rollout, _ = self._play(UniformPolicy(self.spec), min(episodes, sampler.remaining))
         return self._progress({}, rollout)
 
+    def _selection_due(self) -> bool:
+        if self._race.candidates and self.sampler.spent >= 1 - self.race:
+            return False  # The race is between finished plans.
+        unsettled = self._changed_at == self._selected_at
+        growth = _SELECT_GROWTH**0.5 if unsettled else _SELECT_GROWTH
+        return self.sampler.episodes >= growth * self._selected_at or not self._found.any_input
+
     def _select(self) -> None:
         episodes, former = stored_episodes(self.experience.pieces, self.featurizer), self._found
-        width, self._selected_at = self.featurizer.width, self.sampler.episodes
-        given = dict.fromkeys(range(width if width <= _FEW else 0), Reason("few"))
-        self._found = relevant_inputs(episodes, list(former.kept), given)
-        if self._found.kept.keys() != former.kept.keys():
+        self._selected_at, self._found = self.sampler.episodes, self._relevant(episodes)
+        kept = self._found.kept
+        if STEP not in kept and self._basis.steps_differ(sorted(kept), episodes):
+            kept[STEP] = Reason("rules")
+        if kept.keys() != former.kept.keys():
             self._changed_at = self._selected_at
-        if self._basis.choose(sorted(self._found.kept), episodes):
+        if self._basis.choose(sorted(kept), episodes):
             self._adopt_basis()
             self._rebuild()
+
+    def _relevant(self, episodes: Episodes) -> Relevance:
+        everything, former = range(self.featurizer.width), self._found.kept
+        whole = self.sampler.episodes <= _FIRST_LOOK or WHOLE in former.values()
+        if whole and self._basis.suits_table(everything, episodes):
+            return Relevance(dict.fromkeys(everything, WHOLE), False)
+        given = dict.fromkeys(everything, Reason("few")) if len(everything) <= _FEW else {}
+        return relevant_inputs(episodes, [j for j in former if former[j] != WHOLE], given)
 
     def _adopt_basis(self) -> None:
         self._table = self._basis.table
@@ -130,6 +158,10 @@ class SparseDiscountedLSVI(DiscountedLSVI):
 
     def warnings(self) -> list[str]:
         found = super().warnings() + doubts(self._found) + self._basis.warnings()
+        if STEP in self._found.kept and self.featurizer.blocks < self.spec.num_actions:
+            found.append(
+                "The step seems to matter, and one head cannot tell. Use algo=sparse_lsvi."
+            )
         if self._table is None and self._changed_at > self.sampler.episodes / 2:
             found.append(
                 f"The kept inputs last changed after {self._changed_at} of {self.sampler.episodes} "

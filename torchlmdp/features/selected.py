@@ -84,7 +84,10 @@ class Distinct(Encoder, kind="distinct"):
 
     def index(self, observations: Tensor, step: int = 0) -> Tensor:
         """[..., k] → [...]: the column that is 1."""
-        prints, count = fingerprints(observations), len(self.seen)
+        return self.place(fingerprints(observations))
+
+    def place(self, prints: Tensor) -> Tensor:
+        count = len(self.seen)
         if torch.compiler.is_compiling():  # ONNX has no sorted search.
             places = (self.seen == prints[..., None]).float().argmax(-1)
         else:

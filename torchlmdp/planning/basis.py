@@ -3,10 +3,11 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from torchlmdp.data.experience import Experience, Frames, Transitions
 from torchlmdp.envs.spec import EnvSpec
@@ -17,8 +18,9 @@ from torchlmdp.features.selected import Distinct, Selected, fingerprints, real_s
 from torchlmdp.planning.stores import PooledStore, Store, TableStore
 from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.recipes import describe, rebuild
-from torchlmdp.solvers.relevance import STEP, Episodes
+from torchlmdp.solvers.relevance import SHORT_HORIZON, STEP, Episodes
 
+_CHUNK_ENTRIES = 2**20
 _MOST_SMOOTH = 10  # Inputs. Beyond this, one width of Fourier features is spread thin.
 
 
@@ -43,11 +45,32 @@ class Basis:
     def table(self) -> Distinct | None:
         return self._features if isinstance(self._features, Distinct) else None
 
+    def suits_table(self, kept: Sequence[int], episodes: Episodes) -> bool:
+        """Whether most values that an episode gives the `kept` inputs turn up in another too."""
+        if self._by_action:
+            return False
+        columns = torch.tensor([column for column in kept if column != STEP]).long()
+        parts = episodes.inputs.split(max(1, _CHUNK_ENTRIES // episodes.inputs.shape[1]))
+        prints = torch.cat([fingerprints(part[:, columns]) for part in parts])
+        states = (prints + episodes.steps * (STEP in kept)).unique(return_inverse=True)[1]
+        visits = (states * len(states) + (episodes.steps == 0).cumsum(0) - 1).unique()
+        return bool(((visits // len(states)).bincount() == 1).sum() < len(visits) / 2)
+
+    def steps_differ(self, kept: list[int], episodes: Episodes) -> bool:
+        """Whether a table of the `kept` inputs has other outcomes at other steps."""
+        horizon = self._spec.horizon
+        if not kept or not 1 < horizon <= SHORT_HORIZON or not self.suits_table(kept, episodes):
+            return False
+        trial = Basis(self._spec, self._inputs, self._source, self._seed)
+        trial.choose(kept, episodes)
+        store = trial.store(1.0, horizon)
+        store.add(range(len(self._source.pieces)))
+        return store.shared() is None
+
     def choose(self, kept: list[int], episodes: Episodes) -> bool:
         """Suit the basis to the `kept` inputs, as `episodes` show them. Says if it has changed."""
         kept = [column for column in kept if column != STEP or not self._by_action]
-        values = [episodes.steps if each == STEP else episodes.inputs[:, each] for each in kept]
-        tabular = not kept or (not self._by_action and _recur(torch.stack(values, 1), episodes))
+        tabular = not kept or self.suits_table(kept, episodes)
         if kept == self._kept and tabular == (self.table is not None):
             return False
         if tabular:
@@ -66,15 +89,17 @@ class Basis:
         features, seen = self._features, seen.to(self._inputs.device)
         if not isinstance(features, Distinct):
             return isinstance(features, Fourier) and features.rescale(seen)
-        self._features = Distinct(fingerprints(seen).unique()).to(seen.device)
+        self._features = Distinct(seen.unique()).to(seen.device)
         return not torch.equal(self._features.seen, features.seen)
 
-    def store(self, ridge: float) -> Store:
-        """An empty store of the narrowed experience."""
+    def store(self, ridge: float, steps: int = 0) -> Store:
+        """An empty store of the narrowed experience. A table may have one for each of `steps`."""
         self._catch_up()
         actions = self._spec.num_actions
         if self.table is not None:
-            return TableStore(self._narrow, ridge, self.table, actions, 0)
+            table = self.table
+            places = SimpleNamespace(width=table.width, device=table.device, index=table.place)
+            return TableStore(self._narrow, ridge, places, actions, steps)
         return PooledStore(self._narrow, ridge, as_featurizer(self._features, actions))
 
     def policy(self, heads: Sequence[nn.Module], frozen: bool) -> ValuePolicy:
@@ -130,23 +155,20 @@ class Basis:
 
     @torch.no_grad()
     def _narrowed(self, piece: Transitions) -> Transitions:
-        values, device = torch.zeros(len(piece.frames.data), 1), self._inputs.device
-        if self._columns:
-            columns = torch.tensor(self._columns, device=device)
-            rows = [self._inputs.rows(x.to(device), 0, columns) for x in piece.frames.chunks()]
-            values = torch.cat(rows).cpu() if self._by_action else torch.cat(rows)[:, 0].cpu()
-        if self._clock:
-            steps = torch.zeros(len(values)).index_put_((piece.after,), piece.steps + 1.0)
-            values = torch.cat([values[:, : len(self._columns)], steps[:, None].to(values)], 1)
-            # With the step in view, nothing lies beyond the horizon.
+        """For a table, a frame is only the kept inputs' fingerprint."""
+        frames, device = piece.frames, self._inputs.device
+        columns = torch.tensor(self._columns, dtype=torch.long, device=device)
+        steps = torch.zeros(len(frames.data)).index_put_((piece.after,), piece.steps + 1.0)
+        parts = []
+        for seen, own in zip(frames.chunks(), steps.split(frames.chunk), strict=True):
+            rows = self._inputs.rows(seen.to(device), 0, columns).cpu()
+            if self._clock:
+                rows = torch.cat([rows, own[:, None, None].to(rows)], 2)
+            rows = rows if isinstance(self._features, PerAction) else rows[:, 0]
+            parts.append(rows if self.table is None else fingerprints(rows))
+        values = torch.cat(parts)
+        if self._clock:  # With the step in view, nothing lies beyond the horizon.
             last = piece.steps == self._spec.horizon - 1
             piece = replace(piece, terminated=piece.terminated | last)
         frames = Frames(values, list(values.shape[1:]), values.dtype, False, piece.frames.legal)
         return replace(piece, frames=frames)
-
-
-def _recur(values: Tensor, episodes: Episodes) -> bool:
-    """Whether most distinct values of an episode turn up in another one too."""
-    states = fingerprints(values).unique(return_inverse=True)[1]
-    visits = (states * len(states) + (episodes.steps == 0).cumsum(0) - 1).unique() // len(states)
-    return bool((visits.bincount() == 1).sum() < len(visits) / 2)

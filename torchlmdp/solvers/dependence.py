@@ -10,6 +10,7 @@ from torch import Tensor
 _NEIGHBOURS = 8  # Episodes that are compared with each other. It costs one in so many of them.
 _BLOCKS = 256  # More episodes than this are merged into blocks, which only saves time.
 _FOLDS = 4
+_MATCHED, _NEAREST = 2048, 5  # Rows that are matched with each other, and the matches of each.
 _ROUNDING = 1e-6  # Of float32, in a column of unit variance.
 
 
@@ -71,6 +72,42 @@ class Timeline:
             best = torch.where(errors.square().sum(0) < best.square().sum(0), errors, best)
         return best
 
+    def gain_evidence(self, places: Tensor, more: Tensor, targets: Tensor, floor: float) -> Tensor:
+        """[c, t]: that a column of `more` [n, c] helps `places` [n, k] to predict `targets` [n, t].
+
+        A row is predicted by the nearest rows of other episodes. The squared error must fall by
+        `floor` on average, and by Student's test episode after episode.
+        """
+        shuffled = torch.randperm(len(places), generator=torch.Generator().manual_seed(0))
+        rows = shuffled[:_MATCHED]
+        episodes, targets = self.episodes[rows].unique(return_inverse=True)[1], targets[rows]
+        count = int(episodes.max()) + 1
+        apart = torch.cdist(places[rows], places[rows]).square_()
+        apart.masked_fill_(episodes[:, None] == episodes, torch.inf)
+
+        def errors(distances: Tensor) -> Tensor:
+            guesses = targets[distances.topk(min(_NEAREST, len(rows)), largest=False)[1]].mean(1)
+            trust = (guesses * targets).sum(0) / guesses.square().sum(0).clamp(min=_ROUNDING)
+            squares = (targets - trust.clamp(0, 1) * guesses).square() + floor
+            return squares.new_zeros(count, squares.shape[1]).index_add_(0, episodes, squares)
+
+        def with_(values: Tensor) -> Tensor:
+            return errors((values[rows, None] - values[rows]).square_().add_(apart))
+
+        def evidence(old: Tensor, new: Tensor) -> Tensor:
+            gains = (old - new) / (old + new)
+            agreed = gains.mean(0).clamp(min=0).square() / (gains.square().mean(0) + _ROUNDING)
+            return -(count - 1) * torch.log1p(-agreed) * ((old - new).sum(0) > floor * len(rows))
+
+        plain, found = errors(apart), []
+        for values in more.mT:
+            new = with_(values)
+            own = evidence(plain, new)
+            if own.any():  # Any column may help by breaking ties, as its decoy then does too.
+                own = own.minimum(evidence(with_(values[shuffled.flip(0)]), new))
+            found.append(own)
+        return torch.stack(found)
+
 
 def standardized(series: Tensor) -> Tensor:
     """[n, c] with mean 0 and variance 1, or all 0 where a column is constant."""
@@ -111,12 +148,3 @@ def episode_evidence(probes: Tensor, values: Tensor, blocks: Tensor) -> Tensor:
         for left, right in ((probes, values), (torch.stack(sums), torch.stack(means)))
     )
     return total.square() / observed.clamp(min=expected / 2).clamp(min=_ROUNDING)
-
-
-def gain_evidence(before: Tensor, after: Tensor, episodes: Tensor) -> Tensor:
-    """Held-out squared errors [n, t] → [t]: Student's test that they fall, episode by episode."""
-    count = int(episodes[-1]) + 1
-    old, new = (x.new_zeros(count, x.shape[1]).index_add_(0, episodes, x) for x in (before, after))
-    gains = (old - new) / (old + new)
-    agreement = gains.mean(0).clamp(min=0).square() / gains.square().mean(0).clamp(min=_ROUNDING)
-    return -(count - 1) * torch.log1p(_ROUNDING - agreement)

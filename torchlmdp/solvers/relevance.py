@@ -15,7 +15,6 @@ from torch.nn.functional import one_hot, pad
 from torchlmdp.solvers.dependence import (
     Timeline,
     episode_evidence,
-    gain_evidence,
     standardized,
     step_evidence,
 )
@@ -26,7 +25,11 @@ SHORT_HORIZON = 50  # Up to this, there is data enough at each step to tell the 
 _RISK = 0.02  # The chance that a pass over the inputs keeps one that is foreign to the task.
 _HARMONICS = 5  # Cosines of an input's rank, which stand for any smooth function of it.
 _WIDEST = 256  # Columns of context times actions, which bounds the cost of testing an input.
-_TRIED = 3  # Inputs that get a model of their own when no test is passed outright.
+_CELLS = (
+    12  # Of the kept inputs' space, within each of which another input may have its own effect.
+)
+_ACTION_GAP = 0.3  # Steps with different actions are about this many deviations apart.
+_TRIED = 6  # Inputs that get a model of their own when no test is passed outright.
 _NEGLIGIBLE = 0.05  # A share of a variance that a better model of the same inputs might explain.
 _CHUNK_ENTRIES = 2**19
 
@@ -51,7 +54,7 @@ class Episodes(NamedTuple):
 
 
 class Reason(NamedTuple):
-    """`link` is "moved", "unlit", "reward", "end" or "input". `other` is a kept input."""
+    """Why an input is kept, such as "moved" or "reward", and the `other` input involved."""
 
     link: str
     other: int | None = None
@@ -62,6 +65,10 @@ class Relevance(NamedTuple):
 
     kept: dict[int, Reason]
     incomplete: bool
+
+    @property
+    def any_input(self) -> bool:
+        return any(column != STEP for column in self.kept)
 
 
 def relevant_inputs(
@@ -168,42 +175,50 @@ class _Search:
         # An echo follows the model's own errors too, so only a better model can vouch for it.
         passed = {column: why for column, why in passed.items() if column not in self.echoes}
         return self._admit(taken, passed, test, bar) or self._add_modelled(
-            candidates, slow, errors, targets
+            candidates, errors, targets
         )
 
-    def _add_modelled(
-        self, candidates: Tensor, probes: Tensor, errors: Tensor, targets: list[Reason]
-    ) -> bool:
-        """Keep one of the likeliest inputs, if a model with it is better on other episodes.
+    def _add_modelled(self, candidates: Tensor, errors: Tensor, targets: list[Reason]) -> bool:
+        """Keep one of the likeliest inputs, if similar steps of other episodes agree more with it.
 
         For a strong but curved effect, that takes far fewer episodes than a correlation does.
         """
-        others, taken = self._others(candidates), self.data.taken
-        before = errors.square() + _NEGLIGIBLE
-        if (before.mean(0) < 2 * _NEGLIGIBLE).all():
+        large = (errors.square().mean(0) > _NEGLIGIBLE).nonzero()[:, 0]
+        if not len(large):
             return False
-        probes, kept = self._on_frames(probes), self._columns(taken, self.kept)
-        probes = _remainders(probes, kept)  # Or copies of the kept inputs would take every place.
-        own = taken if len(candidates) == taken.shape[1] else taken[:, candidates]
-        scores = torch.cat([_alignment(probes, part) for part in own.split(self.chunk, 1)])
-        scores = scores[torch.isin(candidates, others)]
-        tried = others[scores.argsort(descending=True, stable=True)[:_TRIED]].tolist()
+        errors, taken = errors[:, large], self.data.taken
+        kept = self._columns(taken, self.kept)
+        tried = self._likeliest(candidates, errors, kept)
         # Contrasts hide the step itself.
         if self.data.steps.max() <= SHORT_HORIZON and len(candidates) == taken.shape[1]:
             tried.append(STEP)
-        context = torch.cat([self._context(_HARMONICS)[0], self.actions], 1)
-        gains = torch.zeros(len(tried), len(targets))
-        for index, values in enumerate(self._columns(taken, tried).mT):
-            if _remainders(values[:, None], kept).var() > _NEGLIGIBLE:
-                features = _products(_harmonics(values[self.rows], _HARMONICS), context)
-                after = self.moves.held_out_errors(features, errors).square() + _NEGLIGIBLE
-                worthwhile = after.mean(0) < before.mean(0) - _NEGLIGIBLE
-                gains[index] = worthwhile * gain_evidence(before, after, self.moves.episodes)
-        if not tried or gains.max() <= _bar(len(candidates) * len(targets)):
+        values = self._columns(taken, tried)
+        fresh = (_remainders(values, kept).square().mean(0) > _NEGLIGIBLE).nonzero()[:, 0]
+        if not len(fresh):
             return False
-        best, target = divmod(int(gains.argmax()), len(targets))
-        self.kept[tried[best]] = targets[target]
+        places = torch.cat([kept[self.rows], _ACTION_GAP * self.actions], 1)
+        gains = self.moves.gain_evidence(places, values[self.rows][:, fresh], errors, _NEGLIGIBLE)
+        if gains.max() <= _bar(len(candidates) * len(large)):
+            return False
+        best, target = divmod(int(gains.argmax()), len(large))
+        self.kept[tried[fresh[best]]] = targets[large[target]]
         return True
+
+    def _likeliest(self, candidates: Tensor, errors: Tensor, kept: Tensor) -> list[int]:
+        """The inputs whose waves follow the errors best, within cells of the kept inputs' space."""
+        taken, places = self.data.taken, pad(kept[self.rows], (0, 1))
+        shares = errors.square().sum(1).cumsum(0) / errors.square().sum()
+        centres = places[torch.searchsorted(shares, (torch.arange(_CELLS) + 0.5) / _CELLS)]
+        cells = one_hot(torch.cdist(places, centres.unique(dim=0)).argmin(1)).float()
+        probes = self._on_frames(self.moves.contrasts(_products(errors, cells)))
+        own = taken if len(candidates) == taken.shape[1] else taken[:, candidates]
+        scores = torch.cat([_alignment(probes, part) for part in own.split(self.chunk, 1)])
+        ranked = candidates[scores.argsort(descending=True, stable=True)]
+        # Copies of the kept inputs would take every place.
+        ranked = self._others(ranked)[:_WIDEST]
+        return ranked[_remainders(taken[:, ranked], kept).square().mean(0) > _NEGLIGIBLE][
+            :_TRIED
+        ].tolist()
 
     def _passing(
         self, inputs: Tensor, candidates: Tensor, test: Test, reasons: list[Reason], bar: float
