@@ -6,6 +6,7 @@ from torchlmdp.algorithms.baselines.epoch_lasso import EpochLasso
 from torchlmdp.algorithms.baselines.lasso_fqi import LassoFQI
 from torchlmdp.algorithms.baselines.olive import OLIVE
 from torchlmdp.algorithms.baselines.pcid import PCID
+from torchlmdp.algorithms.grown_lsvi import GrownLSVI
 from torchlmdp.algorithms.inputs import InputSelection, select_inputs
 from torchlmdp.algorithms.lsvi_discounted import DiscountedLSVI
 from torchlmdp.algorithms.lsvi_ucb import LSVIUCB
@@ -27,6 +28,7 @@ __all__ = [
     "Algorithm",
     "DiscountedLSVI",
     "EpochLasso",
+    "GrownLSVI",
     "InputSelection",
     "LSVIUCBPlusPlus",
     "LassoFQI",

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from torchlmdp.algorithms.base import Algorithm
+from torchlmdp.algorithms.grown_lsvi import GrownLSVI
 from torchlmdp.algorithms.lsvi_discounted import DiscountedLSVI
 from torchlmdp.algorithms.lsvi_ucb import LSVIUCB
 from torchlmdp.algorithms.poem import POEM
@@ -12,6 +13,7 @@ from torchlmdp.algorithms.sparse_lsvi import SparseLSVI
 from torchlmdp.envs.base import Environment, spec_of
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import require
+from torchlmdp.features.centred import coded_image
 from torchlmdp.features.observed import Identity, OneHot, PerAction
 from torchlmdp.solvers.relevance import SHORT_HORIZON
 
@@ -21,6 +23,7 @@ _COVER_EPISODES = 60  # For each action and step, which POEM needs to build its 
 
 _FEATURIZERS = {"identity": Identity, "one_hot": OneHot, "per_action": PerAction}
 _ALGORITHMS = {
+    "grown_lsvi": GrownLSVI,
     "lsvi_discounted": DiscountedLSVI,
     "lsvi_ucb": LSVIUCB,
     "poem": POEM,
@@ -62,6 +65,9 @@ def choose(spec: EnvSpec, episodes: int | None = None, steps: int | None = None)
         if short:
             return Choice("one_hot", "lsvi_ucb", f"{seen}, and {stepwise}.")
         return Choice("one_hot", "lsvi_discounted", f"{seen}, and {pooled}.")
+    if coded_image(spec.observation):
+        reason = "The observation holds a small image of codes, so conjunctions of its cells grow."
+        return Choice("identity", "grown_lsvi", reason)
     if not _row_for_each_action(spec):
         reason = (
             f"Any of the observation's {spec.observation.size:,} entries may be irrelevant, so the "

@@ -168,6 +168,18 @@ class Algorithm(ABC):
             "Lower episodes, or use a featurizer with fewer features.",
         )
 
+    def _require_storage(self) -> None:
+        """Refuse a budget whose observations would not fit, judging by the episodes so far."""
+        sampler = self.sampler
+        stored = sum(piece.frames.data.nbytes for piece in self.experience.pieces)
+        # Without a time limit, the first episodes can be a hundred times as long as later ones.
+        unknown = self.spec.open_ended and sampler.most_steps is None
+        require_memory(
+            stored / (0.5 if unknown else sampler.spent),
+            f"Storing the observations of {sampler.limit}",
+            "Lower the budget, or make the observations smaller.",
+        )
+
     def _calibrate(self) -> Rollout | None:
         """If the featurizer needs a scale, spend a few uniform episodes on it, and store them."""
         if self.featurizer.calibrated:

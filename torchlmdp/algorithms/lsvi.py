@@ -144,18 +144,6 @@ class LSVI(Algorithm):
         pieces = range(first, len(self.experience.pieces))
         return sum(self._store.add(range(index, index + 1)) for index in pieces)
 
-    def _require_storage(self) -> None:
-        """Refuse a budget whose observations would not fit, judging by the episodes so far."""
-        sampler = self.sampler
-        stored = sum(piece.frames.data.nbytes for piece in self.experience.pieces)
-        # Without a time limit, the first episodes can be a hundred times as long as later ones.
-        unknown = self.spec.open_ended and sampler.most_steps is None
-        require_memory(
-            stored / (0.5 if unknown else sampler.spent),
-            f"Storing the observations of {sampler.limit}",
-            "Lower the budget, or make the observations smaller.",
-        )
-
     def _require_memory(self, heads: int, states: float) -> None:
         featurizer, width = self.featurizer, self.featurizer.width
         if self._table is not None:
@@ -184,12 +172,7 @@ class LSVI(Algorithm):
         return ValuePolicy(self.spec, featurizer, heads, columns, self._one_head)
 
     def warnings(self) -> list[str]:
-        if self.sampler.episodes < 2 or self._scale.worst_return != self._scale.best_return:
-            return super().warnings()
-        return super().warnings() or [
-            f"Every episode returned {self._scale.best_return:g}. If the task allows another "
-            "return, exploration has not found it: raise episodes, or give finer features.",
-        ]
+        return super().warnings() or self._scale.warnings(self.sampler.episodes)
 
     def state_dict(self) -> dict[str, Any]:
         counters = [self._batches.wanted, self._rounds, self._rebuilt_from, self._trained_on]

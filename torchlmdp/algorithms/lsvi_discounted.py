@@ -77,14 +77,9 @@ class DiscountedLSVI(LSVI):
         pairs = zip(self._given, usual, strict=True)
         return [default if given is None else given for given, default in pairs]
 
-    @property
-    def _searching(self) -> bool:
-        """Whether every episode has earned the same, so that no plan is known to be better."""
-        return self._scale.worst_return >= self._scale.best_return
-
     def _round(self) -> Progress:
         sampler, race = self.sampler, self._race
-        if self._table is not None or self._searching or sampler.spent < self.explore:
+        if self._table is not None or self._scale.uniform or sampler.spent < self.explore:
             return super()._round()
         turn = self._rounds % (1 + len(_CAUTIONS))
         if len(race.candidates) > 1 and sampler.spent >= 1 - self.race:
@@ -98,10 +93,7 @@ class DiscountedLSVI(LSVI):
             candidate = race.enter(self._greedy([self._starts[False]], frozen=True))
             episodes = self._batches.largest()
         rollout, _ = self._play(candidate.policy, min(episodes, sampler.remaining))
-        # The last step of the budget may cut an episode short, which says nothing of the policy.
-        cut = sampler.steps == sampler.most_steps
-        candidate.returns.extend(rollout.returns[: len(rollout.returns) - cut].tolist())
-        race.candidates = [each for each in race.candidates if each.returns]
+        race.record(candidate, sampler.uncut(rollout))
         return self._progress(scalars, rollout)
 
     def _explorer(self) -> tuple[Policy, dict[str, float]]:

@@ -80,7 +80,7 @@ class SparseDiscountedLSVI(DiscountedLSVI):
 
         No bonus draws a plan there, so every other early batch strays from it at random.
         """
-        early = self.sampler.spent < self.explore or self._searching
+        early = self.sampler.spent < self.explore or self._scale.uniform
         partial = self._table is not None and len(self._found.kept) < self.featurizer.width
         if not (early and partial and self._rounds % 2):
             return super()._round()

@@ -21,6 +21,11 @@ class Rollout(NamedTuple):
     returns: Tensor
     lengths: Tensor
 
+    @staticmethod
+    def joined(parts: "list[Rollout]") -> "Rollout":
+        pieces, returns, lengths = zip(*parts, strict=True)
+        return Rollout([p for part in pieces for p in part], torch.cat(returns), torch.cat(lengths))
+
 
 class Sampler:
     """A learner's only access to its environment, within `episodes` episodes and `steps` steps.
@@ -99,8 +104,11 @@ class Sampler:
         while size := int(min(goal - self.episodes, self._env.max_batch, self._affordable(stop))):
             left = (self.most_steps or math.inf) - self.steps
             batches.append(self._batch(policy, size, int(min(stop, left)), keep_from))
-        pieces, returns, lengths = zip(*batches, strict=True)
-        return Rollout([p for part in pieces for p in part], torch.cat(returns), torch.cat(lengths))
+        return Rollout.joined(batches)
+
+    def uncut(self, latest: Rollout) -> list[float]:
+        """Its returns, without that of an episode which the budget's last step may have cut."""
+        return latest.returns[: len(latest.returns) - (self.steps == self.most_steps)].tolist()
 
     def _batch(self, policy: Policy, episodes: int, stop: int, keep_from: int) -> Rollout:
         self.episodes += episodes

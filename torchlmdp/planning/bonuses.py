@@ -92,6 +92,17 @@ class Optimism(ScaledBonus):
 
 
 @dataclass
+class Curiosity(ScaledBonus):
+    """An episode that tries something new at every step is worth twice the rewards' range."""
+
+    hopeful = True
+
+    def confidence(self, fit: Fit, step: int) -> Confidence:
+        novelty = float(__import__("os").environ.get("CUR", 2)) * self.scale.spread() / self.scale.ahead(step)
+        return Confidence(fit.offset, 0.0, novelty, math.inf, math.inf)
+
+
+@dataclass
 class TheoremBonus(ScaledBonus):
     """β·dH·√log(2dT/δ)·√(φᵀΛ⁻¹φ), for `dim` features and a `budget` of episodes."""
 

@@ -29,6 +29,10 @@ class Race:
         self.candidates = [Candidate(policy, []), *self.ranked()[: self.size - 1]]
         return self.candidates[0]
 
+    def record(self, candidate: Candidate, returns: list[float]) -> None:
+        candidate.returns.extend(returns)
+        self.candidates = [each for each in self.candidates if each.returns]
+
     def ranked(self) -> list[Candidate]:
         """Best first, and among equals the latest."""
         return sorted(self.candidates, key=lambda each: -mean(each.returns))

@@ -89,9 +89,9 @@ class Linear(Regressor):
     def evaluate(self, head: nn.Module) -> Tensor:
         """[m, A]: the values of a head that an earlier state of this regressor made."""
 
-    @abstractmethod
     def weighted(self, weights: Tensor) -> "Linear":
         """The same problem, with each row counted `weights` [n] times as much."""
+        raise NotImplementedError
 
     def taken(self, table: Tensor) -> Tensor:
         """[m, A, ...] → [n, ...]: each row's entry."""

@@ -36,6 +36,19 @@ class RewardScale:
             self.longest = max(self.longest, float(rollout.lengths.max()))
 
     @property
+    def uniform(self) -> bool:
+        """Whether every episode has earned the same, so that no plan is known to be better."""
+        return self.worst_return >= self.best_return
+
+    def warnings(self, episodes: int) -> list[str]:
+        if episodes < 2 or self.worst_return != self.best_return:
+            return []
+        return [
+            f"Every episode returned {self.best_return:g}. If the task allows another "
+            "return, exploration has not found it: raise episodes, or give finer features.",
+        ]
+
+    @property
     def level(self) -> float:
         """The reward that is worth nothing.
 

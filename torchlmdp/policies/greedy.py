@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.features.base import Featurizer
 from torchlmdp.features.declared import reads_the_step
+from torchlmdp.features.selected import fingerprints
 from torchlmdp.heads.values import StepwiseQ
 from torchlmdp.policies.base import (
     MaskedPolicy,
@@ -23,6 +24,8 @@ from torchlmdp.policies.base import (
     uniform_actions,
 )
 from torchlmdp.policies.exported import ActionValues, demoted
+
+_BUCKETS = 1021
 
 
 class ValuePolicy(MaskedPolicy, kind="value_policy"):
@@ -120,12 +123,45 @@ def linear_policy(
     return ValuePolicy(spec, featurizer, heads, pad_sequence(list(columns), batch_first=True))
 
 
+class Restless(MaskedPolicy):
+    """Greedy on `policy`'s values, less `penalty` each time that an episode repeats itself.
+
+    Where several states look alike, a greedy policy can go round in circles. This one breaks out.
+    """
+
+    def __init__(self, policy: ValuePolicy, penalty: float) -> None:
+        super().__init__(policy.spec)
+        self.policy, self.penalty = policy, penalty
+
+    def start(self, episodes: int, generator: torch.Generator | None = None) -> Tensor:
+        """How often each action was taken, for observations hashed into buckets."""
+        return torch.zeros(episodes, _BUCKETS, self.spec.num_actions)
+
+    def forward(
+        self,
+        observations: Tensor,
+        step: int,
+        generator: torch.Generator,
+        state: Tensor | None,
+        legal: Tensor | None = None,
+    ) -> Tensor:
+        assert state is not None
+        places = torch.arange(len(state)), fingerprints(observations.flatten(1)).cpu() % _BUCKETS
+        values = self.policy._values(observations, step).cpu() - self.penalty * state[places]
+        actions = best_actions(values, generator, legal)
+        state[*places, actions] += 1
+        return actions
+
+
 class Dithered(MaskedPolicy):
     """Follows `policy`, but acts uniformly with probability `chance` at each step."""
 
     def __init__(self, policy: Policy, chance: float) -> None:
         super().__init__(policy.spec)
         self.policy, self.chance = policy, chance
+
+    def start(self, episodes: int, generator: torch.Generator | None = None) -> Tensor | None:
+        return self.policy.start(episodes, generator)
 
     def forward(
         self,

@@ -1,0 +1,209 @@
+"""The regressor on conjunctions that grow where its residuals call for them."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor, nn
+
+from torchlmdp.features.grown import listed
+from torchlmdp.features.selected import Distinct
+from torchlmdp.heads.grown import GrownQ
+from torchlmdp.heads.values import Confidence
+from torchlmdp.planning.loops import best_values
+from torchlmdp.planning.regressors import Fit, Linear
+from torchlmdp.planning.states import Seen
+from torchlmdp.solvers.conjoining import Conjunction, Truths, best_products, joined
+
+import os
+K = lambda n, d: float(os.environ.get(n, d))
+# A sample of at most so many pairs, and nonzero inputs, finds candidates. All the data judges them.
+_SCORED_PAIRS, _SCORED_ENTRIES = int(K("SUB", 2**13)), 2**20
+_CANDIDATES = int(K("CAND", 512))
+_WORTH = K("WORTH", 4.0)  # A term must explain this many times the variance of one residual.
+_TRUST = K("TRUST", 3.0)  # A pair's own mean has half the say after 1 / this many visits.
+_TRACE = K("LAM", 0.8)  # The λ of Watkins's Q(λ).
+
+
+class Term(NamedTuple):
+    """A conjunction that counts for one `action`, or for all if that is −1."""
+
+    conjunction: Conjunction
+    action: int
+
+
+class GrownRidge(Linear):
+    """Ridge regression on `terms`, and on an indicator of each state and action that was seen.
+
+    The terms generalise, and the indicators correct them where the data can. The weights are the
+    terms' [k] and then the indicators' [m·A]. It works on the CPU, in sparse matrices.
+    """
+
+    ridge = K("RIDGE", 2.0)
+
+    def __init__(self, seen: Seen, terms: list[Term], discount: float) -> None:
+        self.rows, self.options, self._seen, self._discount = seen.rows, seen.options, seen, discount
+        self.shape = states, actions = len(seen.prints), seen.actions
+        self._truths = Truths(seen.inputs)
+        self._visits = self.rows.pairs.bincount(self.rows.counts, states * actions)
+        self._pairs = self._visits.nonzero()[:, 0].numpy()
+        self._states, self._actions = np.divmod(self._pairs, actions)
+        # With its indicator solved for, a pair weighs little more for being seen often.
+        visits = self._visits.numpy()[self._pairs]
+        self._shares = (visits * (1 + _TRUST) / (1 + _TRUST * visits)).astype(np.float32)
+        on_states, design = self._columns(terms)
+        self._use(terms, on_states, design, self._products(design, design))
+
+    @cached_property
+    def leverages(self) -> Tensor:
+        return 1 / (1 + _TRUST * self._visits.view(self.shape))
+
+    def solve(self, sums: Tensor, start: Tensor | None = None) -> Tensor:
+        means = (sums.flatten() / self._visits).numpy()[self._pairs].astype(np.float32)
+        moments = torch.from_numpy(self._design.T @ (self._shares * means)).double()
+        weights = torch.cholesky_solve(moments[:, None], self._factor)[:, 0]
+        return torch.cat([weights, sums.flatten()])
+
+    def values(self, weights: Tensor) -> Tensor:
+        general = self.general(weights)
+        return general + self.corrections(weights, general)
+
+    def refit(self, targets: Tensor, last: Fit) -> Fit:
+        """Targets also take in the errors further along their episodes, while those are greedy.
+
+        Rewards then travel many steps in a sweep, and less through the terms' own mistakes.
+        """
+        ahead, taken = self._seen.follows, self.taken(last.values)
+        greedy = taken[ahead] >= best_values(last.values, self.options)[self.rows.after]
+        carried = ((ahead >= 0) & greedy).double() * (_TRACE * self._discount)
+        sums = carried * (targets - last.offset - taken)[ahead]
+        for _ in range(4):  # Each turn doubles the steps.
+            sums = sums + carried * sums[ahead]
+            carried, ahead = carried * carried[ahead], ahead[ahead]
+        return self.fit(targets + sums)
+
+    def by_action(self, weights: Tensor) -> Tensor:
+        """[k, A]: each term's weight for each action."""
+        return weights[: len(self.terms), None] * self._applies
+
+    def general(self, weights: Tensor) -> Tensor:
+        """[m, A]: what the terms alone give."""
+        return torch.from_numpy(self._on_states @ self.by_action(weights).float().numpy()).double()
+
+    def corrections(self, weights: Tensor, general: Tensor) -> Tensor:
+        sums, visits = weights[len(self.terms) :].view(self.shape), self._visits.view(self.shape)
+        return (sums - visits * general) * (_TRUST * self.leverages)
+
+    def head(self, fit: Fit, confidence: Confidence) -> nn.Module:
+        prints, order = self._seen.prints.sort()
+        own = self.corrections(fit.weights, self.general(fit.weights))[order]
+        leverages = nn.functional.pad(self.leverages[order], (0, 0, 0, 1), value=1)
+        table = nn.functional.pad(own, (0, 0, 0, 1)) + confidence.bonus(leverages) + fit.offset
+        conjunctions = [term.conjunction for term in self.terms]
+        tests = listed(conjunctions, max(map(len, conjunctions), default=0))
+        weights = self.by_action(fit.weights).float()
+        return GrownQ(tests, weights, Distinct(prints), table.float(), self._seen.known_by)
+
+    def evaluate(self, head: nn.Module) -> Tensor:
+        """`head` must have this regressor's terms."""
+        assert isinstance(head, GrownQ)
+        own = head.table[head.seen.place(self._seen.prints.to(head.table.device))].cpu()
+        return (own + torch.from_numpy(self._on_states @ head.weights.cpu().numpy())).double()
+
+    def grow(self, fit: Fit, most: int, depth: int, random: np.random.Generator) -> None:
+        """Add the terms that explain most of what `fit`'s leave, and drop those that do not pay."""
+        k, general = len(self.terms), self.general(fit.weights)
+        means = (fit.weights[k:] / self._visits - general.flatten()).numpy()
+        residuals = means[self._pairs].astype(np.float32)
+        bar = _WORTH * float(np.mean(self._shares * residuals**2))
+        if not bar:
+            return
+        fresh = self._candidates(residuals, depth, random)
+        on_states, design = self._columns(fresh)
+        cross, own = self._products(self._design, design), self._products(design, design)
+        whitened = torch.linalg.solve_triangular(self._factor, cross, upper=False).float()
+        left = own - (whitened.mT @ whitened).double() + self.ridge * torch.eye(len(fresh))
+        sums = torch.from_numpy(design.T @ (self._shares * residuals)).double()
+        added = _forward(left.numpy(), sums.numpy(), bar, len(fresh) // 3)
+
+        gains = fit.weights[:k].square() / torch.cholesky_inverse(self._factor).diagonal()
+        best = gains.argsort(descending=True, stable=True)[: most - len(added)]
+        kept = best[gains[best] > bar / _WORTH / 2].sort().values.tolist()
+        cross = cross[kept][:, added]
+        gram = torch.cat(
+            [
+                torch.cat([self._gram[kept][:, kept], cross], 1),
+                torch.cat([cross.mT, own[added][:, added]], 1),
+            ]
+        )
+        self._use(
+            [self.terms[index] for index in kept] + [fresh[index] for index in added],
+            sparse.hstack([self._on_states[:, kept], on_states[:, added]], "csr"),
+            sparse.hstack([self._design[:, kept], design[:, added]], "csr"),
+            gram,
+        )
+
+    def _candidates(
+        self, residuals: np.ndarray, depth: int, random: np.random.Generator
+    ) -> list[Term]:
+        # Pairs with large residuals say most, so they are sampled more often and weigh less.
+        sizes = np.abs(residuals) + np.abs(residuals).mean()
+        inputs = self._seen.inputs
+        wanted = min(_SCORED_PAIRS, _SCORED_ENTRIES * inputs.shape[0] / max(inputs.nnz, 1))
+        chances = np.minimum(1, wanted * sizes / sizes.sum())
+        rows = np.flatnonzero(random.random(len(chances)) < chances)
+        places = {own: index for index, (own, _) in enumerate(self.terms) if len(own) < depth}
+        parents, states = [(), *places], self._states[rows]
+        always = sparse.csr_array(np.ones((len(rows), 1), np.float32))
+        sample = Truths(inputs[states])
+        found = best_products(
+            sparse.hstack([always, self._on_states[states][:, list(places.values())]], "csr"),
+            sample.of(sample.literals),
+            residuals[rows],
+            (self._shares / chances)[rows],
+            self._actions[rows],
+            _CANDIDATES,
+        )
+        tests, known = sample.literals, set(self.terms)
+        terms = (Term(joined(parents[own], tests[test]), action) for own, test, action in found)
+        return [term for term in dict.fromkeys(terms) if term not in known]
+
+    def _columns(self, terms: list[Term]) -> tuple[sparse.csr_array, sparse.csr_array]:
+        """Where the terms hold: among the states, and among the pairs that were seen."""
+        on_states = self._truths.of([term.conjunction for term in terms])
+        design = on_states[self._states]
+        own = np.array([term.action for term in terms], np.int32)[design.indices]
+        design.data *= (own < 0) | (own == np.repeat(self._actions, np.diff(design.indptr)))
+        design.eliminate_zeros()
+        return on_states, design
+
+    def _products(self, left: sparse.csr_array, right: sparse.csr_array) -> Tensor:
+        weighted = right.copy()
+        weighted.data *= np.repeat(self._shares, np.diff(right.indptr))
+        return torch.from_numpy((left.T.tocsr() @ weighted).toarray()).double()
+
+    def _use(
+        self, terms: list[Term], on_states: sparse.csr_array, design: sparse.csr_array, gram: Tensor
+    ) -> None:
+        self.terms, self._on_states, self._design, self._gram = terms, on_states, design, gram
+        self._factor = torch.linalg.cholesky(gram + self.ridge * torch.eye(len(terms)))
+        own = torch.tensor([term.action for term in terms]).view(-1, 1)
+        self._applies = (own < 0) | (own == torch.arange(self.shape[1]))
+
+
+def _forward(gram: np.ndarray, sums: np.ndarray, bar: float, most: int) -> list[int]:
+    """Choose columns one by one, while the best lowers the squared error by more than `bar`."""
+    norms, pivots, chosen = gram.diagonal().copy(), np.zeros((most, len(sums))), []
+    for turn in range(most):
+        gains = sums**2 / norms.clip(1e-6)
+        gains[chosen] = 0
+        best = int(gains.argmax())
+        if gains[best] <= bar:
+            break
+        chosen.append(best)
+        pivots[turn] = (gram[best] - pivots[:turn, best] @ pivots[:turn]) / norms[best] ** 0.5
+        sums = sums - pivots[turn] * sums[best] / norms[best] ** 0.5
+        norms = norms - pivots[turn] ** 2
+    return chosen
