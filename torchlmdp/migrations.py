@@ -30,7 +30,7 @@ def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     if "selected_at" in old:  # Sparse LSVI, which finds again what actions move.
         state["moved"] = {}
     if "legs" in old:  # POEM, likewise.
-        state |= {"moved": {}, "squares": 0.0}
+        state |= {"moved": {}, "squares": 0.0, "pooled": [False, []]}
     if "model" in old:  # PCID, whose model follows from its decoders and its experience.
         state["decoders"] = old["model"][0]
     return state

@@ -28,11 +28,9 @@ from torchlmdp.policies.greedy import Dithered, Restless, ValuePolicy
 from torchlmdp.recipes import describe, rebuild
 from torchlmdp.solvers.conjoining import Literal
 
-import os
-K = lambda n, d: float(os.environ.get(n, d))
-_ROUNDS = K("R0", 100), K("R1", 25)  # A round spends the budget divided by the first, and in the end the second.
-_TURNS, _SWEEPS = int(K("TURNS", 2)), int(K("SWEEPS", 8))  # Of growth in a round, and of value iteration before each and after.
-_STRAY = K("EPS", 0.1)  # The share of uniform actions in an exploring episode.
+_ROUNDS = 100, 25  # A round spends the budget divided by the first, and in the end the second.
+_TURNS, _SWEEPS = 2, 8  # Of growth in a round, and of value iteration before each and after.
+_STRAY = 0.1  # The share of uniform actions in an exploring episode.
 
 
 class GrownLSVI(Algorithm):
@@ -53,10 +51,10 @@ class GrownLSVI(Algorithm):
         seed: int = 0,
         *,
         steps: int | None = None,
-        terms: int = int(K("TERMS", 1000)),
+        terms: int = 1000,
         depth: int = 4,
-        discount: float = K("GAMMA", 0.95),
-        explore: float = K("EXPLORE", 0.3),
+        discount: float = 0.95,
+        explore: float = 0.3,
         race: float = 0.1,
     ) -> None:
         super().__init__(env, featurizer, episodes, seed, steps=steps)
@@ -94,7 +92,7 @@ class GrownLSVI(Algorithm):
         plan = self._plan(Curiosity(self._scale) if early else ScaledBonus(self._scale), _TURNS)
         self._head, self._terms = self._head_of(plan), plan.fit.regressor.terms  # type: ignore
         greedy = self._greedy(self._head)
-        explorer = Dithered(Restless(greedy, K("PEN", 1) * self._scale.spread() * (1 - self.discount)), _STRAY)
+        explorer = Dithered(Restless(greedy, self._scale.spread() * (1 - self.discount)), _STRAY)
         played = [self._play(explorer, share if early else share / 2)]
         if not early and self.sampler.remaining:
             played.append(self._try(self._race.enter(greedy), share / 2))

@@ -20,6 +20,7 @@ from torchlmdp.heads.emulator import Emulator, EmulatorQuality
 from torchlmdp.migrations import current_state
 from torchlmdp.planning.bonuses import Bonus
 from torchlmdp.planning.loops import plan_backward
+from torchlmdp.planning.pooled import SharedTable, can_share, shared_table
 from torchlmdp.planning.reach import ReachPlanner, beats_uniform
 from torchlmdp.planning.selected import Selected
 from torchlmdp.policies.base import Mixture, Policy, RollIn, UniformPolicy
@@ -32,6 +33,7 @@ Reward = Callable[[Tensor, Tensor, int], Tensor]
 
 _MOST_STEPS_KEPT = 4  # Of each roll-in, before the step that it explores.
 _ROLL_IN_BYTES = 1.25e9
+_FIRST_POOLED = 2  # By this step, even a state that takes two moves to return to has recurred.
 
 
 class _Plan(NamedTuple):
@@ -80,6 +82,8 @@ class POEM(Algorithm):
         self._squares: Any = 0.0  # Of each next feature, summed over the steps explored.
         self._step = 0  # The next step to explore.
         self._depths: list[int] = []  # How many steps each finished sweep reached.
+        self._pooling = can_share(self.featurizer)  # Until the steps are found to differ.
+        self._kept: list[int] = []  # The columns of the table that the steps share.
         self._planned: tuple[int, _Plan] | None = None
 
     def explore(self) -> None:
@@ -104,7 +108,7 @@ class POEM(Algorithm):
             losses, histograms = self._train_encoders(step)
             data = StepData(self.experience, self._features, step)
             if step + 1 < horizon and len(data) and not data.ended.all():
-                scalars = self._cover_next_step(data, episodes)
+                scalars = self._cover_pooled(episodes) or self._cover_next_step(data, episodes)
                 self._step += 1
             else:  # No episode goes further, so what is left of the budget starts another sweep.
                 scalars = {}
@@ -134,7 +138,13 @@ class POEM(Algorithm):
 
     @property
     def draft_policy(self) -> Policy:
+        if self._kept:
+            return SharedTable(self.spec, self.featurizer, self.experience, self._kept).plan()[0]
         return self._fitted(self._features, self._planner.columns, search=False).policy
+
+    def choices(self) -> list[str]:
+        pooled = f"The steps are alike, so they share a table of {len(self._kept):,} features."
+        return super().choices() + [pooled] * bool(self._kept)
 
     def selected(self) -> dict[int, list[str]]:
         return {
@@ -168,6 +178,7 @@ class POEM(Algorithm):
             "squares": self._squares,
             "step": self._step,
             "depths": list(self._depths),
+            "pooled": [self._pooling, list(self._kept)],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -182,6 +193,7 @@ class POEM(Algorithm):
         for step, columns in state["columns"].items():
             self._planner.use(step, columns.to(device))
         self._step, self._depths = state["step"], list(state["depths"])
+        self._pooling, self._kept = state["pooled"]
         self._squares, self._planned = torch.as_tensor(state["squares"]).to(device), None
 
     def _start_sweep(self) -> None:
@@ -199,6 +211,26 @@ class POEM(Algorithm):
             frozen.adopt(encoder, step)
         return training_figures(paths)
 
+    def _cover_pooled(self, episodes: int) -> dict[str, float] | None:
+        """While the steps are alike, one table of all their data is every step's emulator."""
+        step = self._step
+        if not self._pooling or (step < _FIRST_POOLED and not self._kept):
+            return None
+        table = shared_table(self.spec, self.featurizer, self.experience, self._kept, None)
+        self._pooling, self._kept = table is not None, table.kept if table else []
+        if table is None:
+            return None
+        self._moved[step + 1] = torch.tensor(table.kept, device=self.featurizer.device)
+        self._planner.use(step, self._moved[step + 1])
+        cover = table.cover(step + 1, self._share, 1 / (1 + episodes), self._most(episodes))
+        mixture = Mixture(cover.policies, cover.weights.float()) if cover.policies else None
+        self._covers[step + 1] = (mixture or self._covers[step]).to(self.featurizer.device)
+        return _cover_scalars(cover, len(table.kept))
+
+    def _most(self, episodes: int) -> int:
+        """A policy is worth having if the next step's episodes can try each action after it."""
+        return self._max_policies or max(2, episodes // (2 * self.spec.num_actions))
+
     def _cover_next_step(self, data: StepData, episodes: int) -> dict[str, float]:
         """Select the features that take part in this step, emulate it, and cover its anchors."""
         step, featurizer, planner = data.step, self._features, self._planner
@@ -215,8 +247,7 @@ class POEM(Algorithm):
         quality = emulator.emulate(dynamics, features, arrivals, blocks, data.going)
         planner.use(step, emulator.columns)
 
-        # An anchor is worth a policy if the next step's episodes would arrive there at all.
-        most = self._max_policies or max(2, episodes // (2 * self.spec.num_actions))
+        most = self._most(episodes)
         self._squares = self._squares + arrivals.double().square().sum(0)
         worth = _novelty(emulator.anchors, self._squares) if len(emulator.anchors) > most else 1
         vectors = emulator.vectors
@@ -266,6 +297,10 @@ class POEM(Algorithm):
 
         require(self.experience.count(0), "There is nothing to plan on. Call explore() first.")
         featurizer, known = copy.deepcopy(self.featurizer).eval(), self._planner.columns
+        experience, kept = self.experience, self._kept
+        if kept and (table := shared_table(self.spec, featurizer, experience, kept, given)):
+            policy, promising = table.plan(given if reward else None)
+            return _Plan(policy, [torch.tensor(table.kept)] * experience.depth, promising)
         encoders = learned_parts(featurizer)
         if encoders and reward is not None:  # Codes merge states that only this reward tells apart.
             generator, actions = torch.Generator().manual_seed(0), self.spec.num_actions
@@ -325,15 +360,20 @@ def _novelty(anchors: Tensor, squares: Tensor) -> Tensor:
     return leverages / leverages.max()
 
 
+def _cover_scalars(cover: Cover[Any], features: int) -> dict[str, float]:
+    return {
+        "cover/size": len(cover.policies),
+        "cover/uncovered_anchors": int(cover.uncovered.sum()),
+        "emulator/anchors": len(cover.uncovered),
+        "emulator/selected_features": features,
+    }
+
+
 def exploration_scalars(
     emulator: Emulator, quality: EmulatorQuality, cover: Cover[Any]
 ) -> dict[str, float]:
     """The figures that describe one step of exploration."""
-    return {
-        "cover/size": len(cover.policies),
-        "cover/uncovered_anchors": int(cover.uncovered.sum()),
-        "emulator/anchors": len(emulator.anchors),
-        "emulator/selected_features": len(emulator.columns),
+    return _cover_scalars(cover, len(emulator.columns)) | {
         "emulator/l1_mass": quality.mass,
         "emulator/worst_negative": quality.worst_negative,
         "emulator/worst_error": quality.worst_error,

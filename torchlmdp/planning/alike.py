@@ -46,6 +46,23 @@ def counts_agree(rows: Rows, cells: Tensor) -> bool:
     return True
 
 
+def pooling_predicts(pairs: Tensor, after: Tensor, steps: Tensor) -> bool:
+    """Whether states recur across steps, and all steps predict a left-out row as well as its own.
+
+    The tensors are [n]. The score is Brier's, for the next state.
+    """
+
+    def score(groups: Tensor) -> float:
+        groups = groups.unique(return_inverse=True)[1]
+        outcomes = (groups * (after.max() + 2) + after + 1).unique(return_inverse=True)[1]
+        others, same = groups.bincount()[groups] - 1, outcomes.bincount()[outcomes] - 1
+        squares = groups.bincount((same + 1).double())[groups] - 2 * same - 1
+        return float((2 * same / others.clamp(min=1) - squares / others.clamp(min=1) ** 2).sum())
+
+    cells = pairs * (steps.max() + 1) + steps
+    return len(cells.unique()) > len(pairs.unique()) and score(pairs) >= score(cells)
+
+
 def shared_ridge(regressors: Sequence[Ridge], shared: Ridge) -> Ridge | None:
     """The empty `shared`, filled with all steps' rows, if that predicts left-out ones no worse."""
     sizes, actions = [each.shape[0] for each in regressors], shared.shape[1]

@@ -46,15 +46,7 @@ class Basis:
         return self._features if isinstance(self._features, Distinct) else None
 
     def suits_table(self, kept: Sequence[int], episodes: Episodes) -> bool:
-        """Whether most values that an episode gives the `kept` inputs turn up in another too."""
-        if self._by_action:
-            return False
-        columns = torch.tensor([column for column in kept if column != STEP]).long()
-        parts = episodes.inputs.split(max(1, _CHUNK_ENTRIES // episodes.inputs.shape[1]))
-        prints = torch.cat([fingerprints(part[:, columns]) for part in parts])
-        states = (prints + episodes.steps * (STEP in kept)).unique(return_inverse=True)[1]
-        visits = (states * len(states) + (episodes.steps == 0).cumsum(0) - 1).unique()
-        return bool(((visits // len(states)).bincount() == 1).sum() < len(visits) / 2)
+        return not self._by_action and values_recur(kept, episodes)
 
     def steps_differ(self, kept: list[int], episodes: Episodes) -> bool:
         """Whether a table of the `kept` inputs has other outcomes at other steps."""
@@ -172,3 +164,13 @@ class Basis:
             piece = replace(piece, terminated=piece.terminated | last)
         frames = Frames(values, list(values.shape[1:]), values.dtype, False, piece.frames.legal)
         return replace(piece, frames=frames)
+
+
+def values_recur(kept: Sequence[int], episodes: Episodes) -> bool:
+    """Whether most values that an episode gives the `kept` inputs turn up in another too."""
+    columns = torch.tensor([column for column in kept if column != STEP]).long()
+    parts = episodes.inputs.split(max(1, _CHUNK_ENTRIES // episodes.inputs.shape[1]))
+    prints = torch.cat([fingerprints(part[:, columns]) for part in parts])
+    states = (prints + episodes.steps * (STEP in kept)).unique(return_inverse=True)[1]
+    visits = (states * len(states) + (episodes.steps == 0).cumsum(0) - 1).unique()
+    return bool(((visits // len(states)).bincount() == 1).sum() < len(visits) / 2)

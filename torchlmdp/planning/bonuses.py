@@ -98,7 +98,7 @@ class Curiosity(ScaledBonus):
     hopeful = True
 
     def confidence(self, fit: Fit, step: int) -> Confidence:
-        novelty = float(__import__("os").environ.get("CUR", 2)) * self.scale.spread() / self.scale.ahead(step)
+        novelty = 2 * self.scale.spread() / self.scale.ahead(step)
         return Confidence(fit.offset, 0.0, novelty, math.inf, math.inf)
 
 

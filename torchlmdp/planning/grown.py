@@ -17,14 +17,12 @@ from torchlmdp.planning.regressors import Fit, Linear
 from torchlmdp.planning.states import Seen
 from torchlmdp.solvers.conjoining import Conjunction, Truths, best_products, joined
 
-import os
-K = lambda n, d: float(os.environ.get(n, d))
 # A sample of at most so many pairs, and nonzero inputs, finds candidates. All the data judges them.
-_SCORED_PAIRS, _SCORED_ENTRIES = int(K("SUB", 2**13)), 2**20
-_CANDIDATES = int(K("CAND", 512))
-_WORTH = K("WORTH", 4.0)  # A term must explain this many times the variance of one residual.
-_TRUST = K("TRUST", 3.0)  # A pair's own mean has half the say after 1 / this many visits.
-_TRACE = K("LAM", 0.8)  # The λ of Watkins's Q(λ).
+_SCORED_PAIRS, _SCORED_ENTRIES = 2**13, 2**20
+_CANDIDATES = 512
+_WORTH = 4.0  # A term must explain this many times the variance of one residual.
+_TRUST = 3.0  # A pair's own mean has half the say after 1 / this many visits.
+_TRACE = 0.8  # The λ of Watkins's Q(λ).
 
 
 class Term(NamedTuple):
@@ -41,7 +39,7 @@ class GrownRidge(Linear):
     terms' [k] and then the indicators' [m·A]. It works on the CPU, in sparse matrices.
     """
 
-    ridge = K("RIDGE", 2.0)
+    ridge = 2.0
 
     def __init__(self, seen: Seen, terms: list[Term], discount: float) -> None:
         self.rows, self.options, self._seen, self._discount = seen.rows, seen.options, seen, discount

@@ -12,7 +12,7 @@ from torchlmdp.features.base import Featurizer
 from torchlmdp.heads.values import fitted
 from torchlmdp.planning.bonuses import Bonus, Estimate
 from torchlmdp.planning.loops import best_values, legal_values, plan_backward
-from torchlmdp.planning.regressors import Fit
+from torchlmdp.planning.regressors import Fit, Linear
 from torchlmdp.planning.ridge import Ridge
 from torchlmdp.planning.selected import least_squares_on
 from torchlmdp.solvers.columns import with_intercept
@@ -89,14 +89,14 @@ class ReachPlanner:
         return self._steps[step]
 
 
-def beats_uniform(plan: Sequence[Estimate]) -> bool:
+def beats_uniform(plan: Sequence[Estimate], starts: Tensor | None = None) -> bool:
     """Whether a plan's gain over uniform play is more than picking the luckiest actions explains.
 
     Each step adds about one standard error of its own to the gain, even where actions do nothing.
     """
     regressors: Any = [estimate.fit.regressor for estimate in plan]
-    greedy = occupancy(regressors, [estimate.action_values for estimate in plan])
-    uniform = occupancy(regressors, [None] * len(plan))
+    greedy = occupancy(regressors, [estimate.action_values for estimate in plan], starts)
+    uniform = occupancy(regressors, [None] * len(plan), starts)
     gain = luck = 0.0
     for estimate, regressor, best, any_ in zip(plan, regressors, greedy, uniform, strict=True):
         shares = regressor.influence(best) - regressor.influence(any_)
@@ -105,11 +105,16 @@ def beats_uniform(plan: Sequence[Estimate]) -> bool:
     return gain > 2 * luck
 
 
-def occupancy(regressors: Sequence[Ridge], action_values: Sequence[Tensor | None]) -> list[Tensor]:
+def occupancy(
+    regressors: Sequence[Linear],
+    action_values: Sequence[Tensor | None],
+    starts: Tensor | None = None,
+) -> list[Tensor]:
     """For each step, [m, A]: weights on its stored states that stand for a policy's visits.
 
     The policy is greedy on that step's `action_values`, and uniform where they are None. Each
-    step's regression carries the weights on to the next states.
+    step's regression carries the weights on to the next states. `starts` [m] are the first step's,
+    which are otherwise equal.
     """
     visits: list[Tensor] = []
     for step, (regressor, table) in enumerate(zip(regressors, action_values, strict=True)):
@@ -118,7 +123,7 @@ def occupancy(regressors: Sequence[Ridge], action_values: Sequence[Tensor | None
             before = regressors[step - 1]
             shares.index_add_(0, before.rows.after % len(shares), before.influence(visits[-1]))
         else:
-            shares += 1 / regressor.shape[0]
+            shares[:-1] = 1 / regressor.shape[0] if starts is None else starts
         table = shares.new_zeros(regressor.shape) if table is None else table
         values = legal_values(table, regressor.options)
         best = (values == values.amax(1, keepdim=True)).to(shares)

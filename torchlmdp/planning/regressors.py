@@ -177,6 +177,22 @@ class Table(Linear):
         return table
 
 
+class KnownTable(Table):
+    """A table that does not shrink. What was never tried is worth the lowest target."""
+
+    def __init__(self, rows: Rows, shape: tuple[int, int], options: Options) -> None:
+        super().__init__(rows, shape, 1e-30, options)
+
+    def mean(self, targets: Tensor) -> Any:
+        return targets.amin(0) if targets.ndim > 1 else float(targets.min())
+
+    def solve(self, sums: Tensor, start: Tensor | None = None) -> Tensor:
+        return sums * (self.leverages if sums.ndim == 2 else self.leverages[..., None])
+
+    def influence(self, visits: Tensor) -> Tensor:
+        return self.taken(self.solve(visits)) * self.rows.counts
+
+
 def _along(column: Tensor, like: Tensor) -> Tensor:
     """[n], shaped to broadcast over any further dimensions of `like`."""
     return column if like.ndim == 1 else column[:, None]

@@ -141,7 +141,10 @@ class _Search:
         shares = torch.cat([(part > 0).float().mean(0) for part in parts])[others]
         share = unlit.float().mean()
         rivals = ((shares > 0) & (shares <= share)).sum()  # No other input could have passed.
-        passed = others[peaks[others] <= 0][(times > 0) & (rivals * share**times < _RISK)]
+        likely = rivals * share**times < _RISK
+        if (lit.sum(1) == unlit).all():  # They complete a code, as no chance inputs would.
+            likely.fill_(True)
+        passed = others[peaks[others] <= 0][(times > 0) & likely]
         self.kept |= dict.fromkeys(passed.tolist(), Reason("unlit"))
         return bool(len(passed))
 
