@@ -25,6 +25,7 @@ from torchlmdp.cli.sweep import RECORD
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.errors import checked_seed, require, whole
 from torchlmdp.evaluation.exact import optimal_return
+from torchlmdp.evaluation.film import record
 from torchlmdp.evaluation.returns import cut_warnings
 from torchlmdp.policies.base import MaskedPolicy, Policy, choose, require_same_spaces
 from torchlmdp.runs import storage
@@ -36,7 +37,8 @@ _UNFINISHED = "The run is not finished. This is its last checkpoint's policy."
 _EPILOG = """examples:
   python -m torchlmdp.evaluate DIR episodes=5000 seed=1
   python -m torchlmdp.evaluate DIR env.sigma=0.5
-  python -m torchlmdp.evaluate DIR env.id=my_module:Harder-v0 +env.kwargs.size=9"""
+  python -m torchlmdp.evaluate DIR env.id=my_module:Harder-v0 +env.kwargs.size=9
+  python -m torchlmdp.evaluate DIR --gif episode.gif"""
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -51,15 +53,16 @@ def main(arguments: list[str] | None = None) -> None:
         "overrides", nargs="*", metavar="KEY=VALUE", help="episodes, seed, env=NAME or env.KEY"
     )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    parser.add_argument("--gif", type=Path, metavar="FILE", help="also record one episode")
     given = parser.parse_intermixed_args(arguments)
     with plain_refusals():
         overrides, others = split_arguments(given.overrides)
         require(not others, f"{' '.join(others)} is not KEY=VALUE. Give one run, then settings.")
-        result = _replay(given.folder.expanduser(), overrides)
+        result = _replay(given.folder.expanduser(), overrides, given.gif)
         print(json.dumps(result, indent=2) if given.json else _summary(result))
 
 
-def _replay(folder: Path, overrides: list[str]) -> dict[str, Any]:
+def _replay(folder: Path, overrides: list[str], gif: Path | None) -> dict[str, Any]:
     require(
         not (folder / RECORD).exists(),
         f"{folder} holds a sweep. Give one of its runs, such as {folder / '0'}.",
@@ -75,6 +78,8 @@ def _replay(folder: Path, overrides: list[str]) -> dict[str, Any]:
         episodes = default_eval_episodes(env) if asked is None else whole("episodes", asked)
         # The learner drew from `seed` itself, and must not be scored on those very episodes.
         generator = torch.Generator().manual_seed((seed + 2_000_000_011) % 2**63)
+        if gif is not None:
+            record(env, _AsActed(policy), generator.clone_state(), gif.expanduser())
         rollout = Sampler(env, episodes, generator).rollout(
             _AsActed(policy), episodes, keep_from=env.spec.horizon
         )

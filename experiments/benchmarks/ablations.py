@@ -11,8 +11,8 @@ from unittest.mock import patch
 
 import torch
 
-from experiments.common import FIRST_SEED
 from experiments.benchmarks.room import Room
+from experiments.common import FIRST_SEED
 from torchlmdp import envs, features
 from torchlmdp.algorithms import LSVIUCB, POEM, DiscountedLSVI, SparseLSVI, poem, sparse_lsvi
 from torchlmdp.evaluation import mean_return, optimal_return

@@ -6,7 +6,14 @@ import warnings
 
 import numpy as np
 
-from experiments.benchmarks.offline_tasks import Lookup, Tabled, frozen_lake, low_rank, mixed, sepsis
+from experiments.benchmarks.offline_tasks import (
+    Lookup,
+    Tabled,
+    frozen_lake,
+    low_rank,
+    mixed,
+    sepsis,
+)
 from torchlmdp.evaluation import estimate_value
 from torchlmdp.features import OneHot
 

@@ -19,7 +19,9 @@ from torchlmdp.envs import NoisyInputLock
 from torchlmdp.features import Gate
 
 BIT_LOCK = "env=gym env.id=experiments.benchmarks.bit_lock:BitLock-v0 featurizer=identity algo=poem"
-CLUTTERED = "env=gym env.id=experiments.benchmarks.cluttered_lock:ClutteredLock-v0 featurizer=mlp algo=poem"
+CLUTTERED = (
+    "env=gym env.id=experiments.benchmarks.cluttered_lock:ClutteredLock-v0 featurizer=mlp algo=poem"
+)
 SLOW_LAKE = "env=gym env.id=experiments.benchmarks.slow_lake:SlowLake-v0"
 PCID = "env=pcid_lock featurizer=softmax algo=poem episodes=20000"
 # The overrides, the number of seeds, and the share of the optimal return to reach.

@@ -16,6 +16,7 @@ from torchlmdp.errors import checked_seed, require, whole
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
 from torchlmdp.features.conjunctions import Conjunctions
 from torchlmdp.features.declared import require_reads
+from torchlmdp.features.grown import grown_parts
 from torchlmdp.features.learned import learned_parts
 from torchlmdp.files import FORMAT_VERSION
 from torchlmdp.memory import require_memory
@@ -127,6 +128,9 @@ class Algorithm(ABC):
         """Reasons to distrust the result, each with its remedy."""
         if not all(part.trained for part in learned_parts(self.featurizer)):
             return ["The featurizer had too few transitions to be trained. Raise episodes."]
+        for part in grown_parts(self.featurizer):
+            if len(part._held()) == part.width:
+                return [f"All {part.width} conjunctions are taken. Raise featurizer.width."]
         pieces = self.experience.pieces
         rewards = torch.cat([piece.rewards for piece in pieces]).unique() if pieces else []
         last = self.spec.horizon - 1
@@ -152,9 +156,14 @@ class Algorithm(ABC):
         self.featurizer.load_state_dict(state["featurizer"])
         self.experience.restore(state["experience"])
 
+    @property
+    def _features_ready(self) -> bool:
+        parts = [*learned_parts(self.featurizer), *grown_parts(self.featurizer)]
+        return all(part.trained for part in parts)  # type: ignore[attr-defined]
+
     def _require_fixed_features(self) -> None:
         require(
-            all(part.trained for part in learned_parts(self.featurizer)),
+            self._features_ready,
             f"featurizer is untrained, and {type(self).__name__} trains none. Use fixed features, "
             "or algo=poem or an LSVI algorithm.",
         )

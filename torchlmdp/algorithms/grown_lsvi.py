@@ -111,7 +111,7 @@ class GrownLSVI(Algorithm):
         return plan
 
     def _play(self, policy: Policy, share: float) -> Rollout:
-        """Spend `share` of the budget. Batches start small, as a plan may loop to the time limit."""
+        """Spend `share` of the budget. Batches start small, as a plan may loop until it is cut."""
         sampler, played, size = self.sampler, [], 2
         first, spent = sampler.episodes, sampler.spent
         while size > 0 and sampler.remaining:
@@ -175,7 +175,8 @@ class GrownLSVI(Algorithm):
         self._look_through(rebuild(state["view"], self.featurizer).to(device))
         self._head = state["head"] and rebuild(state["head"]).to(device)
         self._terms = [
-            Term(tuple(Literal(*test) for test in tests), action) for tests, action in state["terms"]
+            Term(tuple(Literal(*test) for test in tests), action)
+            for tests, action in state["terms"]
         ]
         self._scale.restore(state["scale"])
         self._race.restore(state["candidates"], self.featurizer)

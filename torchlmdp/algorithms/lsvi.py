@@ -12,20 +12,23 @@ from torch import Tensor, nn
 
 from torchlmdp.algorithms.base import Algorithm, Progress
 from torchlmdp.data.sampler import Rollout
+from torchlmdp.data.steps import StepData
 from torchlmdp.envs.base import Environment
 from torchlmdp.errors import number
 from torchlmdp.features.base import Encoder, Featurizer
-from torchlmdp.features.learned import learned_parts
+from torchlmdp.features.grown import GrownConjunctions, grown_parts
 from torchlmdp.features.observed import indicators_of
 from torchlmdp.features.scaled import ScaledEncoder
 from torchlmdp.memory import require_memory
 from torchlmdp.migrations import current_state
 from torchlmdp.planning.batches import BatchSchedule
 from torchlmdp.planning.bonuses import Estimate
+from torchlmdp.planning.growth import grow_by_step, grow_for_dynamics, grow_pooled
 from torchlmdp.planning.reward_scale import RewardScale
 from torchlmdp.planning.stores import Store
 from torchlmdp.policies.base import Policy, UniformPolicy
 from torchlmdp.policies.greedy import ValuePolicy
+from torchlmdp.solvers.relevance import SHORT_HORIZON
 from torchlmdp.training.encoders import train_encoders, training_figures
 
 _RETRAIN_GROWTH = 2  # Learned encoders are trained again when the episodes multiply by this.
@@ -104,7 +107,7 @@ class LSVI(Algorithm):
 
     def _warm_up(self) -> Progress | None:
         """A bonus on untrained features soon stops exploring, before they could be learned."""
-        if self._trained_on or all(part.trained for part in learned_parts(self.featurizer)):
+        if self._trained_on or self._features_ready:
             return None
         episodes = min(math.ceil(_WARM_UP * self.sampler.budget), self.sampler.remaining)
         return self._progress({}, self._play(UniformPolicy(self.spec), episodes)[0])
@@ -114,9 +117,19 @@ class LSVI(Algorithm):
             return {}, {}
         self._trained_on, actions = self.sampler.episodes, self.spec.num_actions
         paths = train_encoders(self.featurizer, self.experience, actions, self.generator)
-        if paths:
+        for part in grown_parts(self.featurizer):
+            self._grow(part)
+        if paths or grown_parts(self.featurizer):
             self._rebuild()
         return training_figures(paths)
+
+    def _grow(self, part: GrownConjunctions) -> None:
+        experience, actions = self.experience, self.spec.num_actions
+        if self._one_head or experience.depth > SHORT_HORIZON:
+            return grow_pooled(part, experience, actions)
+        grow_by_step(part, experience, actions)
+        for step in range(experience.depth - 1):  # A bonus can seek only what the features show.
+            grow_for_dynamics(part, StepData(experience, self.featurizer, step))
 
     def _rescale_featurizer(self) -> bool:
         """Let encoders follow the data, whose range grows as the policy learns to go further."""

@@ -1,5 +1,6 @@
 """Fitted Q-iteration on logged data, with feature selection and pessimism."""
 
+import copy
 import math
 import warnings
 from collections import deque
@@ -11,9 +12,11 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from torchlmdp.data.experience import Experience
 from torchlmdp.data.logged import (
     LoggedData,
     action_numbers,
+    as_experience,
     checked_discount,
     episode_steps,
     layout_of,
@@ -24,8 +27,10 @@ from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import InputError, number, require, whole
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.features.declared import name_entries
+from torchlmdp.features.grown import grown_parts
 from torchlmdp.heads.values import Confidence
 from torchlmdp.planning.bonuses import Bonus, Estimate
+from torchlmdp.planning.growth import grow_by_step, grow_pooled
 from torchlmdp.planning.judging import ValueEstimate, judge, logged_return, on_rows, quick_values
 from torchlmdp.planning.logs import Log, Stage, compacted
 from torchlmdp.planning.loops import legal_values
@@ -33,6 +38,7 @@ from torchlmdp.planning.regressors import Fit, Regressor
 from torchlmdp.planning.sharing import LOOK_AHEAD, reads_alike, steps_agree
 from torchlmdp.policies.base import best_chances
 from torchlmdp.policies.greedy import ValuePolicy
+from torchlmdp.solvers.relevance import SHORT_HORIZON
 
 # The penalties to choose from, mildest first, as multiples of u and of u², for the bonus u. The
 # last of the u² counts an untried action as the worst outcome, and one tried n times as if that
@@ -85,7 +91,12 @@ def fit_offline(
     rate = None if pools else checked_discount(discount)
     steps, ordered = _steps(data, rate)
     spec = _spec(data, featurizer, actions)
-    log = Log(data, featurizer, spec, action_numbers(data, spec), steps, rate)
+    numbers = action_numbers(data, spec)
+    if not all(part.trained for part in grown_parts(featurizer)):
+        featurizer = _grown(
+            featurizer, as_experience(data, spec.observation, steps, numbers), spec, rate
+        )
+    log = Log(data, featurizer, spec, numbers, steps, rate)
     name_entries(log.featurizer, spec.observation)
     played = log.actions.bincount(minlength=spec.num_actions) > 0
     if restricted := not (unlogged or played.all()):
@@ -138,6 +149,15 @@ def fit_offline(
             f"The log cannot vouch for this policy. Its value is {estimate}", stacklevel=3
         )
     return fit
+
+
+def _grown(featurizer: Any, experience: Experience, spec: EnvSpec, rate: float | None) -> Any:
+    """A copy, with the conjunctions that the log's action values need."""
+    featurizer = copy.deepcopy(featurizer)
+    grow = grow_by_step if rate is None and experience.depth <= SHORT_HORIZON else grow_pooled
+    for part in grown_parts(featurizer):
+        grow(part, experience, spec.num_actions)
+    return featurizer
 
 
 @dataclass

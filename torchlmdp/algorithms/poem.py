@@ -14,11 +14,14 @@ from torchlmdp.data.steps import StepData
 from torchlmdp.envs.base import Environment
 from torchlmdp.errors import number, require, whole
 from torchlmdp.features.base import Encoder, Featurizer
+from torchlmdp.features.conjunctions import Conjunctions
+from torchlmdp.features.grown import GrownConjunctions, grown_parts
 from torchlmdp.features.learned import learned_parts
 from torchlmdp.heads.cover import Cover, GreedyCover
 from torchlmdp.heads.emulator import Emulator, EmulatorQuality
 from torchlmdp.migrations import current_state
 from torchlmdp.planning.bonuses import Bonus
+from torchlmdp.planning.growth import grow_by_step, grow_for_dynamics
 from torchlmdp.planning.loops import plan_backward
 from torchlmdp.planning.pooled import SharedTable, can_share, shared_table
 from torchlmdp.planning.reach import ReachPlanner, beats_uniform
@@ -33,11 +36,13 @@ Reward = Callable[[Tensor, Tensor, int], Tensor]
 
 _MOST_STEPS_KEPT = 4  # Of each roll-in, before the step that it explores.
 _ROLL_IN_BYTES = 1.25e9
+_MOST_LISTED, _GROWN_WIDTH = 2**19, 2048  # More conjunctions than the first grow, into this room.
 _FIRST_POOLED = 2  # By this step, even a state that takes two moves to return to has recurred.
 
 
 class _Plan(NamedTuple):
     policy: Policy
+    featurizer: Featurizer
     columns: list[Tensor]
     promising: bool
 
@@ -63,6 +68,10 @@ class POEM(Algorithm):
         max_policies: int | None = None,
         backend: Backend = "torch",
     ) -> None:
+        self._unlisted = type(featurizer) is Conjunctions and featurizer.width > _MOST_LISTED
+        if isinstance(featurizer, Conjunctions) and self._unlisted:
+            grown = GrownConjunctions(featurizer.space, _GROWN_WIDTH, featurizer.depth)
+            featurizer = grown.to(featurizer.device)
         super().__init__(env, featurizer, episodes, seed, steps=steps)
         self._share = number("share", share, 0, 1, above=True)
         self._max_policies = None if max_policies is None else whole("max_policies", max_policies)
@@ -107,6 +116,7 @@ class POEM(Algorithm):
                 self._start_sweep()
             losses, histograms = self._train_encoders(step)
             data = StepData(self.experience, self._features, step)
+            self._grow(data)
             if step + 1 < horizon and len(data) and not data.ended.all():
                 scalars = self._cover_pooled(episodes) or self._cover_next_step(data, episodes)
                 self._step += 1
@@ -144,12 +154,14 @@ class POEM(Algorithm):
 
     def choices(self) -> list[str]:
         pooled = f"The steps are alike, so they share a table of {len(self._kept):,} features."
-        return super().choices() + [pooled] * bool(self._kept)
+        grown = "The conjunctions are too many to list, so it grows those that it needs."
+        return super().choices() + [pooled] * bool(self._kept) + [grown] * self._unlisted
 
     def selected(self) -> dict[int, list[str]]:
+        plan = self._own_plan()
         return {
-            step: [self.featurizer.name(column) for column in sorted(columns.tolist())]
-            for step, columns in enumerate(self._own_plan().columns)
+            step: [plan.featurizer.name(column) for column in sorted(columns.tolist())]
+            for step, columns in enumerate(plan.columns)
         }
 
     def warnings(self) -> list[str]:
@@ -211,6 +223,13 @@ class POEM(Algorithm):
             frozen.adopt(encoder, step)
         return training_figures(paths)
 
+    def _grow(self, data: StepData) -> None:
+        """New conjunctions take empty columns, so the covers so far stay as they are."""
+        pairs = zip(grown_parts(self._features), grown_parts(self.featurizer), strict=True)
+        for frozen, part in pairs if len(data) and data.step + 1 < self.spec.horizon else ():
+            grow_for_dynamics(part, data)
+            frozen._add(part._held())
+
     def _cover_pooled(self, episodes: int) -> dict[str, float] | None:
         """While the steps are alike, one table of all their data is every step's emulator."""
         step = self._step
@@ -235,8 +254,9 @@ class POEM(Algorithm):
         """Select the features that take part in this step, emulate it, and cover its anchors."""
         step, featurizer, planner = data.step, self._features, self._planner
         features, blocks = data.features(), data.blocks
-        # Learned features have been trained to matter, and change their meaning from step to step.
-        seeds = None if learned_parts(featurizer) else self._moved.get(step, data.actions[:0])
+        # Learned and grown features were made to matter, and are not those of the step before.
+        made = learned_parts(featurizer) or grown_parts(featurizer)
+        seeds = None if made else self._moved.get(step, data.actions[:0])
         summary = next_state_summary(self.featurizer, self.experience, step)
         _, arrivals, _, dynamics = data.dynamics(features, seeds, summary)
         self._moved[step + 1] = dynamics.moved
@@ -300,7 +320,11 @@ class POEM(Algorithm):
         experience, kept = self.experience, self._kept
         if kept and (table := shared_table(self.spec, featurizer, experience, kept, given)):
             policy, promising = table.plan(given if reward else None)
-            return _Plan(policy, [torch.tensor(table.kept)] * experience.depth, promising)
+            return _Plan(
+                policy, featurizer, [torch.tensor(table.kept)] * experience.depth, promising
+            )
+        for part in grown_parts(featurizer):
+            grow_by_step(part, experience, self.spec.num_actions, given)
         encoders = learned_parts(featurizer)
         if encoders and reward is not None:  # Codes merge states that only this reward tells apart.
             generator, actions = torch.Generator().manual_seed(0), self.spec.num_actions
@@ -326,12 +350,12 @@ class POEM(Algorithm):
                 Selected(StepData(experience, featurizer, step), known.get(step), search, own)
             )
         if not regressors:
-            return _Plan(UniformPolicy(self.spec), [], True)
+            return _Plan(UniformPolicy(self.spec), featurizer, [], True)
         plan: Any = list(plan_backward(regressors, Bonus()))[::-1]
         columns = [each.fit.regressor.columns for each in plan]
         weights = [each.fit.regressor.coefficients(each.fit) for each in plan]
         policy = linear_policy(self.spec, featurizer, columns, weights)
-        return _Plan(policy, columns, not search or beats_uniform(plan))
+        return _Plan(policy, featurizer, columns, not search or beats_uniform(plan))
 
     def _own_plan(self) -> _Plan:
         if not self.experience.pieces:

@@ -235,13 +235,13 @@ def episode_steps(data: LoggedData) -> Tensor:
 
 
 def as_experience(
-    data: LoggedData, space: ObservationSpec, steps: Tensor, first: int
+    data: LoggedData, space: ObservationSpec, steps: Tensor, actions: Tensor
 ) -> Experience:
-    """The log as a learner stores it, with the action `first` counted as 0."""
+    """The log as a learner stores it, with these `actions`, which count from 0."""
     seen = (recoded(x, data.space, space) for x in (data.observations, data.next_observations))
     frames = Frames.of([space.batch(each) for each in seen])
     rows = torch.arange(len(data))
-    columns = steps, data.actions - first, data.rewards, data.terminated, data.truncated
+    columns = steps, actions, data.rewards, data.terminated, data.truncated
     experience = Experience()
     experience.extend([Transitions(frames, rows, rows + len(data), *columns)])
     return experience

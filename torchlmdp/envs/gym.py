@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
+from importlib.metadata import entry_points
 from operator import getitem
 from typing import Any
 
@@ -17,7 +18,8 @@ from torch import Tensor
 
 from torchlmdp.envs.base import Environment, Step
 from torchlmdp.envs.outcomes import MASK, legal_actions, stacked, started, stepped
-from torchlmdp.envs.spec import EnvSpec, layout, text_paths
+from torchlmdp.envs.spec import EnvSpec, layout
+from torchlmdp.envs.texts import TextField
 from torchlmdp.errors import InputError, number, require, whole
 
 _OPEN_HORIZON = 1000  # Where the episodes of an environment without a time limit are cut.
@@ -77,7 +79,9 @@ class GymEnvironment(Environment):
         )
         self._mask: Tensor | None = None
         self._mask_noticed = False
-        self._texts: dict[Any, Any] = dict.fromkeys(text_paths(space))  # Each one's first value.
+        seen = self.spec.observation
+        labels: Any = iter([own for own in seen.labels or () if own])
+        self._texts = {path: TextField(next(labels), next(labels)) for path in seen.texts}
         self.warnings: list[str] = []
 
     @property
@@ -143,16 +147,21 @@ class GymEnvironment(Environment):
         return batch
 
     def _watch_text(self, observations: Sequence[Any]) -> None:
-        for path, first in list(self._texts.items()):
-            texts = [reduce(getitem, path, observation) for observation in observations]
-            self._texts[path] = texts[0] if first is None else first
-            if set(texts) != {self._texts[path]}:
-                del self._texts[path]
-                self.warnings.append(
-                    f"The observation's text at {list(path)} varies, and the policy cannot read "
-                    "it. If it matters, encode it as numbers with an observation wrapper."
-                )
-                warnings.warn(self.warnings[-1], stacklevel=1)
+        for path, field in self._texts.items():
+            for text in {reduce(getitem, path, observation) for observation in observations}:
+                if doubt := field.note(text):
+                    self.warnings.append(f"The observation's text at {list(path)} {doubt}")
+                    warnings.warn(self.warnings[-1], stacklevel=1)
+
+    def _filmed(self) -> "GymEnvironment":
+        """One more instance of the task, which keeps a picture of every step for `render`."""
+        modes = self._instances[0].metadata.get("render_modes", [])
+        require("rgb_array" in modes, "The environment has no rgb_array among its render_modes.")
+
+        def make() -> gymnasium.Env:
+            return gymnasium.wrappers.RenderCollection(self._make(render_mode="rgb_array"))
+
+        return GymEnvironment(make, None, self.spec.horizon, None, 1, self._obeys_masks)
 
     def close(self) -> None:
         for env in self._instances:
@@ -185,17 +194,21 @@ def _combinations(id: object, actions: spaces.Space) -> Tensor | None:
     return torch.from_numpy(listed).to(bounds.dtype).view(count, *bounds.shape)
 
 
-def _make(name: str, horizon: int | None, options: dict[str, Any]) -> gymnasium.Env:
+def _make(name: str, horizon: int | None, options: dict[str, Any], **more: Any) -> gymnasium.Env:
     module = name.rpartition(":")[0]
     require(
         "/" not in module and not module.endswith(".py"),
         f"id {name} names a file. Name its module, as in my_module:MyEnv-v0, and run from that "
         "file's folder or add the folder to PYTHONPATH.",
     )
+    family, slash, _ = name.partition("/")
+    if slash and not any(each.namespace == family for each in gymnasium.registry.values()):
+        for plugin in entry_points(group="gymnasium.envs", name=family):
+            plugin.load()()  # Such as MinAtar's, which Gymnasium no longer loads by itself.
     # The horizon replaces the registered time limit, which might otherwise cut episodes first.
     limit: dict[str, Any] = {} if horizon is None else {"max_episode_steps": horizon}
     try:
-        return gymnasium.make(name, **(options | limit))
+        return gymnasium.make(name, **(options | limit | more))
     except (gymnasium.error.Error, ModuleNotFoundError) as error:
         raise InputError(f"id {name} cannot be made: {error}") from error
     except TypeError as error:

@@ -13,6 +13,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from torchlmdp.envs.columns import Label, as_array, by_name, column_names, is_frame
+from torchlmdp.envs.texts import BUCKETS, text_codes
 from torchlmdp.errors import InputError, require
 from torchlmdp.recipes import Rebuildable
 
@@ -24,10 +25,10 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
     """A Gymnasium observation space, as the layout of one tensor.
 
     A single array keeps its shape. The arrays of a Tuple or Dict, found at `paths` and of
-    `sizes` entries each, are flattened and joined, and its text is left out. `low`, `high` and
-    `categorical` have one value for each entry; `categorical` marks the entries of Discrete and
-    MultiDiscrete spaces. Entries that come from a table have the names `columns`, by which a
-    DataFrame is matched, and each categorical one has the `labels` that its values stand for.
+    `sizes` entries each, are flattened and joined. The text at each of `texts` becomes two
+    categories. `low`, `high` and `categorical` have one value for each entry; `categorical` marks
+    those, and the entries of Discrete and MultiDiscrete spaces. Entries that come from a table have
+    the names `columns`, by which a DataFrame is matched. `labels` say what categories stand for.
     """
 
     shape: Sequence[int]
@@ -40,6 +41,7 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
     shapes: Sequence[Sequence[int]] = ()  # Of the arrays. Format 1 did not store them.
     columns: Sequence[str] | None = None
     labels: Sequence[Sequence[Label] | None] | None = None
+    texts: Sequence[Path] = ()
 
     @staticmethod
     def of(space: "Space") -> "ObservationSpec":
@@ -126,6 +128,8 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
         )
 
     def _joined(self, leaves: list[Any]) -> Tensor:
+        for index in (self.paths.index(path) for path in self.texts):
+            leaves[index] = [text_codes(text) for text in leaves[index]]
         arrays = [np.atleast_1d(as_array(leaf)) for leaf in leaves]
         if len(arrays) > 1:
             if any(a.size != len(arrays[0]) * n for a, n in zip(arrays, self.sizes, strict=True)):
@@ -185,8 +189,11 @@ class EnvSpec(Rebuildable, kind="env_spec"):
 
 
 def layout(space: spaces.Space, left_out: Sequence[Path] = ()) -> ObservationSpec:
-    """The layout of `space`, without its text and the arrays at the paths `left_out`."""
-    left_out, every = [*left_out, *text_paths(space)], dict(_leaves(space, ()))
+    """The layout of `space`, without the arrays at the paths `left_out`."""
+    every = dict(_leaves(space, ()))
+    # A `Text` space holds strings, and so may one of the environment's own.
+    texts = [path for path, leaf in every.items() if getattr(leaf.dtype, "kind", "") == "U"]
+    every |= dict.fromkeys(texts, spaces.MultiDiscrete([BUCKETS, BUCKETS], np.uint8))
     found = {path: leaf for path, leaf in every.items() if path not in left_out}
     require(found, "The observation holds no array. Encode it with an observation wrapper.")
     for path, leaf in found.items():
@@ -204,6 +211,8 @@ def layout(space: spaces.Space, left_out: Sequence[Path] = ()) -> ObservationSpe
     if dtype.kind == "u" and dtype.itemsize > 1:
         dtype = np.dtype(np.int64)  # torch has few operations on wide unsigned types.
     shape = leaves[0].shape if len(every) > len(leaves) == 1 else space.shape
+    owners = [path for path, size in zip(found, sizes, strict=True) for _ in range(size)]
+    labels = [[*range(BUCKETS)] if path in texts else None for path in owners]
     return ObservationSpec(
         shape=[int(size) for size in shape or (sum(sizes),)],
         dtype=torch.from_numpy(np.empty(0, dtype)).dtype,
@@ -213,12 +222,9 @@ def layout(space: spaces.Space, left_out: Sequence[Path] = ()) -> ObservationSpe
         paths=tuple(found),
         sizes=sizes,
         shapes=[[int(size) for size in leaf.shape] for leaf in leaves],
+        labels=labels if texts else None,
+        texts=texts,
     )
-
-
-def text_paths(space: spaces.Space) -> list[Path]:
-    """Where `space` holds strings, in a `Text` space or in one of the environment's own."""
-    return [path for path, leaf in _leaves(space, ()) if getattr(leaf.dtype, "kind", "") == "U"]
 
 
 def _leaves(space: spaces.Space, path: Path) -> Iterator[tuple[Path, Any]]:

@@ -5,6 +5,7 @@ from torchlmdp.features.checker import check_featurizer
 from torchlmdp.features.conjunctions import Conjunctions
 from torchlmdp.features.fourier import Fourier
 from torchlmdp.features.gate import Gate
+from torchlmdp.features.grown import GrownConjunctions
 from torchlmdp.features.joined import concat
 from torchlmdp.features.learned import CNN, MLP, Learned, Softmax
 from torchlmdp.features.local import RadialBasis, Tiles
@@ -23,6 +24,7 @@ __all__ = [
     "Gate",
     "GroupLasso",
     "GroupMCP",
+    "GrownConjunctions",
     "Identity",
     "Learned",
     "OneHot",

@@ -35,15 +35,18 @@ class GrownConjunctions(Encoder, kind="grown_conjunctions"):
     def _arguments(self) -> dict[str, Any]:
         return {"space": self.inputs, "width": self.width, "depth": self.depth}
 
+    @property
+    def trained(self) -> bool:
+        """Whether any conjunction has grown."""
+        return len(self._held()) > 1
+
     def _held(self) -> list[Conjunction]:
         return [own for own in held(self.tests) if own != (_NEVER,)]
 
-    def _add(self, conjunctions: Sequence[Conjunction]) -> int:
-        """Fill the next columns with those that are new, while there is room. Returns how many."""
-        former = self._held()
-        wanted = list(dict.fromkeys([*former, *conjunctions]))[: self.width]
+    def _add(self, conjunctions: Sequence[Conjunction]) -> None:
+        """Fill the next columns with those that are new, while there is room."""
+        wanted = list(dict.fromkeys([*self._held(), *conjunctions]))[: self.width]
         self.tests[: len(wanted)] = listed(wanted, self.depth).to(self.tests)
-        return len(wanted) - len(former)
 
     def _default_name(self, column: int) -> str:
         return conjunction_name(held(self.tests[column, None])[0], self.inputs)

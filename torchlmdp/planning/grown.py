@@ -20,7 +20,6 @@ from torchlmdp.solvers.conjoining import Conjunction, Truths, best_products, joi
 # A sample of at most so many pairs, and nonzero inputs, finds candidates. All the data judges them.
 _SCORED_PAIRS, _SCORED_ENTRIES = 2**13, 2**20
 _CANDIDATES = 512
-_WORTH = 4.0  # A term must explain this many times the variance of one residual.
 _TRUST = 3.0  # A pair's own mean has half the say after 1 / this many visits.
 _TRACE = 0.8  # The λ of Watkins's Q(λ).
 
@@ -42,7 +41,12 @@ class GrownRidge(Linear):
     ridge = 2.0
 
     def __init__(self, seen: Seen, terms: list[Term], discount: float) -> None:
-        self.rows, self.options, self._seen, self._discount = seen.rows, seen.options, seen, discount
+        self.rows, self.options, self._seen, self._discount = (
+            seen.rows,
+            seen.options,
+            seen,
+            discount,
+        )
         self.shape = states, actions = len(seen.prints), seen.actions
         self._truths = Truths(seen.inputs)
         self._visits = self.rows.pairs.bincount(self.rows.counts, states * actions)
@@ -110,25 +114,32 @@ class GrownRidge(Linear):
         own = head.table[head.seen.place(self._seen.prints.to(head.table.device))].cpu()
         return (own + torch.from_numpy(self._on_states @ head.weights.cpu().numpy())).double()
 
-    def grow(self, fit: Fit, most: int, depth: int, random: np.random.Generator) -> None:
-        """Add the terms that explain most of what `fit`'s leave, and drop those that do not pay."""
+    def grow(
+        self, fit: Fit, most: int, depth: int, random: np.random.Generator, worth: float = 4.0
+    ) -> None:
+        """Add the terms that explain most of what `fit`'s leave, and drop those that do not pay.
+
+        A term must explain `worth` times the variance of one residual, and an eighth of it to stay.
+        """
         k, general = len(self.terms), self.general(fit.weights)
         means = (fit.weights[k:] / self._visits - general.flatten()).numpy()
         residuals = means[self._pairs].astype(np.float32)
-        bar = _WORTH * float(np.mean(self._shares * residuals**2))
+        bar = worth * float(np.mean(self._shares * residuals**2))
         if not bar:
             return
         fresh = self._candidates(residuals, depth, random)
+        if not fresh:
+            return
         on_states, design = self._columns(fresh)
         cross, own = self._products(self._design, design), self._products(design, design)
         whitened = torch.linalg.solve_triangular(self._factor, cross, upper=False).float()
         left = own - (whitened.mT @ whitened).double() + self.ridge * torch.eye(len(fresh))
         sums = torch.from_numpy(design.T @ (self._shares * residuals)).double()
-        added = _forward(left.numpy(), sums.numpy(), bar, len(fresh) // 3)
+        added = _forward(left.numpy(), sums.numpy(), bar, min(len(fresh), most) // 3 + 1)
 
         gains = fit.weights[:k].square() / torch.cholesky_inverse(self._factor).diagonal()
         best = gains.argsort(descending=True, stable=True)[: most - len(added)]
-        kept = best[gains[best] > bar / _WORTH / 2].sort().values.tolist()
+        kept = best[gains[best] > bar / 8].sort().values.tolist()
         cross = cross[kept][:, added]
         gram = torch.cat(
             [

@@ -14,6 +14,7 @@ from torchlmdp.data.steps import Rows
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.features.base import Crossed, Featurizer
 from torchlmdp.features.declared import reads_the_step
+from torchlmdp.features.grown import grown_parts
 from torchlmdp.features.learned import learned_parts
 from torchlmdp.features.selected import Distinct, Selected, fingerprints
 from torchlmdp.heads.cover import Cover, GreedyCover
@@ -55,12 +56,20 @@ class SharedTable:
         self._shape = len(prints) + 1, spec.num_actions  # The last state stands for the unseen.
         frames = states.split([len(piece.frames.data) for piece in pieces])
         columns = [
-            (own[x.before], own[x.after].masked_fill(x.terminated, -1), x.steps, x.actions, x.rewards)
+            (
+                own[x.before],
+                own[x.after].masked_fill(x.terminated, -1),
+                x.steps,
+                x.actions,
+                x.rewards,
+            )
             for x, own in zip(pieces, frames, strict=True)
         ]
         before, after, self._steps, actions, rewards = map(torch.cat, zip(*columns, strict=True))
         ones = torch.ones(len(before), dtype=torch.float64)
-        self._rows = Rows(before * spec.num_actions + actions, after, ones, ones * rewards, 0 * ones)
+        self._rows = Rows(
+            before * spec.num_actions + actions, after, ones, ones * rewards, 0 * ones
+        )
         starts = before[self._steps == 0]
         self._starts = starts.bincount(minlength=self._shape[0]).double() / len(starts)
         self._options, self._one_mask_each = Options(), True
@@ -81,7 +90,9 @@ class SharedTable:
         """Greedy Cover of the states that can be reached at `step`, as `POEM` describes it."""
         rows = self._rows._replace(rewards=self._rows.scatter)
         alike = self._agree(rows, self._inner)
-        tables = [self._table(rows, each, alike, merge=True) for each in range(1 if alike else step)]
+        tables = [
+            self._table(rows, each, alike, merge=True) for each in range(1 if alike else step)
+        ]
         tables *= step if alike else 1
         tried = tables[-1].totals(torch.ones_like(tables[-1].rows.counts))
         novelty = (1 / (1 + tried)).mean(1) * (self._arrivals(tables, [None] * step) > 0)
@@ -116,7 +127,9 @@ class SharedTable:
             alike = False
         tables = [self._table(rows._replace(rewards=rewards[each]), each, alike) for each in steps]
         plan = _planned(tables, None)
-        return self._greedy([each.action_values for each in plan]), beats_uniform(plan, self._starts)
+        return self._greedy([each.action_values for each in plan]), beats_uniform(
+            plan, self._starts
+        )
 
     def _agree(self, rows: Rows, chosen: Tensor) -> bool:
         cells, order = (self._steps * self._shape[0] * self._shape[1] + rows.pairs)[chosen].sort()
@@ -126,7 +139,9 @@ class SharedTable:
         counts = rows.counts
         if not alike:
             counts = (self._steps == step) + 1 / rows.pairs.bincount(counts)[rows.pairs]
-        rows = rows._replace(counts=counts if step == self._spec.horizon - 1 else counts * self._inner)
+        rows = rows._replace(
+            counts=counts if step == self._spec.horizon - 1 else counts * self._inner
+        )
         if merge:
             states = self._shape[0]
             keys, owners = (rows.pairs * states + rows.after + 1).unique(return_inverse=True)
@@ -161,7 +176,7 @@ class SharedTable:
 
 def can_share(featurizer: Featurizer) -> bool:
     """Whether its features are of the state alone, and the same at every step."""
-    fixed = not learned_parts(featurizer) and not reads_the_step(featurizer)
+    fixed = not (learned_parts(featurizer) or grown_parts(featurizer) or reads_the_step(featurizer))
     return fixed and isinstance(featurizer, Crossed)
 
 

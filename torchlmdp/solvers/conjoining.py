@@ -83,7 +83,7 @@ def best_products(
     groups: np.ndarray,
     count: int,
 ) -> list[tuple[int, int, int]]:
-    """The `count` products of a column of `parents` and one of `tests` that follow `residuals` best.
+    """The `count` products of a column of `parents` and one of `tests` most like `residuals`.
 
     Each is (parent, test, group): it counts only the rows of that group, or all for −1. Of products
     that hold on the same rows, only the first is given. The arrays are [n].

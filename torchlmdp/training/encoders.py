@@ -32,7 +32,8 @@ def fit_encoder(encoder: nn.Module, data: LoggedData, seed: int = 0) -> list[lis
         trainable, "encoder has nothing to train. Use Softmax, MLP, CNN, or Learned(your_module)."
     )
     first, last = map(int, data.actions.aminmax())
-    experience = as_experience(data, layout_of(data, parts[0]), episode_steps(data), first)
+    space, actions = layout_of(data, parts[0]), data.actions - first
+    experience = as_experience(data, space, episode_steps(data), actions)
     generator = torch.Generator().manual_seed(checked_seed("seed", seed))
     paths = train_encoders(encoder, experience, last - first + 1, generator)
     require(paths, f"data has {len(data)} transitions, which are too few to train on.")

@@ -1,0 +1,3 @@
+_target_: torchlmdp.features.GrownConjunctions
+width: 256  # room for so many conjunctions
+depth: 4    # the most tests in one

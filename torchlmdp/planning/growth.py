@@ -1,0 +1,116 @@
+"""Filling a featurizer's grown conjunctions with those that stored transitions call for."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from torchlmdp.data.experience import Experience, Transitions
+from torchlmdp.data.steps import Rows, StepData
+from torchlmdp.features.base import Crossed
+from torchlmdp.features.grown import GrownConjunctions
+from torchlmdp.planning.bonuses import ScaledBonus
+from torchlmdp.planning.grown import GrownRidge
+from torchlmdp.planning.loops import best_values, plan_discounted
+from torchlmdp.planning.regressors import Options
+from torchlmdp.planning.reward_scale import RewardScale
+from torchlmdp.planning.states import Seen, SeenStates, as_sparse
+
+# A column is never given up, so it must explain more than the best of millions would by chance.
+_WORTH = 30.0
+_MOST_TERMS = 48  # For one target of one step.
+_DISCOUNT, _SWEEPS = 0.95, 16  # Of the value iteration between two turns of growth.
+
+
+def grow_for_dynamics(part: GrownConjunctions, data: StepData) -> None:
+    """Add conjunctions that tell next states apart by their origin, and those that predict them.
+
+    At first, all that is known of an origin is the action.
+    """
+    data = _on_inputs(part, data)
+    going = ~data.ended.cpu()
+    before = as_sparse(data.features().cpu())
+    if not going.all():
+        _explain(part, before, data, going.double())
+    if not going.any():
+        return
+    after = as_sparse(data.mean_features().cpu()[going])
+    origins = torch.nn.functional.one_hot(data.actions.cpu()).double().mT
+    for last in False, True:
+        shown = torch.zeros_like(origins)
+        for own, origin in zip(shown, origins, strict=True):
+            own[going] = _explain(part, after, None, origin[going], keep=last)[:, 0]
+        predicted = [_explain(part, before, data, own, keep=last) for own in shown]
+        origins = torch.stack(
+            [own.gather(1, data.actions.cpu()[:, None])[:, 0] for own in predicted]
+        )
+
+
+def grow_by_step(
+    part: GrownConjunctions,
+    experience: Experience,
+    actions: int,
+    rewards: Callable[[Transitions], Tensor] = lambda part: part.rewards,
+) -> None:
+    """Add the conjunctions that each step's action values need, from the last step back."""
+    values = torch.zeros(0)
+    for step in reversed(range(experience.depth)):
+        data = StepData(experience, Crossed(part.inputs, actions), step)
+        if not len(data):
+            continue
+        after = data.rows.after.cpu()
+        following = torch.nn.functional.pad(values, (0, 1))[after if len(values) else 0 * after]
+        targets = experience.gather(step, rewards).double().cpu() + following
+        states, legal = as_sparse(data.states()[:, 0].cpu()), data.legal()
+        table = _explain(part, states, data, targets, pairs=data.rows.pairs.cpu())
+        values = best_values(table, Options(None if legal is None else legal.cpu()))
+
+
+def grow_pooled(part: GrownConjunctions, experience: Experience, actions: int) -> None:
+    """Add the conjunctions that one discounted head needs, as far as half of the room left."""
+    seen = SeenStates(experience, part.inputs, actions).read()
+    regressor, random, start = GrownRidge(seen, [], _DISCOUNT), np.random.default_rng(0), None
+    rewards = seen.rows.rewards
+    bonus = ScaledBonus(RewardScale(1, [float(rewards.min()), float(rewards.max())], _DISCOUNT))
+    room = (part.width - len(part._held()) + 1) // 2
+    for _ in range(2 * part.depth if room else 0):
+        plan = plan_discounted(regressor, bonus, _DISCOUNT, _SWEEPS, start)
+        regressor.grow(plan.fit, room, part.depth, random, _WORTH)
+        start = plan.action_values
+    part._add([term.conjunction for term in regressor.terms])
+
+
+def _on_inputs(part: GrownConjunctions, data: StepData) -> StepData:
+    return StepData(data.experience, Crossed(part.inputs, data.featurizer.num_actions), data.step)
+
+
+def _explain(
+    part: GrownConjunctions,
+    states: sparse.csr_array,
+    data: StepData | None,
+    targets: Tensor,
+    pairs: Tensor | None = None,
+    keep: bool = True,
+) -> Tensor:
+    """[m, A]: the fit of `targets` [n] to new conjunctions on `states`, for the actions of `data`.
+
+    Without `pairs`, each target has its own state. Without `data`, there is one action.
+    """
+    actions, places = 1 if data is None else data.featurizer.num_actions, torch.arange(len(targets))
+    if pairs is None:
+        pairs = places if data is None else places * actions + data.actions.cpu()
+    ends, ones = torch.full_like(places, -1), torch.ones_like(targets)
+    rows, prints = Rows(pairs, ends, ones, targets, 0 * ones), torch.arange(states.shape[0])
+    regressor = GrownRidge(Seen(states, prints, 0, actions, rows, Options(), ends), [], 0)
+    random, fit = np.random.default_rng(0), regressor.fit(targets)
+    for _ in range(2 * part.depth):
+        former = regressor.terms
+        regressor.grow(fit, _MOST_TERMS, part.depth, random, _WORTH)
+        fit = regressor.fit(targets)
+        if regressor.terms == former:
+            break
+    if keep:
+        part._add([term.conjunction for term in regressor.terms])
+    return regressor.general(fit.weights) + fit.offset
