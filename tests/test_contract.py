@@ -20,6 +20,7 @@ from torchlmdp.envs import EnvSpec, ObservationSpec
 from torchlmdp.integrations import sb3, torchrl
 from torchlmdp.policies.base import Mixture, RollIn, UniformPolicy
 from torchlmdp.policies.greedy import linear_policy as greedy_on
+from torchlmdp.solvers.conjoining import Literal
 
 BOX, BITS = spaces.Box(-1, 1, (4,)), spaces.MultiBinary(4)
 IMAGE = spaces.Box(-1, 1, (12, 12, 3))
@@ -71,6 +72,12 @@ def gate(seed):
     return gated
 
 
+def grown(seed):
+    encoder = features.GrownConjunctions(BOX, 4, 2)
+    encoder._add([(Literal(seed, 0, 1),), (Literal(2, -1, 0), Literal(3, 0, 1))])
+    return encoder
+
+
 def linear_policy(seed):
     crossed, columns = features.Crossed(features.Identity(BOX), 3), torch.arange(4)[None]
     return greedy_on(SPEC, crossed, columns, draw(1, 3, 5, seed=seed))
@@ -107,6 +114,7 @@ CASES = {
     "EllipticalBonus": Case(lambda seed: updated(heads.EllipticalBonus(4), seed, 9, 4)),
     "EllipticalBonusTransform": Case(transform, call=replay),
     "Emulator": Case(emulator),
+    "GrownConjunctions": Case(grown, differentiable=False),
     "EncoderExtractor": Case(lambda seed: sb3.EncoderExtractor(BOX, gate(seed))),
     "EpisodicBonus": Case(lambda s: updated(heads.EpisodicBonus(2, 4), s, 2, 4), draw(6, 2, 4)),
     "Fourier": Case(lambda seed: features.Fourier(BOX, 5, seed=seed)),

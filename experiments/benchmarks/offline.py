@@ -68,7 +68,8 @@ def timed(function, *arguments):
 
 def report(seed, value, fit, seconds):
     print(
-        f"seed {seed}: {value:.4f}, {len(fit.selected[0])} features, {seconds:.1f} s; estimated {fit.estimate}",
+        f"seed {seed}: {value:.4f}, {len(fit.selected[0])} features, {seconds:.1f} s; "
+        f"estimated {fit.estimate}",
         flush=True,
     )
 
@@ -119,7 +120,8 @@ def beside_d3rlpy(name, make, data, features, episodes, python, updates):
     print(
         f"{name}: {len(data):,} rows, logged at {fit.estimate.logged:.3f}\n"
         f"  return: {ours:.3f} in {fitting:.1f} s, d3rlpy {its:.3f} in {peer['fitting']:.0f} s\n"
-        f"  truth {truth:.3f} ± {error:.3f}; d3rlpy {peer['value']:.3f} in {peer['judging']:.0f} s; "
+        f"  truth {truth:.3f} ± {error:.3f}; "
+        f"d3rlpy {peer['value']:.3f} in {peer['judging']:.0f} s; "
         f"in {judging:.1f} s, {estimate}",
         flush=True,
     )

@@ -56,7 +56,7 @@ def minigrid():
 
 
 TASKS = {
-    "mountain_car": (mountain_car, SETTINGS | {"gamma": 0.98, "n_epochs": 10}),
+    "mountain_car": (mountain_car, {"n_steps": 128, "batch_size": 256}),
     "minigrid": (minigrid, SETTINGS),
 }
 

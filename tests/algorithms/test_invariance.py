@@ -21,6 +21,7 @@ LEARNERS = {
     "lsvi_discounted": (algorithms.DiscountedLSVI, 100),
     "sparse_lsvi": (algorithms.SparseLSVI, 200),
     "sparse_discounted": (algorithms.SparseDiscountedLSVI, 200),
+    "grown_lsvi": (algorithms.GrownLSVI, 200),
     "poem": (algorithms.POEM, 600),
     "poem_published": (algorithms.PublishedPOEM, 3000),
     "lasso_fqi": (algorithms.LassoFQI, 800),

@@ -46,6 +46,12 @@ RUNS = {
     "sparse_discounted": "+exp=auto env.id=torchlmdp/Cluttered-v0 +env.kwargs.task=FrozenLake-v1 "
     "+env.kwargs.task_kwargs.is_slippery=false +env.kwargs.task_kwargs.desc=[SF,HG] "
     "+env.kwargs.inputs=4 env.horizon=20 episodes=80",
+    "grown_lsvi": "env=gym env.id=FrozenLake-v1 +env.kwargs.is_slippery=false env.horizon=20 "
+    "+env.kwargs.desc=[SFF,HFG] featurizer=identity algo=grown_lsvi episodes=80",
+    "poem_pooled": "env=gym env.id=FrozenLake-v1 +env.kwargs.is_slippery=false env.horizon=7 "
+    "featurizer=identity algo=poem episodes=500",
+    "grown": f"env=tree_lock env.bits=5 env.depth=2 {SIZE} featurizer=grown featurizer.width=64 "
+    "featurizer.depth=2 algo=poem episodes=900",
     "learned": f"env=noisy_lock env.inputs=6 env.informative=4 env.sigma=0.1 {SIZE} featurizer=mlp "
     "featurizer.width=4 featurizer.hidden=[8] featurizer.penalty=group_lasso "
     "featurizer.strength=0.01 featurizer.updates=100 algo=poem episodes=500",

@@ -157,8 +157,8 @@ class GrownLSVI(Algorithm):
 
     def selected(self) -> dict[int, list[str]]:
         """The conjunctions of `policy`, with those first that move its values most."""
-        heads = self.policy.heads  # type: ignore[attr-defined]
-        used = heads[0].conjunctions() if heads else []  # type: ignore[index]
+        heads: Any = self.policy.heads
+        used = heads[0].conjunctions() if heads else []
         return {0: list(dict.fromkeys(conjunction_name(own, self._view) for own in used))}
 
     def warnings(self) -> list[str]:

@@ -133,7 +133,9 @@ def check_linearity(
         count = getattr(featurizer, "num_actions", last - first + 1)
         features, logged_steps = as_featurizer(featurizer, count), episode_steps(source)
         first = 0 if first >= 0 and last < count else first
-        stored = as_experience(source, layout_of(source, featurizer), logged_steps, first)
+        stored = as_experience(
+            source, layout_of(source, featurizer), logged_steps, source.actions - first
+        )
         chosen = _chosen_steps(steps, int(logged_steps.max()) + 1)
         episodes = max(map(stored.count, chosen))
         samples = ((step, stored, None) for step in chosen)

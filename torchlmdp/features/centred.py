@@ -41,13 +41,14 @@ class Centred(Encoder, kind="centred"):
     def _default_name(self, column: int) -> str:
         if column >= self.inputs.width:
             sizes = len(self.markers), *self._view
-            marker, row, across, channel = np.unravel_index(column - self.inputs.width, sizes)
+            place = np.unravel_index(column - self.inputs.width, sizes)
+            marker, row, across, channel = map(int, place)
             offset = f"{row - self._view[0] // 2:+},{across - self._view[1] // 2:+}"
             return f"channel{channel}[{offset} from channel{self.markers[marker][0]}]"
         if self.inputs._names or not 0 <= column - self._first < math.prod(self._shape):
             return self.inputs.name(column)
-        place = ",".join(map(str, np.unravel_index(column - self._first, self._shape)))
-        return f"{self.inputs.name(self._first).removesuffix('[0]').removesuffix('0')}[{place}]"
+        cell = ",".join(map(str, np.unravel_index(column - self._first, self._shape)))
+        return f"{self.inputs.name(self._first).removesuffix('[0]').removesuffix('0')}[{cell}]"
 
     def image(self, vectors: Tensor) -> Tensor:
         """The columns of `inputs`, [B, width] → [B, rows, columns, channels]."""

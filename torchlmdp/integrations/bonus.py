@@ -76,6 +76,9 @@ class RewardBonus(Head):
         self.default_features = featurizer is None
         if featurizer is None:
             featurizer = Fourier(self.space, _DEFAULT_WIDTH, seed=seed)
+            # An agent's first steps fill a small part of the space. With features that fine, all
+            # the rest would look equally new.
+            featurizer._by_density = False
         self.featurizer, self._first_action = featurizer, _first_action(featurizer, actions)
         require_reads(featurizer, self.space)
         maps = {type(part) for part in featurizer.modules() if isinstance(part, FeatureMap)}

@@ -204,7 +204,8 @@ class GrownRidge(Linear):
 
 def _forward(gram: np.ndarray, sums: np.ndarray, bar: float, most: int) -> list[int]:
     """Choose columns one by one, while the best lowers the squared error by more than `bar`."""
-    norms, pivots, chosen = gram.diagonal().copy(), np.zeros((most, len(sums))), []
+    norms, pivots = gram.diagonal().copy(), np.zeros((most, len(sums)))
+    chosen: list[int] = []
     for turn in range(most):
         gains = sums**2 / norms.clip(1e-6)
         gains[chosen] = 0
