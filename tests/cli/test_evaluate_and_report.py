@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from matplotlib.image import imread
+from PIL import Image
 
 from torchlmdp import evaluate, report
 
@@ -43,6 +44,18 @@ def test_replay_of_an_unfinished_run(cli, fuse):
     cli.attempt(*cli.corridor, "algo=lsvi_ucb", fuse(120, int(signal.SIGINT)), "hydra.run.dir=run")
     result = replay(cli, "run", "episodes=10")
     assert result["return"] == 1 and not result["finished"]
+
+
+def test_a_gif_shows_each_step_of_an_episode(cli):
+    cli.train("+exp=minigrid", "env.id=minigrid:MiniGrid-Empty-5x5-v0", "steps=3000")
+    steps = replay(cli, "run", "episodes=1", "--gif", "room.gif")["steps"]
+    with Image.open("room.gif") as film:
+        assert film.n_frames == steps + 1 < 10
+
+
+def test_a_lock_cannot_be_filmed(cli):
+    cli.train(*cli.lock)
+    assert cli.call(evaluate.main, "run", "--gif", "lock.gif") == 1 and "renders" in cli.err
 
 
 def test_report_groups_seeds_and_says_what_it_leaves_out(cli):

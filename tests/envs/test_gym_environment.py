@@ -1,5 +1,6 @@
 """Gymnasium environments as users write them."""
 
+import itertools
 import warnings
 
 import gymnasium
@@ -9,6 +10,7 @@ import torch
 from gymnasium import spaces
 
 from torchlmdp import InputError
+from torchlmdp.algorithms import auto
 from torchlmdp.envs import GymEnvironment
 from torchlmdp.integrations import EllipticalBonusWrapper
 
@@ -124,12 +126,28 @@ def test_without_a_limit_the_horizon_is_open():
     assert [(s.horizon, s.open_ended) for s in specs] == [(1000, True), (7, False), (5, False)]
 
 
-@pytest.mark.parametrize(("text", "varies"), [(lambda time: "go", False), (str, True)])
-def test_text_is_left_out_with_a_warning_if_it_varies(text, varies):
-    env = GymEnvironment(Walk, {"text": text})
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        assert play(env)[1].observations.shape == (2, 2, 2)
-    assert len(caught) == len(env.warnings) == varies
+def test_a_policy_follows_a_text_field():
+    class Orders(Walk):
+        def reset(self, *, seed=None, options=None):
+            self.order = int(np.random.default_rng(seed).integers(2))
+            self.text = lambda _: ["go left", "go right"][self.order]
+            return super().reset()
+
+        def step(self, action):
+            return self.observe()[0], float(action == self.order), True, False, {}
+
+    env = GymEnvironment(Orders, {"text": str}, horizon=1)
+    policy = auto(env, episodes=100).learn()
+    seen = {"grid": np.zeros((2, 2, 2)), "mission": ("go right", "go left")}
+    assert policy.act(seen, 0).tolist() == [1, 0] and not env.warnings
+
+
+def test_text_with_too_many_values_gets_a_warning():
+    texts = map(str, itertools.count())
+    env = GymEnvironment(Walk, {"text": lambda _: next(texts)})
+    with pytest.warns(UserWarning, match="cannot tell apart"):
+        env.reset(40, torch.Generator())
+    assert len(env.warnings) == 1
 
 
 def test_an_action_of_several_numbers_is_one_of_their_combinations():

@@ -89,7 +89,7 @@ def store(name, words, scratch):
         outcome = env.step(actions)
         observations = outcome.observations[~(outcome.terminated | outcome.truncated)]
     (STORED / name / "played.json").write_text(json.dumps(played, separators=(",", ":")))
-    if (folder / "covers.pt").exists():
+    if (folder / "covers.pt").exists() and hasattr(env, "latent_states"):
         (STORED / name / "covered.json").write_text(json.dumps(covered(folder)))
 
 
