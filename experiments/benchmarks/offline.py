@@ -47,7 +47,7 @@ def cluttered_lake(horizon=100):
 
 def lake_log(seed, episodes):
     env, best = cluttered_lake(), torch.tensor(frozen_lake().best().argmax(1))
-    places = env._instances[0].get_wrapper_attr("task_inputs")
+    places = env.instance(0).get_wrapper_attr("task_inputs")
     behaviour = Rule(env.spec, lambda seen: best[seen[:, places].argmax(1)], 0.3)
     return collect(env, behaviour, episodes, seed), Identity(env.spec.observation), places
 

@@ -1,7 +1,6 @@
 """Gymnasium environments as users write them."""
 
 import itertools
-import warnings
 
 import gymnasium
 import numpy as np

@@ -80,7 +80,7 @@ def test_arrays_and_one_target_are_taken_and_mistakes_are_named():
     for arguments, message in [
         ((x, x[1:]), "must be .n, d."),
         ((x, x[:, 0], None, [30]), "keep must list"),
-        ((x, x[:, 0].log()), "finite"),
+        ((x, x[:, 0].log()), "targets holds a NaN"),
     ]:
         with pytest.raises(InputError, match=message):
             select(*arguments)

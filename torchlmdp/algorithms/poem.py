@@ -30,6 +30,7 @@ from torchlmdp.policies.base import Mixture, Policy, RollIn, UniformPolicy
 from torchlmdp.policies.greedy import linear_policy
 from torchlmdp.recipes import describe, rebuild
 from torchlmdp.solvers._inputs import Backend
+from torchlmdp.solvers.columns import slabs
 from torchlmdp.training.encoders import next_state_summary, train_encoders, training_figures
 
 Reward = Callable[[Tensor, Tensor, int], Tensor]
@@ -253,11 +254,11 @@ class POEM(Algorithm):
     def _cover_next_step(self, data: StepData, episodes: int) -> dict[str, float]:
         """Select the features that take part in this step, emulate it, and cover its anchors."""
         step, featurizer, planner = data.step, self._features, self._planner
-        features, blocks = data.features(), data.blocks
+        features, blocks = data.compact_features(), data.blocks
         # Learned and grown features were made to matter, and are not those of the step before.
         made = learned_parts(featurizer) or grown_parts(featurizer)
         seeds = None if made else self._moved.get(step, data.actions[:0])
-        summary = next_state_summary(self.featurizer, self.experience, step)
+        summary = next_state_summary(self.featurizer, self.experience, step) if made else None
         _, arrivals, _, dynamics = data.dynamics(features, seeds, summary)
         self._moved[step + 1] = dynamics.moved
 
@@ -268,7 +269,8 @@ class POEM(Algorithm):
         planner.use(step, emulator.columns)
 
         most = self._most(episodes)
-        self._squares = self._squares + arrivals.double().square().sum(0)
+        squares = torch.cat([part.double().square().sum(0) for part in slabs(arrivals)])
+        self._squares = self._squares + squares
         worth = _novelty(emulator.anchors, self._squares) if len(emulator.anchors) > most else 1
         vectors = emulator.vectors
         best = planner.best(step, vectors.T.reshape(featurizer.blocks, -1, len(vectors)))

@@ -85,7 +85,7 @@ class SparseLSVI(LSVIUCB):
                 break
 
     def _select_at(self, data: StepData, next_values: Tensor | None) -> None:
-        step, columns, features = data.step, self._columns, data.features()
+        step, columns, features = data.step, self._columns, data.compact_features()
         outcomes = [data.rows.rewards, data.ended.double()]
         if next_values is not None:
             outcomes.append(next_values[data.rows.after] * ~data.ended)

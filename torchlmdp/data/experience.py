@@ -47,10 +47,14 @@ class Frames(Rebuildable, kind="frames"):
     def chunk(self) -> int:
         return max(1, _CHUNK_ENTRIES // math.prod(self.shape))
 
-    def unpacked(self, rows: Tensor) -> Tensor:
+    def unpacked(self, rows: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         if not self.packed:
             return rows
-        return unpack(rows, math.prod(self.shape)).to(self.dtype).reshape(-1, *self.shape)
+        return unpack(rows, math.prod(self.shape)).to(dtype or self.dtype).reshape(-1, *self.shape)
+
+    def entries(self, index: Tensor, places: Tensor) -> Tensor:
+        """[frames, ·, ·]: the bits at `places` [·, ·] of those frames, with no others unpacked."""
+        return self.data[index[:, None, None], places // 8] >> places % 8 & 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,8 +185,13 @@ class Experience:
             yield Part(rows[first:end], own, starts[first:end], successors[first:end])
 
 
-def observations(parts: Sequence[Part], which: str) -> Iterator[Tensor]:
-    """The parts' `frames(which)`, in chunks. Small parts share one, which is much quicker."""
+def observations(
+    parts: Sequence[Part], which: str, dtype: torch.dtype | None = None
+) -> Iterator[Tensor]:
+    """The parts' `frames(which)`, in chunks, with any packed bits as `dtype`.
+
+    Small parts share a chunk, which is much quicker.
+    """
     for _, alike in groupby(parts, lambda part: part.rows.frames.packed):
         waiting: list[Tensor] = []
         count = 0
@@ -190,12 +199,12 @@ def observations(parts: Sequence[Part], which: str) -> Iterator[Tensor]:
             frames = part.rows.frames
             for index in part.frames(which).split(frames.chunk):
                 if count + len(index) > frames.chunk:
-                    yield frames.unpacked(torch.cat(waiting))
+                    yield frames.unpacked(torch.cat(waiting), dtype)
                     waiting, count = [], 0
                 waiting.append(frames.data.index_select(0, index))
                 count += len(index)
         if count:
-            yield frames.unpacked(torch.cat(waiting))
+            yield frames.unpacked(torch.cat(waiting), dtype)
 
 
 def joined(size: int, chunks: Iterable[Any], read: Callable[[Any, slice], Tensor]) -> Tensor:

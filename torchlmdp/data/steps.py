@@ -9,7 +9,8 @@ from torch import Tensor
 
 from torchlmdp.data.experience import Experience, Part, Transitions, joined, observations
 from torchlmdp.errors import InputError
-from torchlmdp.features.base import Featurizer
+from torchlmdp.features.base import Featurizer, row_of
+from torchlmdp.features.declared import passes_entries
 from torchlmdp.solvers.columns import unit_columns
 from torchlmdp.solvers.dynamics import Dynamics, find_dynamics
 
@@ -79,8 +80,12 @@ class StepData:
 
     def states(self, columns: Tensor | None = None, which: str = "states") -> Tensor:
         """[·, A or 1, c]: all or chosen features of every action, at the same places as `legal`."""
-        step = self.step + (which == "after")
-        return self.read(which, lambda seen, _: self.featurizer.rows(seen, step, columns))
+        featurizer, step = self.featurizer, self.step + (which == "after")
+        if columns is None or not self._bits:
+            return self.read(which, lambda seen, _: featurizer.rows(seen, step, columns))
+        places = torch.arange(self._bits)[:, None] * featurizer.width + columns.cpu()
+        chosen = self._column(lambda part: part.rows.frames.entries(part.frames(which), places))
+        return chosen.to(featurizer._like.dtype)
 
     def features(self) -> Tensor:
         """[n, width]: the features of the action that was taken."""
@@ -93,6 +98,37 @@ class StepData:
         """[n, width]: the features `after` or `before` each transition, averaged over actions."""
         step = self.step + (which == "after")
         return self.read(which, lambda seen, _: self.featurizer.averaged(seen, step))
+
+    def compact_features(self) -> Tensor:
+        """`features`, but stored bits stay bits. They take a quarter of the room of floats."""
+        if not self._bits:
+            return self.features()
+        rows = self.actions.cpu() % self._bits
+        return self._read_bits("before", lambda bits, own: row_of(bits, rows[own]))
+
+    def _compact_arrivals(self) -> Tensor:
+        """In proportion to `mean_features`. Stored bits are counted over the actions, in bytes."""
+        if not 0 < self._bits < 256:
+            return self.mean_features()
+        counts = self._read_bits(
+            "after", lambda bits, _: bits.view(torch.uint8).sum(1, dtype=torch.uint8)
+        )
+        return counts if self._bits > 1 else counts.view(torch.bool)
+
+    @cached_property
+    def _bits(self) -> int:
+        """How many rows of features an observation is, if they are its packed bits. Otherwise 0."""
+        featurizer = self.featurizer
+        packed = passes_entries(featurizer) and all(x.rows.frames.packed for x in self._parts)
+        return featurizer.num_actions // featurizer.blocks if packed else 0
+
+    def _read_bits(self, which: str, read: Callable[[Tensor, slice], Tensor]) -> Tensor:
+        shape, chunks = (
+            (self._bits, self.featurizer.width),
+            observations(self._parts, which, torch.bool),
+        )
+        whole = joined(len(self), chunks, lambda seen, own: read(seen.view(-1, *shape), own))
+        return whole.to(self.featurizer.device)
 
     @property
     def going(self) -> Tensor | slice:
@@ -108,7 +144,7 @@ class StepData:
         """
         going = self.going
         features, actions = features[going], self.actions[going]
-        arrivals = (self.mean_features() if arrivals is None else arrivals)[going]
+        arrivals = (self._compact_arrivals() if arrivals is None else arrivals)[going]
         blocks = None if self.blocks is None else actions
         # All else waits on the first step, so there the search of all pairs is worth any cost.
         wide = not self.step or features.numel() * arrivals.shape[1] <= _CHEAP_SEARCH
@@ -119,7 +155,7 @@ class StepData:
     def _nudges(self, features: Tensor, actions: Tensor) -> Iterator[Tensor]:
         """The part of the features that the choice of action decides."""
         if self.blocks is None:
-            yield features - self.mean_features("before")[self.going]
+            yield features.float() - self.mean_features("before")[self.going]
             return
         for digit in range(int(actions.max()).bit_length()):  # Any two actions differ in one.
             coins = (actions >> digit & 1).float()

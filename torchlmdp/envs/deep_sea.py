@@ -27,7 +27,7 @@ class DeepSea(GymEnvironment):
 
     def bad_episodes(self) -> int:
         """bsuite's count of the episodes that left the path to the reward."""
-        instances: list[Any] = self._instances
+        instances: list[Any] = list(self._local.made.values())
         return sum(env.sea.bsuite_info()["total_bad_episodes"] for env in instances)
 
 

@@ -20,6 +20,7 @@ from torchlmdp.envs.base import Environment, Step
 from torchlmdp.envs.outcomes import MASK, legal_actions, stacked, started, stepped
 from torchlmdp.envs.spec import EnvSpec, layout
 from torchlmdp.envs.texts import TextField
+from torchlmdp.envs.workers import Instances, Workers
 from torchlmdp.errors import InputError, number, require, whole
 
 _OPEN_HORIZON = 1000  # Where the episodes of an environment without a time limit are cut.
@@ -33,6 +34,7 @@ class GymEnvironment(Environment):
     it. `horizon` defaults to `max_episode_steps`. Every reset is seeded from the caller's
     generator, so the instances must differ only through that seed; set `copies=1` otherwise.
     With `action_mask`, the mask of that name in a Dict observation or in `info` is obeyed.
+    `workers` above 1 share the instances among so many processes, with the same results.
     """
 
     def __init__(
@@ -43,8 +45,10 @@ class GymEnvironment(Environment):
         reward_range: Sequence[float] | None = None,
         copies: int = 64,
         action_mask: bool = False,
+        workers: int = 1,
     ) -> None:
         self._copies = whole("copies", copies)
+        self._processes = min(whole("workers", workers), self._copies)
         horizon = None if horizon is None else whole("horizon", horizon)
         require(
             kwargs is None or isinstance(kwargs, Mapping),
@@ -58,8 +62,11 @@ class GymEnvironment(Environment):
         self._make = (
             partial(id, **options) if callable(id) else partial(_make, id, horizon, options)
         )
-        first = self._make()
-        self._instances, self._running, self._step = [first], [first], 0
+        self._local = Instances(self._make)
+        self._workers: Workers | None = None
+        self._stepping: Instances | Workers = self._local
+        self._running, self._step = [0], 0
+        first = self._local.made[0] = self._make()
         space, actions = first.observation_space, first.action_space
         combinations = _combinations(id, actions)
         self._obeys_masks, self._mask_is_observed = action_mask, _has_mask(space)
@@ -90,24 +97,26 @@ class GymEnvironment(Environment):
 
     def reset(self, episodes: int, generator: torch.Generator) -> Tensor:
         seeds = torch.randint(2**31 - 1, (episodes,), generator=generator).tolist()
-        return self.start(dict(enumerate(seeds)))
+        if self._processes > 1 and self._workers is None:
+            self._workers = Workers(self._make, self._processes)
+        return self.start(dict(enumerate(seeds)), self._workers)
 
-    def start(self, seeds: Mapping[int, int]) -> Tensor:
-        """Reset the instances whose numbers are the keys of `seeds`."""
-        self._running, self._step = [self.instance(index) for index in seeds], 0
+    def start(self, seeds: Mapping[int, int], workers: Workers | None = None) -> Tensor:
+        """Reset the instances whose numbers are the keys of `seeds`, here or on `workers`."""
+        self._stepping, self._running, self._step = workers or self._local, list(seeds), 0
         self.resets += len(seeds)
-        observations, infos = zip(*map(started, self._running, seeds.values()), strict=True)
+        observations, infos = zip(*self._stepping.each(started, seeds), strict=True)
         return self._observe(observations, infos, [False] * len(seeds))
 
     def step(self, actions: Tensor) -> Step:
         self._step += 1
         own = self.spec.own_actions(actions)
         taken = own.tolist() if self.spec.combinations is None else own.numpy()
-        outcomes = [stepped(*pair) for pair in zip(self._running, taken, strict=True)]
+        outcomes = self._stepping.each(stepped, dict(zip(self._running, taken, strict=True)))
         observations, rewards, terminated, cut, infos = zip(*outcomes, strict=True)
         out_of_time = self._step == self.spec.horizon
         ended = [stop or flag or out_of_time for stop, flag in zip(terminated, cut, strict=True)]
-        self._running = [env for env, end in zip(self._running, ended, strict=True) if not end]
+        self._running = [index for index, end in zip(self._running, ended, strict=True) if not end]
         return Step(
             self._observe(observations, infos, ended),
             torch.tensor(rewards, dtype=torch.float64),
@@ -119,15 +128,7 @@ class GymEnvironment(Environment):
         return self._mask
 
     def instance(self, index: int) -> gymnasium.Env:
-        try:
-            while len(self._instances) <= index:
-                self._instances.append(self._make())
-        except Exception as error:
-            raise InputError(
-                f"Instance {len(self._instances) + 1} of the environment cannot be made "
-                f"({type(error).__name__}: {error}). Set env.copies={len(self._instances)}."
-            ) from error
-        return self._instances[index]
+        return self._local[index]
 
     def _observe(self, observations: Sequence[Any], infos: Sequence[Any], ended: Any) -> Tensor:
         batch = stacked(self.spec.observation, observations, self._step)
@@ -155,7 +156,7 @@ class GymEnvironment(Environment):
 
     def _filmed(self) -> "GymEnvironment":
         """One more instance of the task, which keeps a picture of every step for `render`."""
-        modes = self._instances[0].metadata.get("render_modes", [])
+        modes = self.instance(0).metadata.get("render_modes", [])
         require("rgb_array" in modes, "The environment has no rgb_array among its render_modes.")
 
         def make() -> gymnasium.Env:
@@ -164,8 +165,10 @@ class GymEnvironment(Environment):
         return GymEnvironment(make, None, self.spec.horizon, None, 1, self._obeys_masks)
 
     def close(self) -> None:
-        for env in self._instances:
-            env.close()
+        self._local.close()
+        if self._workers is not None:
+            self._workers.close()
+            self._workers = None
 
 
 def _has_mask(space: spaces.Space) -> bool:

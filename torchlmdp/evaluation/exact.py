@@ -46,7 +46,7 @@ def exact_return(env: Environment, policy: ValuePolicy) -> float:
 
 def _layers(env: Any) -> list[Any]:
     """The first instance's wrappers from the outside in, and then the environment itself."""
-    layers = [env._instances[0]]
+    layers = [env.instance(0)]
     while isinstance(layers[-1], gymnasium.Wrapper):
         layers.append(layers[-1].env)
     return layers

@@ -6,7 +6,8 @@ from torch import nn
 
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import require
-from torchlmdp.features.base import FeatureMap
+from torchlmdp.features.base import Crossed, FeatureMap
+from torchlmdp.features.observed import Identity, PerAction
 
 
 def declared_space(featurizer: nn.Module) -> ObservationSpec | None:
@@ -36,6 +37,13 @@ def name_entries(featurizer: nn.Module, space: ObservationSpec) -> None:
         if isinstance(own, ObservationSpec) and not own.columns and own.size == space.size:
             vars(module)["space"] = replace(own, columns=space.columns, labels=space.labels)
             vars(module).pop("_entry_names", None)
+
+
+def passes_entries(featurizer: nn.Module) -> bool:
+    """Whether its rows of features are just the observation's entries, in their order."""
+    if type(featurizer) is Crossed:
+        return type(featurizer.encoder) is Identity and featurizer.encoder._plain
+    return type(featurizer) is PerAction
 
 
 def reads_the_step(featurizer: nn.Module) -> bool:

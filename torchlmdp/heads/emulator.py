@@ -12,7 +12,7 @@ from torchlmdp.heads.ridge import least_squares
 from torchlmdp.solvers import emulator_program, lasso
 from torchlmdp.solvers._inputs import Backend
 from torchlmdp.solvers.anchors import group_anchors
-from torchlmdp.solvers.columns import in_blocks, magnitudes, with_intercept
+from torchlmdp.solvers.columns import in_blocks, magnitudes, slabs, with_intercept
 from torchlmdp.solvers.dynamics import Dynamics, find_dynamics
 from torchlmdp.solvers.selection import select
 
@@ -118,18 +118,18 @@ class Emulator(Head):
         going: Tensor | slice,
     ) -> EmulatorQuality:
         """The rest of `fit`, after selection. `arrivals` are those of the rows `going`."""
-        features, arrivals = features.to(self.anchors), arrivals.to(self.anchors)
         self.columns, coordinates = dynamics.columns, dynamics.predictable
         labels = group_anchors(self.embed(features, blocks)[going], arrivals, coordinates)
-        members = features.new_zeros(len(features), int(labels.max()) + 1)
+        members = self.anchors.new_zeros(len(features), int(labels.max()) + 1)
         members[going] = torch.nn.functional.one_hot(labels).to(members)
-        self.anchors = members[going].T @ arrivals / members.sum(0)[:, None]
+        shares = (members[going] / members.sum(0)).T
+        self.anchors = torch.cat([shares @ part.to(shares) for part in slabs(arrivals)], 1)
 
         # Anchors are few and free of the next step's noise, so they expose weaker features.
         self.columns = select(features, members, blocks, keep=self.columns).columns
         coordinates = coordinates[:_MOST_COORDINATES]
-        targets = features.new_zeros(len(features), len(coordinates))
-        targets[going] = arrivals[:, coordinates]
+        targets = members.new_zeros(len(features), len(coordinates))
+        targets[going] = arrivals[:, coordinates].to(targets)
         return self._solve(features, blocks, members, targets, self.anchors[:, coordinates])
 
     def _solve(
@@ -144,7 +144,9 @@ class Emulator(Head):
         target_scale = magnitudes(targets)
         outcomes = torch.cat([members.double(), targets / target_scale], 1)
         if self.radius is None:
-            fitted = least_squares(features[:, self.columns], outcomes, blocks, self.blocks)
+            fitted = least_squares(
+                features[:, self.columns].double(), outcomes, blocks, self.blocks
+            )
         else:
             dense = in_blocks(features.double(), blocks, self.blocks)
             fitted = lasso(dense, outcomes, radius=self.radius, backend=self.backend).weights

@@ -34,7 +34,7 @@ class Selected(Regressor):
         data, columns, rewards = self.data, self.known, self.rows.rewards
         if self._search and targets.min() < targets.max():
             parts = parts_of(targets, rewards)
-            columns = select(data.features(), parts, data.blocks, columns).columns
+            columns = select(data.compact_features(), parts, data.blocks, columns).columns
         return least_squares_on(data, columns, data.states(columns), self.rows)
 
 

@@ -6,11 +6,13 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from scipy import sparse
 from torch import Tensor
 
 from torchlmdp.errors import InputError
 
 Array = Tensor | ArrayLike
+Matrix = Tensor | sparse.csc_array
 Backend = Literal["torch", "cvxpy"]
 
 
@@ -20,13 +22,13 @@ def as_real(name: str, value: Array) -> Tensor:
         tensor = value.detach().to_dense()
     else:
         try:
-            array: Any = np.asarray(value)
+            array: Any = value.toarray() if sparse.issparse(value) else np.asarray(value)  # type: ignore
             if not array.flags.writeable or any(stride < 0 for stride in array.strides):
                 array = array.copy()  # Torch can share neither kind of array.
             tensor = torch.from_numpy(array)
         except (TypeError, ValueError, RuntimeError) as error:
             raise InputError(
-                f"{name} must be a dense tensor or array of numbers, "
+                f"{name} must be a tensor or array of numbers, "
                 f"but this {type(value).__name__} does not convert to one: {error}"
             ) from error
     if tensor.is_complex():
@@ -44,7 +46,21 @@ def as_real(name: str, value: Array) -> Tensor:
     return tensor
 
 
-def check_shape(name: str, tensor: Tensor, **sizes: int | None) -> None:
+def as_matrix(name: str, value: Any) -> Matrix:
+    """As `as_real`, but a sparse matrix of SciPy or torch stays sparse, in float64 on the CPU."""
+    if isinstance(value, Tensor) and value.layout != torch.strided and value.ndim == 2:
+        entries = value.detach().cpu().to_sparse_coo().coalesce()
+        value = sparse.coo_array((entries.values().numpy(), entries.indices().numpy()), value.shape)
+    if not sparse.issparse(value) or value.ndim != 2:
+        return as_real(name, value)
+    matrix = sparse.csc_array(value)
+    as_real(f"The list of nonzeros of {name}", matrix.data)
+    matrix = matrix.astype(np.float64)
+    matrix.sum_duplicates()
+    return matrix
+
+
+def check_shape(name: str, tensor: Matrix, **sizes: int | None) -> None:
     """Require one dimension per keyword, of that size unless it is None."""
     if tensor.ndim != len(sizes) or any(
         size not in (None, actual)

@@ -1,6 +1,7 @@
 """Products with a Lasso's design matrix, in float64 and in pieces of bounded size."""
 
 import torch
+from scipy import sparse
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
@@ -40,11 +41,15 @@ class Design:
         dense = weights.new_zeros(len(weights), len(used)).index_put_((rows, position), values)
         if self.gram is not None:
             return (dense @ self.gram[used]).sub_(correlations)
-        predictions = weights.new_zeros(len(weights), self.samples)
+        return self.correlate(self._predict(used, dense)).sub_(correlations)
+
+    def _predict(self, used: Tensor, dense: Tensor) -> Tensor:
+        """Return the predictions [t, n] of the weights `dense` [t, u] on the columns `used`."""
+        predictions = dense.new_zeros(len(dense), self.samples)
         width = max(1, PIECE // self.samples)
         for piece, part in zip(used.split(width), dense.split(width, dim=1), strict=True):
             predictions.addmm_(part, self.matrix[:, piece].double().T)
-        return self.correlate(predictions).sub_(correlations)
+        return predictions
 
     def batch_size(self, width: int) -> int:
         """Return how many working sets of `width` columns `restrict` can take at once."""
@@ -64,6 +69,30 @@ class Design:
             return self.gram.take(columns[:, :, None] * self.dim + columns[:, None, :])
         chosen = self.matrix.T[columns].double()
         return (chosen @ chosen.mT).div_(self.samples)
+
+
+class SparseDesign(Design):
+    """A sparse X, whose products are formed on the CPU and handed to `device`."""
+
+    def __init__(self, matrix: sparse.csc_array, device: torch.device) -> None:
+        self.samples, self.dim = matrix.shape
+        self._sparse, self._device, self.gram = matrix, device, None
+
+    def correlate(self, values: Tensor) -> Tensor:
+        products = torch.from_numpy(values.cpu().numpy() @ self._sparse).contiguous()
+        return products.to(self._device).div_(self.samples)
+
+    def _predict(self, used: Tensor, dense: Tensor) -> Tensor:
+        columns = self._sparse[:, used.cpu().numpy()]
+        return torch.from_numpy(dense.cpu().numpy() @ columns.T).to(self._device)
+
+    def restrict(self, columns: Tensor) -> Tensor:
+        shared = columns.shape[1] == self.dim
+        chosen = (
+            [self._sparse] if shared else [self._sparse[:, own] for own in columns.cpu().numpy()]
+        )
+        grams = torch.stack([torch.from_numpy((own.T @ own).toarray()) for own in chosen])
+        return (grams[0] if shared else grams).to(self._device).div_(self.samples)
 
 
 def _gram(matrix: Tensor) -> Tensor:

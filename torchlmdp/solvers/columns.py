@@ -22,7 +22,8 @@ def unit_columns(values: Tensor) -> Tensor:
 
     This is the standardisation for wide matrices, of which it makes only one copy.
     """
-    values = values if values.is_floating_point() else values.double()
+    if not values.is_floating_point():
+        values = values.float() if values.element_size() == 1 else values.double()
     centred = (values - values[:1]).float()
     centred -= centred.mean(0)
     norms = torch.cat([part.square().sum(0) for part in slabs(centred)]).sqrt()

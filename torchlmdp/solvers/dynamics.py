@@ -94,7 +94,7 @@ def state_labels(features: Tensor) -> Tensor | None:
 def _fingerprints(rows: Tensor) -> Tensor:
     """[n, d] → [n]: numbers that are equal for equal rows, and all but surely for no others."""
     weights = torch.arange(1.0, rows.shape[1] + 1, device=rows.device).double().square().sin()
-    return (rows * weights).sum(1)
+    return torch.cat([(part * weights).sum(1) for part in rows.split(1 + 2**20 // len(weights))])
 
 
 def _nudged(nudges: Iterable[Tensor], features: Tensor, arrivals: Tensor) -> Tensor:

@@ -12,14 +12,21 @@ from torchlmdp.solvers.columns import TINY, slabs
 
 def spikiness(centred: Tensor) -> Tensor:
     """[n, c] → [c]: near 0 for a Gaussian column, and 1/√p for an event of probability p."""
-    moments = []
-    for part in slabs(centred):
-        squares = part.square()
-        moments.append(torch.stack([(squares * other).mean(0) for other in (1, part, squares)]))
-    second, third, fourth = torch.cat(moments, 1).double()
+    moments = torch.cat([central_moments(part) for part in slabs(centred)], 1)
+    return spikiness_of(moments).to(centred.dtype)
+
+
+def central_moments(centred: Tensor) -> Tensor:
+    """[n, c] → [3, c]: the second, third and fourth."""
+    squares = centred.square()
+    return torch.stack([each.mean(0) for each in (squares, squares * centred, squares.square())])
+
+
+def spikiness_of(moments: Tensor) -> Tensor:
+    second, third, fourth = moments.double()
     second = second.clamp(min=TINY)
     excess = (fourth / second.square() - 3).clamp(min=0)
-    return torch.maximum(third.abs() / second**1.5, excess.sqrt()).to(centred.dtype)
+    return torch.maximum(third.abs() / second**1.5, excess.sqrt())
 
 
 def evidence(score: Tensor, jump: Tensor) -> Tensor:

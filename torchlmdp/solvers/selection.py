@@ -2,17 +2,20 @@
 
 import copy
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchlmdp.errors import number, require
-from torchlmdp.solvers.columns import TINY, unit_columns
+from torchlmdp.solvers._inputs import Matrix, as_matrix, as_real
+from torchlmdp.solvers.columns import TINY
 from torchlmdp.solvers.evidence import evidence, multiplicity, spikiness
+from torchlmdp.solvers.units import Floats, Units, units_of
 
 _WORKING_SET = 128  # Targets, and candidate columns, that one pass works on.
 _PASSES = 24
+_SCORES = 2**21  # That are held at once.
 _EXPLAINED = 1e-5  # A column or target with less than this share left counts as explained.
 
 
@@ -28,8 +31,8 @@ class Selection(NamedTuple):
 
 
 def select(
-    features: Tensor,
-    targets: Tensor,
+    features: Any,
+    targets: Any,
     blocks: Tensor | None = None,
     keep: Tensor | None = None,
     *,
@@ -42,15 +45,16 @@ def select(
     tested alone, so noise among d columns and T targets costs only log(d·T) in evidence. The
     result does not depend on the scale of any column. Rows must be independent. The chance of
     choosing any noise is at most about exp(−`strictness`). `targets` may be [n], and any of the
-    tensors an array.
+    tensors an array. Bits and bytes among `features`, and sparse ones, are read as they are.
     """
-    features, targets = torch.as_tensor(features), torch.as_tensor(targets)
+    features, targets = as_matrix("features", features), as_real("targets", targets)
+    targets = targets if isinstance(features, Tensor) else targets.cpu()
     targets = targets[:, None] if targets.ndim == 1 else targets
     blocks = None if blocks is None else torch.as_tensor(blocks)
     keep = None if keep is None else torch.as_tensor(keep, dtype=torch.long)
     require(
         features.ndim == targets.ndim == 2
-        and len(features) == len(targets)
+        and features.shape[0] == len(targets)
         and (blocks is None or blocks.shape == features.shape[:1]),
         f"features must be [n, d], targets [n] or [n, T] and blocks [n], but the first two are "
         f"{list(features.shape)} and {list(targets.shape)}.",
@@ -66,30 +70,28 @@ def select(
 
 
 class Standardised:
-    """A matrix [n, c] as the tests read it: for each block, unit columns and their spikiness.
+    """A matrix [n, c] as the tests read it: for each block, its `Units`.
 
     Making one costs more than a test does, so several tests can share it. Indexing takes columns.
     """
 
-    def __init__(self, values: Tensor, blocks: Tensor | None = None) -> None:
-        groups = [slice(None)] if blocks is None else [blocks == each for each in blocks.unique()]
-        self.indices = torch.arange(values.shape[1], device=values.device)
-        self.units = (
-            [unit_columns(own) for own in (values[g] for g in groups) if len(own) > 2]
-            if values.numel()
-            else []
+    def __init__(self, values: Matrix, blocks: Tensor | None = None) -> None:
+        dense, width = isinstance(values, Tensor), values.shape[1]
+        self.indices = torch.arange(width, device=values.device if dense else "cpu")
+        masks = [] if blocks is None else [blocks == each for each in blocks.unique()]
+        groups = (
+            (values[own if dense else own.cpu().numpy()] for own in masks) if masks else [values]
         )
-        self.spikes = list(map(spikiness, self.units))
+        self.units = [units_of(own) for own in groups if own.shape[0] > 2 and width]
         require(
-            all(each.isfinite().all() for each in self.spikes),
+            all(each.spikes.isfinite().all() for each in self.units),
             "features and targets must be finite, and some are not.",
         )
 
     def __getitem__(self, columns: Tensor) -> "Standardised":
         part = copy.copy(self)
         part.indices = self.indices[: len(columns)]
-        part.units = [each[:, columns] for each in self.units if len(columns)]
-        part.spikes = [each[columns] for each in self.spikes if len(columns)]
+        part.units = [Floats(x[columns], x.spikes[columns]) for x in self.units if len(columns)]
         return part
 
 
@@ -135,13 +137,15 @@ def predictability(features: Standardised, targets: Standardised) -> Tensor:
         return torch.full_like(targets.indices, -torch.inf, dtype=torch.float32)
     every = features.indices.tolist()
     rank = max(1, sum(part.basis(every).shape[1] for part in parts))
-    scores = sum((part.basis(every).T @ part.y).square().sum(0) * (part.rows - 1) for part in parts)
+    scores = sum(
+        part.y.against(part.basis(every)).square().sum(1) * (part.rows - 1) for part in parts
+    )
     # Chernoff's bound for a χ² with `rank` degrees of freedom. A target that is a rare event
     # breaks that bound, so it has to pass the test of a single column.
     ratio = (torch.as_tensor(scores) / rank).clamp(min=1)
     jointly = rank * (ratio - 1 - ratio.log()) / 2 - math.log(len(ratio))
     smooth = torch.stack([part.y_spikes**2 * 20 < part.rows for part in parts]).any(0)
-    singly = torch.stack([part.screen([], targets.indices) for part in parts]).amax(0)
+    singly = torch.stack([part.singly(every) for part in parts]).amax(0)
     return torch.where(smooth, torch.maximum(jointly, singly), singly)
 
 
@@ -152,7 +156,7 @@ def ranked(margins: Tensor, strictness: float) -> Tensor:
 
 
 def _blocks(features: Standardised, targets: Standardised, strictness: float) -> list["_Block"]:
-    sides = list(zip(features.units, features.spikes, targets.units, targets.spikes, strict=False))
+    sides = list(zip(features.units, targets.units, strict=False))
     # Each block is one more chance for noise to pass.
     return [_Block(*each, math.log(len(sides)) + strictness) for each in sides]
 
@@ -160,15 +164,15 @@ def _blocks(features: Standardised, targets: Standardised, strictness: float) ->
 class _Block:
     """One regression's standardised features `x` and targets `y`, with each column's bar."""
 
-    def __init__(self, x: Tensor, spikes: Tensor, y: Tensor, y_spikes: Tensor, bar: float) -> None:
-        self.rows, self.x, self.spikes, self.y, self.y_spikes = len(x), x, spikes, y, y_spikes
-        self.x_bar, self.y_bar = multiplicity(spikes), multiplicity(y_spikes) + bar
-        self._basis: tuple[list[int], Tensor] = ([], self.x[:, :0])
+    def __init__(self, x: Units, y: Units, bar: float) -> None:
+        self.rows, self.x, self.spikes, self.y, self.y_spikes = x.rows, x, x.spikes, y, y.spikes
+        self.x_bar, self.y_bar = multiplicity(x.spikes), multiplicity(y.spikes) + bar
+        self._basis: tuple[list[int], Tensor] = ([], x[[]])
 
     def basis(self, chosen: list[int]) -> Tensor:
         """An orthonormal basis [n, rank] of the chosen columns."""
         if self._basis[0] != chosen:
-            x = self.x[:, chosen].double()
+            x = self.x[chosen].double()
             values, vectors = torch.linalg.eigh(x.T @ x)
             real = values > _EXPLAINED
             self._basis = list(chosen), (x @ (vectors[:, real] / values[real].sqrt())).float()
@@ -183,11 +187,7 @@ class _Block:
 
     def scaled_residual(self, chosen: list[int], targets: Tensor) -> tuple[Tensor, Tensor]:
         """Residuals whose products with unit columns are z-scores, and their jumps."""
-        own = (
-            self.y
-            if torch.equal(targets, torch.arange(len(self.y_bar)).to(targets))
-            else self.y[:, targets]
-        )
+        own = self.y[targets]
         if not chosen:
             return own * math.sqrt(self.rows - 1), self.y_spikes[targets] / math.sqrt(self.rows)
         residual = self.residual(own, chosen)
@@ -197,28 +197,36 @@ class _Block:
 
     def unexplained(self, chosen: list[int]) -> Tensor:
         """[d]: each column's squared norm off the chosen ones; infinite when that is nothing."""
-        left = 1 - (self.basis(chosen).T @ self.x).square().sum(0)
+        if not chosen:
+            return torch.ones_like(self.spikes)
+        left = 1 - self.x.against(self.basis(chosen)).square_().sum(1)
         return torch.where(left > 10 * _EXPLAINED, left, torch.inf)
 
     def screen(self, chosen: list[int], targets: Tensor) -> Tensor:
         """[targets]: the margin of the best column for each. This is the d × T product."""
-        margins = torch.full_like(targets, -torch.inf, dtype=torch.float32)
-        if not len(targets):
-            return margins
-        residual, jumps = self.scaled_residual(chosen, targets)
-        norms = self.unexplained(chosen).sqrt()
+        margins, norms = [self.y_bar[:0]], self.unexplained(chosen).sqrt()[:, None]
+        for some in (
+            targets.split(max(64, _SCORES // max(len(norms), self.rows))) if len(targets) else ()
+        ):
+            residual, jumps = self.scaled_residual(chosen, some)
+            margins.append(self._best(self.x.against(residual).div_(norms), jumps))
+        return torch.cat(margins) - self.y_bar[targets]
+
+    def singly(self, columns: list[int]) -> Tensor:
+        """[T]: `screen` with nothing chosen, in one pass over the targets. `columns` are all."""
+        scores = self.y.against(self.x[columns] * math.sqrt(self.rows - 1)).T
+        return self._best(scores, self.y_spikes / math.sqrt(self.rows)) - self.y_bar
+
+    def _best(self, scores: Tensor, jumps: Tensor) -> Tensor:
+        """z-scores [d, t] → [t]: the most evidence of any column, beyond that column's bar."""
         # Columns of like spikiness share a threshold, so only their largest score matters.
-        bins = (4 * self.spikes.clamp(min=0.5).log2()).floor()
-        for value in bins.unique():
-            members = (bins == value).nonzero().squeeze(1)
-            best = torch.zeros_like(margins)
-            for part in members.split(1024):
-                columns = (self.x[:, part] / norms[part]).T
-                scores = [(columns @ slab).abs_().amax(0) for slab in residual.split(2048, 1)]
-                best = torch.maximum(best, torch.cat(scores))
-            found = evidence(best.square(), self.spikes[members].mean() * jumps)
-            margins = torch.maximum(margins, found - self.x_bar[members].min())
-        return margins - self.y_bar[targets]
+        bins, margins = (4 * self.spikes.clamp(min=0.5).log2()).floor(), []
+        for members in (bins == value for value in bins.unique()):
+            best = scores[members].abs_().amax(0).square_()
+            margins.append(
+                evidence(best, self.spikes[members].mean() * jumps) - self.x_bar[members].min()
+            )
+        return torch.stack(margins).amax(0)
 
 
 def _shortlist(parts: list[_Block], chosen: list[int], active: Tensor) -> Tensor:
@@ -226,17 +234,17 @@ def _shortlist(parts: list[_Block], chosen: list[int], active: Tensor) -> Tensor
     margins = []
     for part in parts:
         residual, jumps = part.scaled_residual(chosen, active)
-        scores = (part.x.T @ residual).square_() / part.unexplained(chosen)[:, None]
+        scores = part.x.against(residual).square_() / part.unexplained(chosen)[:, None]
         found = evidence(scores, part.spikes[:, None] * jumps) - part.y_bar[active]
         margins.append(found.amax(1) - part.x_bar)
-    best = torch.stack(margins).amax(0).topk(min(_WORKING_SET, parts[0].x.shape[1]))
+    best = torch.stack(margins).amax(0).topk(min(_WORKING_SET, len(parts[0].spikes)))
     return best.indices if best.values[0] > 0 else best.indices[:0]
 
 
 def _forward(parts: list[_Block], chosen: list[int], fresh: Tensor, active: Tensor) -> list[int]:
     """Add significant columns from `fresh`, best first, by sweeping their Gram matrices."""
     residuals = [
-        part.residual(torch.cat([part.x[:, fresh], part.y[:, active]], 1), chosen) for part in parts
+        part.residual(torch.cat([part.x[fresh], part.y[active]], 1), chosen) for part in parts
     ]
     count = len(fresh)
     gram = torch.stack([each[:, :count].double().T @ each.double() for each in residuals])
@@ -273,7 +281,7 @@ def _backward(parts: list[_Block], chosen: list[int], kept: int, targets: Tensor
         return chosen
     summaries = []
     for part in parts:
-        x, y = part.x[:, chosen].double(), part.y[:, targets]
+        x, y = part.x[chosen].double(), part.y[targets]
         gram = x.T @ x
         gram.diagonal().add_(1e-9)
         inverse = torch.linalg.inv(gram)
