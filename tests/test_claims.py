@@ -4,6 +4,7 @@ import importlib
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from experiments.claims.low_rank import LowRank
@@ -29,14 +30,18 @@ def test_a_quick_run_draws_its_figure_and_a_second_one_only_reads(name, tmp_path
     assert store.read_text() == stored
 
 
-@pytest.mark.parametrize("start", [10, 160, 5000])
-def test_episodes_needed_is_where_four_seeds_of_five_pass(start, tmp_path):
-    def run(episodes, seed):
-        return {"share": float(episodes >= (35, 70, 100, 150, 600)[seed])}
+@pytest.mark.parametrize("start", [100, 2000])
+def test_the_interval_for_episodes_needed_holds_the_truth(start, tmp_path):
+    def run(repeat, episodes, seed):  # Four in five succeed at 500 episodes.
+        odds = 4 * (episodes / 500) ** 4
+        return {"share": float(np.random.default_rng([repeat, seed]).random() < odds / (1 + odds))}
 
     study = Study("needed", "", ["--out", str(tmp_path)])
-    assert study.needed(run, start=start, most=1280) == (160, 40, 640)
-    assert study.needed(run, start=start, most=113) == (113, 113, math.inf)
+    found = [study.needed(run, repeat, start=start, most=4000) for repeat in range(40)]
+    assert sum(each.low <= 500 <= each.high for each in found) >= 35
+    assert np.median([each.value for each in found]) == pytest.approx(500, rel=0.15)
+    assert np.median([each.high / each.low for each in found]) < 4
+    assert study.needed(run, 0, start=start, most=100) == (100, 100, math.inf)
 
 
 def test_a_measurement_is_not_reused_once_the_code_has_changed(tmp_path, monkeypatch):

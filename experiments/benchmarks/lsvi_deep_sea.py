@@ -9,6 +9,7 @@ import time
 
 import torch
 
+from experiments.common import FIRST_SEED
 from torchlmdp.algorithms import LSVIUCB
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs import DeepSea
@@ -34,7 +35,7 @@ def main():
     quick = parser.parse_args().quick
     torch.set_num_threads(1)
     for size in [6] if quick else range(10, 51, 10):
-        started, seeds = time.process_time(), range(1 if quick else 5)
+        started, seeds = time.process_time(), range(FIRST_SEED, FIRST_SEED + (1 if quick else 5))
         episodes, returns = zip(*(solve(size, seed) for seed in seeds), strict=True)
         seconds = (time.process_time() - started) / len(seeds)
         print(

@@ -4,7 +4,7 @@ import argparse
 import statistics
 import tempfile
 
-from experiments.common import train
+from experiments.common import FIRST_SEED, train
 from torchlmdp import load_policy
 from torchlmdp.envs import GymEnvironment
 from torchlmdp.evaluation.exact import exact_return
@@ -30,7 +30,9 @@ def main():
     args = parser.parse_args()
     overrides = ["episodes=10", "eval_episodes=5"] if args.quick else ["eval_episodes=100"]
     for preset in args.presets:
-        results = [run(preset, seed, overrides) for seed in range(1 if args.quick else 5)]
+        results = [
+            run(preset, FIRST_SEED + each, overrides) for each in range(1 if args.quick else 5)
+        ]
         median = {
             key: statistics.median(result[key] for result in results)
             for key in ("score", "episodes", "steps", "cpu_seconds")

@@ -9,7 +9,7 @@ import time
 import torch
 
 from experiments import linear_task
-from experiments.common import train
+from experiments.common import FIRST_SEED, train
 from torchlmdp.algorithms import LSVIUCB
 from torchlmdp.envs import GymEnvironment
 from torchlmdp.features import PerAction
@@ -42,7 +42,9 @@ def main():
     parser.add_argument("--quick", action="store_true")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    episodes, dim, seeds = (8, 24, range(1)) if args.quick else (200, 256, range(5))
+    episodes, dim, seeds = (
+        (8, 24, range(1)) if args.quick else (200, 256, range(FIRST_SEED, FIRST_SEED + 5))
+    )
     # These go first, since a child's peak memory starts from its parent's.
     for budget in episodes, 10 * episodes:
         overrides = f"env.dim={dim}", "env.actions=4", "algo=lsvi_ucb", "eval_episodes=10"

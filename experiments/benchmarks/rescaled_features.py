@@ -9,7 +9,7 @@ import argparse
 
 import torch
 
-from experiments.common import train
+from experiments.common import FIRST_SEED, train
 from torchlmdp.features import PerAction
 
 # Each algorithm's own benchmark, in which 9 of 10 seeds should reach 0.95 of optimal.
@@ -40,7 +40,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     for name in given.names:
         shares = []
-        for seed in range(1 if given.quick else given.seeds):
+        for seed in range(FIRST_SEED, FIRST_SEED + (1 if given.quick else given.seeds)):
             result = train(
                 *RUNS[name],
                 *["env.dim=128"] * given.quick,

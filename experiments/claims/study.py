@@ -12,12 +12,14 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
-from scipy import stats
+from scipy import special, stats
 
-from experiments.common import ROOT
+from experiments.common import FIRST_SEED, ROOT
 from torchlmdp import InputError
 from torchlmdp.evaluation import mean_return
 from torchlmdp.evaluation.monitor import Monitor
+
+_RUNS_PER_SEED = 5  # A success curve takes so many times the runs of a mean.
 
 
 class UnmeasuredError(Exception):
@@ -50,6 +52,20 @@ def exponent(sizes, values):
         return "not fitted"
     fit = stats.linregress(np.log(sizes), np.log(values))
     return f"{fit.slope:.2f} ± {fit.stderr * stats.t.ppf(0.975, len(sizes) - 2):.2f}"
+
+
+def success_point(budgets, passed, most):
+    """Where a logistic curve in the log of the budget passes 0.8, in a 95% credible interval.
+
+    The prior is flat in the logs of that budget and of the slope. Past `most`, it is a lower bound.
+    """
+    points = np.geomspace(min(budgets) / 4, 4 * max(budgets), 400)
+    slopes = np.geomspace(1, 16, 25)[:, None, None]
+    logits = special.logit(0.8) + slopes * np.log(np.array(budgets) / points[:, None])
+    likelihoods = special.log_expit(np.where(passed, logits, -logits)).sum(2)
+    shares = special.softmax(likelihoods).sum(0).cumsum()
+    value, low, high = (round(points[shares.searchsorted(each)]) for each in (0.5, 0.025, 0.975))
+    return Estimate(value, low, high) if value <= most else Estimate(most, most, math.inf)
 
 
 def learn(env, algorithm, featurizer, episodes, seed, **options):
@@ -85,7 +101,8 @@ class Study:
         parser.add_argument("--out", type=Path, default=ROOT / "outputs" / "claims")
         args = parser.parse_args(arguments)
         torch.set_num_threads(1)
-        self.quick, self.seeds = args.quick, range(2 if args.quick else args.seeds)
+        self.quick = args.quick
+        self.seeds = range(FIRST_SEED, FIRST_SEED + (2 if args.quick else args.seeds))
         args.out.mkdir(parents=True, exist_ok=True)
         self._picture = args.out / f"{name}{'_quick' * args.quick}.png"
         self._store = self._picture.with_suffix(f".{code_version()}.jsonl")
@@ -119,35 +136,20 @@ class Study:
         return Estimate(float(np.median(values)), min(values), max(values))
 
     def needed(self, function, *arguments, start, most):
-        """The smallest budget 10·√2ⁿ at which four fifths of the seeds reach 0.95 of optimal.
+        """The episodes at which four runs in five reach 0.95 of optimal, by `success_point`.
 
-        The search moves from `start`. The interval spans the seeds' own smallest budgets.
+        Each run has a new seed. Budgets walk from `start` in steps of √2: up after a failure, and
+        down after two successes, so most are spent where the curve rises.
         """
-        first, last = (round(2 * math.log2(each / 10)) for each in (min(start, most), most))
-
-        def budget(power):
-            return round(10 * 2 ** (power / 2)) if power <= last else math.inf
-
-        def enough(power, seeds):
-            failures = 0
-            for seed in seeds:
-                failures += self.measure(function, *arguments, budget(power), seed)["share"] < 0.95
-                if 5 * failures > len(seeds):
-                    return False
-            return True
-
-        def smallest(power, seeds):
-            if enough(power, seeds):
-                while power > last * self.quick and enough(power - 1, seeds):
-                    power -= 1
-                return power
-            return next((p for p in range(power + 1, last + 1) if enough(p, seeds)), last + 1)
-
-        power = smallest(first, self.seeds)
-        if power > last:
-            return Estimate(budget(last), budget(last), math.inf)
-        own = [smallest(power, [seed]) for seed in self.seeds]
-        return Estimate(budget(power), budget(min(own)), budget(min(max(own), last)))
+        budget, streak, budgets, passed = min(start, most), 0, [], []
+        for seed in range(FIRST_SEED, FIRST_SEED + _RUNS_PER_SEED * len(self.seeds)):
+            budgets.append(round(budget))
+            passed.append(self.measure(function, *arguments, budgets[-1], seed)["share"] >= 0.95)
+            streak = (streak + 1) * passed[-1]
+            budget = min(most, budget * (2**0.5 if not streak else 1 if streak % 2 else 0.5**0.5))
+            if self.quick:
+                break
+        return success_point(budgets, passed, most)
 
     def panels(self, count, columns=3):
         columns = min(count, columns)
