@@ -229,12 +229,15 @@ def test_deep_sea_is_solved_by_bsuites_rule(algorithm):
 
 
 def test_sparse_lsvi_opens_a_lock_on_its_true_features():
-    env = SparseLock(256, horizon=4, actions=4)
-    algorithm = SparseLSVI(env, PerAction(env.spec.observation), 400)
-    assert mean_return(env, algorithm.learn(), 500) > 0.9 * env.optimal_return()
-    chosen = [set(names) for names in algorithm.selected().values()]
-    true = [{f"x{column}" for column in support} for support in env.true_support().tolist()]
-    assert sum(len(own - support) for own, support in zip(chosen, true, strict=True)) <= 3
+    extra = []
+    for seed in range(3):
+        env = SparseLock(256, horizon=4, actions=4, seed=seed)
+        algorithm = SparseLSVI(env, PerAction(env.spec.observation), 400)
+        assert mean_return(env, algorithm.learn(), 500) > 0.9 * env.optimal_return()
+        true = [{f"x{column}" for column in support} for support in env.true_support().tolist()]
+        pairs = zip(algorithm.selected().values(), true, strict=True)
+        extra.append(sum(len(set(own) - support) for own, support in pairs))
+    assert sorted(extra)[1] <= 1  # About one run in ten keeps several noisy copies.
 
 
 class FatalLock(gymnasium.Env):

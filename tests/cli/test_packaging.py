@@ -30,6 +30,8 @@ COMPANIONS = {
     "env": "featurizer=identity",
     "featurizer": GYM,
     "algo": "env.dim=32 env.horizon=3",
+    "algo=grown_lsvi": "env=tree_lock featurizer=identity",
+    "+exp=minatar": "env.id=CartPole-v1",  # The tests do without MinAtar.
     "+exp=auto": "env.id=CartPole-v1",
     "+exp": "",
 }
@@ -55,7 +57,8 @@ def test_every_config_builds(choice):
         config = checked_config(compose("config", [choice, *companions]))
     with closing(build_env(config)) as env:
         config = with_choice(config, env) if "auto" in config else config
-        assert build_algorithm(config, env).sampler.remaining == config["episodes"]
+        episodes = config["episodes"] or config["steps"] // env.spec.horizon
+        assert build_algorithm(config, env).sampler.remaining == episodes
 
 
 def test_the_package_list_is_complete():

@@ -44,7 +44,7 @@ def test_a_stored_policy_acts_as_it_did(stored):
         assert actions.tolist() == played["actions"]
 
 
-@each("finished/covers.pt")
+@each("covered.json")
 def test_a_stored_cover_reaches_the_states_that_it_did(stored):
     then = json.loads((stored / "covered.json").read_text())
     assert covered(stored / "finished") == pytest.approx(then, abs=0.04)

@@ -49,7 +49,8 @@ def counts_agree(rows: Rows, cells: Tensor) -> bool:
 def pooling_predicts(pairs: Tensor, after: Tensor, steps: Tensor) -> bool:
     """Whether states recur across steps, and all steps predict a left-out row as well as its own.
 
-    The tensors are [n]. The score is Brier's, for the next state.
+    They must also beat its step alone, since steps with few rows for each state predict too badly
+    to be a bar. The tensors are [n]. The score is Brier's, for the next state.
     """
 
     def score(groups: Tensor) -> float:
@@ -60,7 +61,8 @@ def pooling_predicts(pairs: Tensor, after: Tensor, steps: Tensor) -> bool:
         return float((2 * same / others.clamp(min=1) - squares / others.clamp(min=1) ** 2).sum())
 
     cells = pairs * (steps.max() + 1) + steps
-    return len(cells.unique()) > len(pairs.unique()) and score(pairs) >= score(cells)
+    recur = len(cells.unique()) > len(pairs.unique())
+    return recur and score(pairs) >= max(score(cells), score(steps))
 
 
 def shared_ridge(regressors: Sequence[Ridge], shared: Ridge) -> Ridge | None:

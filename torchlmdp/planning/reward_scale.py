@@ -57,6 +57,11 @@ class RewardScale:
         """
         return self.low if self.shortest == self.longest and self.low < self.high else 0.0
 
+    @property
+    def after_end(self) -> float:
+        """The reward of a step after an end. While only the clock ends episodes, ends gain nothing."""
+        return self.low if self.shortest == self.longest else 0.0
+
     def ahead(self, step: int) -> float:
         """The steps that a value at `step` adds up."""
         return self._reach or self.horizon - step
