@@ -68,7 +68,7 @@ def vouches_for(env: object, claim: str) -> bool:
     for owner in (env, *type(env).__mro__):
         own = getattr(owner, "__dict__", {})
         if claim in own:
-            return True
+            return own[claim] is not None
         changes = own.keys() & {"reset", "step", "_outcomes", "action_mask"}
         if changes and not own.get("__module__", "").startswith("torchlmdp."):
             break
