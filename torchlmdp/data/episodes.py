@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from torchlmdp.data.experience import Transitions
 from torchlmdp.data.logged import LoggedData, by_episode, episode_steps
+from torchlmdp.data.matching import rows_of
 from torchlmdp.errors import require
 from torchlmdp.features.base import Featurizer, row_of
 from torchlmdp.solvers.relevance import Episodes
@@ -48,8 +49,8 @@ def logged_episodes(data: LoggedData, featurizer: Featurizer, shape: Sequence[in
     )
 
     def take(index: Tensor) -> Tensor:
-        seen, last = data.observations[index % size], index >= size
-        seen[last] = data.next_observations[index[last] - size].to(seen.dtype)
+        seen, last = rows_of(data.observations, index % size).to_dense(), index >= size
+        seen[last] = rows_of(data.next_observations, index[last] - size).to_dense().to(seen.dtype)
         return seen.reshape(-1, *shape)
 
     rows, actions = torch.arange(size), data.actions - data.actions.min()

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from scipy import sparse
 from torch import Tensor, nn
 
 from torchlmdp.data.experience import Experience, Frames, Transitions
 from torchlmdp.data.frames import column_layout, read_frame
+from torchlmdp.data.matching import keys
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs.base import Environment, spec_of
 from torchlmdp.envs.columns import Label, as_array, codes, column_names, is_frame
@@ -30,6 +32,7 @@ class LoggedData:
     """n transitions, checked and held as CPU tensors under the names of the arguments.
 
     Observations are [n, *shape]; Dict and Tuple batches need their `space`. The others are [n].
+    Sparse observations [n, d], of SciPy or torch, are held as sparse tensors.
     `actions` are the environment's own. `truncated` marks an episode that was cut short.
     `steps` count from 0 in each episode, and are needed only if the rows are not in episode order.
     `propensities` are the probabilities with which the actions were chosen. `masks` and
@@ -63,6 +66,9 @@ class LoggedData:
             self.space = _with_columns(self.space, observations, next_observations)
         self.observations = _frames("observations", observations, self.space)
         self.next_observations = _frames("next_observations", next_observations, self.space)
+        if self.observations.is_sparse != self.next_observations.is_sparse:
+            self.observations = self.observations.to_dense()
+            self.next_observations = self.next_observations.to_dense()
         size, shape = len(self.observations), list(self.observations.shape)
         require(size, "observations is empty. Give at least one transition.")
         require(
@@ -216,6 +222,8 @@ def action_numbers(data: LoggedData, spec: EnvSpec) -> Tensor:
 
 def follows(data: LoggedData) -> Tensor:
     """[n − 1]: whether the next row starts where each row arrives."""
+    if data.observations.is_sparse:
+        return keys(data.next_observations.double())[:-1] == keys(data.observations.double())[1:]
     return (data.next_observations[:-1] == data.observations[1:]).flatten(1).all(1)
 
 
@@ -249,10 +257,10 @@ def as_experience(
 
 def layout_of(data: LoggedData, featurizer: nn.Module) -> ObservationSpec:
     """The space that `featurizer` reads, or that of the log."""
-    shape = data.observations.shape[1:]
+    shape, dtype = data.observations.shape[1:], data.observations.dtype
     layout = declared_space(featurizer) or data.space
     if layout is None:
-        box = spaces.Box(0, 1, shape, data.observations[:0].numpy().dtype.type)
+        box = spaces.Box(0, 1, shape, torch.empty(0, dtype=dtype).numpy().dtype.type)
         layout = ObservationSpec.of(box)  # A policy reads only the shape and the dtype.
     if layout.columns and data.space and data.space.columns:
         return layout
@@ -277,11 +285,18 @@ def recoded(batch: Tensor, source: ObservationSpec | None, target: ObservationSp
     names = target.names
     if (list(source.columns), source.labels) == (names, target.labels):
         return batch
-    table: dict[str, Any] = dict(zip(source.columns, batch.flatten(1).T.numpy(), strict=True))
+    entries = batch.to_dense().flatten(1).T.numpy()
+    table: dict[str, Any] = dict(zip(source.columns, entries, strict=True))
     for name, labels in zip(source.columns, source.labels or (), strict=False):
         if labels is not None:
             table[name] = np.array(labels, object)[table[name].astype(int)]
     return replace(target, columns=names).batch(table)
+
+
+def shaped(batch: Tensor, space: ObservationSpec) -> Tensor:
+    """`space.batch`, but a sparse batch that has the shape already stays sparse."""
+    fits = batch.is_sparse and batch.shape[1:] == tuple(space.shape)
+    return batch if fits else space.batch(batch)
 
 
 def collect(env: Environment, policy: Policy, episodes: int, seed: int = 0) -> LoggedData:
@@ -336,7 +351,7 @@ def _episode(episode: Any, space: Space | None) -> LoggedData:
     for name, field in zip(_EPISODE_FIELDS, fields, strict=True):
         require(field is not None, f"{name} is missing. Give {', '.join(_EPISODE_FIELDS)}.")
     layout = None if space is None else ObservationSpec.of(space)
-    seen = _frames("observations", fields[0], layout)
+    seen = _frames("observations", fields[0], layout).to_dense()
     length = _tensor("actions", fields[1]).shape[0]
     require(
         len(seen) == length + 1,
@@ -389,7 +404,9 @@ def _with_columns(space: ObservationSpec | None, frame: Any, following: Any) -> 
 def _tensor(name: str, values: Any) -> Tensor:
     try:
         # A copy, because torch cannot view a reversed or read-only array.
-        array = values if isinstance(values, Tensor) else torch.from_numpy(as_array(values))
+        array = (
+            values.to_dense() if isinstance(values, Tensor) else torch.from_numpy(as_array(values))
+        )
     except (TypeError, ValueError) as error:
         raise InputError(
             f"{name} must be one array of numbers. For Dict or Tuple observations give space=, "
@@ -403,7 +420,30 @@ def _tensor(name: str, values: Any) -> Tensor:
     return array.detach().cpu()
 
 
+def _sparse(name: str, values: Any) -> Tensor | None:
+    """A sparse matrix as a coalesced tensor. Anything else gives None."""
+    if sparse.issparse(values) and values.ndim == 2:
+        listed = values.tocoo()
+        places = np.stack([listed.row, listed.col]).astype(np.int64)
+        values = torch.sparse_coo_tensor(places, listed.data, listed.shape, check_invariants=True)
+    if not isinstance(values, Tensor) or values.layout == torch.strided or values.ndim != 2:
+        return None
+    entries = values.detach().cpu().to_sparse_coo().coalesce()
+    if entries.dense_dim():
+        entries = entries.to_dense().to_sparse()
+    flawed = entries.indices().T[~entries.values().isfinite()]
+    require(
+        not len(flawed),
+        f"{name}{flawed[:1].flatten().tolist()} is NaN or infinite. Drop or mend it.",
+    )
+    return entries
+
+
 def _frames(name: str, values: Any, space: ObservationSpec | None) -> Tensor:
+    if (entries := _sparse(name, values)) is not None:
+        if space is None or (not any(space.paths) and entries.shape[1:] == tuple(space.shape)):
+            return entries
+        values = entries.to_dense()
     if space is None:
         frames = _tensor(name, values)
         return frames[:, None] if frames.ndim == 1 else frames

@@ -1,4 +1,4 @@
-"""Finding a log's episodes, and recognising them again."""
+"""Matching the rows of a log, dense or sparse, to find its episodes and know them again."""
 
 import torch
 from torch import Tensor
@@ -6,19 +6,32 @@ from torch import Tensor
 _CHUNK_ENTRIES = 2**18
 
 
+def rows_of(frames: Tensor, which: Tensor) -> Tensor:
+    """`frames[which]` for a list or a mask of rows, which a sparse tensor does not allow."""
+    return frames.index_select(0, which.nonzero()[:, 0] if which.dtype == torch.bool else which)
+
+
 def keys(rows: Tensor) -> Tensor:
-    """[n, ...] → [n]: a 64-bit hash, equal for equal rows."""
-    rows = rows.reshape(len(rows), rows.shape[1:].numel()).cpu()
+    """[n, ...] → [n]: a 64-bit hash, equal for equal rows, whether they are dense or sparse."""
+    rows = rows if rows.is_sparse else rows.reshape(len(rows), rows.shape[1:].numel()).cpu()
     dtype = torch.float64 if rows.dtype.itemsize == 8 else torch.float32
     words, generator = rows.shape[1] * dtype.itemsize // 4, torch.Generator().manual_seed(0)
     factors = torch.randint(2**62, (words,), generator=generator) * 2 + 1
     hashes = torch.zeros(len(rows), dtype=torch.long)
+    if rows.is_sparse and words:
+        (owners, columns), values = (entries := rows.coalesce()).indices(), entries.values()
+        factors = factors.view(rows.shape[1], -1)[columns]
+        terms = _words(values, dtype).view_as(factors) * factors
+        return hashes.index_add_(0, owners, terms.sum(1))
     size = max(1, _CHUNK_ENTRIES // max(words, 1))
     for part, own in zip(rows.split(size), hashes.split(size), strict=True) if words else ():
-        bits = (part.to(dtype) + 0.0).contiguous().view(torch.int32)  # −0 becomes 0.
-        bits = bits ^ (bits >> 20)  # Round numbers differ only in their top bits.
-        torch.sum(bits * factors, 1, out=own)
+        torch.sum(_words(part, dtype) * factors, 1, out=own)
     return hashes
+
+
+def _words(values: Tensor, dtype: torch.dtype) -> Tensor:
+    bits = (values.to(dtype) + 0.0).contiguous().view(torch.int32)  # −0 becomes 0.
+    return bits ^ (bits >> 20)  # Round numbers differ only in their top bits.
 
 
 def distinct(hashes: Tensor) -> tuple[Tensor, Tensor]:

@@ -154,7 +154,7 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
                 f"Expected a batch of observations, each of shape {tuple(self.shape)} as the "
                 f"observation space says, but the batch has shape {tuple(batch.shape)}."
             )
-        return batch.reshape(len(batch), *self.shape)
+        return batch.to_dense().reshape(len(batch), *self.shape)
 
 
 Space = ObservationSpec | spaces.Space

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -17,8 +17,10 @@ from torchlmdp.data.logged import (
     recoded,
     require_every_step,
     require_log,
+    shaped,
 )
 from torchlmdp.data.matching import repeats
+from torchlmdp.data.matching import rows_of
 from torchlmdp.errors import require
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.planning.judging import Following, ValueEstimate, judge
@@ -59,11 +61,11 @@ def estimate_value(
     log = Log(data, featurizer, spec, action_numbers(data, spec), steps, discount)
     seen = recoded(log.views, spec.observation, policy.spec.observation)
     require(
-        seen[0].numel() == policy.spec.observation.size,
+        seen.shape[1:].numel() == policy.spec.observation.size,
         f"data has observations of shape {list(seen.shape[1:])}, but the policy was learned for "
         f"the shape {list(policy.spec.observation.shape)}.",
     )
-    seen = policy.spec.observation.batch(seen)
+    seen = shaped(seen, policy.spec.observation)
     with log.progress:
         log.progress.set_description("Estimating", refresh=False)
         stages = [log.pooled()] * log.sweeps(log.limit or max(log.longest, policy.spec.horizon))
@@ -107,14 +109,17 @@ def _chances(policy: Policy, seen: Tensor, stages: Sequence[Stage]) -> list[Tens
             chances.append(chances[-1])
             continue
         if not same:
-            views, legal = seen[stage.views], stage.options.legal
-        found = known_chances(policy, views, own, legal)
-        known = found is not None
-        if found is None:
-            found = _drawn(policy, views, own, legal, max(_FEWEST_DRAWS, 2 * len(views)), generator)
-        if not known and not (same and torch.equal(found, chances[-1])):
-            draws = _DRAWS * float(alive[min(step, len(alive) - 1)] / alive[0])
-            found = _drawn(policy, views, own, legal, max(_FEWEST_DRAWS, draws), generator)
+            views, legal = rows_of(seen, stage.views), stage.options.legal
+        parts = [
+            known_chances(policy, part, own, allowed) for part, allowed in _chunks(views, legal)
+        ]
+        if parts[0] is not None:
+            found = torch.cat(parts)  # type: ignore[arg-type]
+        else:
+            found = _drawn(policy, views, own, legal, 2 * len(views), generator)
+            if not (same and torch.equal(found, chances[-1])):
+                draws = _DRAWS * float(alive[min(step, len(alive) - 1)] / alive[0])
+                found = _drawn(policy, views, own, legal, draws, generator)
         chances.append(chances[-1] if same and torch.equal(found, chances[-1]) else found)
     return chances
 
@@ -127,9 +132,22 @@ def _drawn(
     draws: float,
     generator: torch.Generator,
 ) -> Tensor:
-    copies = max(1, min(round(draws / len(views)), _MOST_ENTRIES // views.numel()))
-    places, actions = torch.arange(len(views)).repeat(copies), policy.spec.num_actions
-    allowed = None if legal is None else legal[places]
-    drawn = choose(policy, views[places], step, generator, None, allowed)
-    counts = (places * actions + drawn).bincount(minlength=len(views) * actions)
-    return counts.view(-1, actions).double() / copies
+    """How often the policy takes each action at each view, in about `draws` draws in all."""
+    wanted = round(max(_FEWEST_DRAWS, draws) / len(views))
+    copies, actions = max(1, min(wanted, _MOST_ENTRIES // views.numel())), policy.spec.num_actions
+    counts = []
+    for part, allowed in _chunks(views, legal):
+        places = torch.arange(len(part)).repeat(copies)
+        allowed = None if allowed is None else allowed[places]
+        drawn = choose(policy, part[places], step, generator, None, allowed)
+        counts.append((places * actions + drawn).bincount(minlength=len(part) * actions))
+    return torch.cat(counts).view(-1, actions).double() / copies
+
+
+def _chunks(views: Tensor, legal: Tensor | None) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Dense views with their legal actions: all at once, or sparse ones a few at a time."""
+    if not views.is_sparse:
+        yield views, legal
+        return
+    for own in torch.arange(len(views)).split(max(1, _MOST_ENTRIES // views.shape[1])):
+        yield rows_of(views, own).to_dense(), None if legal is None else legal[own]

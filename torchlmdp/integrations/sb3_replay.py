@@ -45,15 +45,15 @@ def fill_replay_buffer(model: OffPolicyAlgorithm, data: LoggedData) -> None:
     transposed = moved is not None and not getattr(moved, "skip", False)
     rewards, terminated = data.rewards.numpy(), data.terminated.numpy()
     # Multi-step returns must not run on where the next row of a column is not the successor.
-    jumps = (data.next_observations != data.observations.roll(-1, 0)).flatten(1).any(1)
+    seen, following = data.observations.to_dense(), data.next_observations.to_dense()
+    jumps = (following != seen.roll(-1, 0)).flatten(1).any(1)
     cut = (jumps | data.truncated).numpy()
     for place in range(length):
         rows = (place + length * np.arange(buffer.n_envs)) % len(data)
         timeouts = (cut[rows] | (place == length - 1)) & ~terminated[rows]
         timeouts &= buffer.handle_timeout_termination
         before, after = (
-            _as_stored(frames[rows], space, transposed)
-            for frames in (data.observations, data.next_observations)
+            _as_stored(frames[rows], space, transposed) for frames in (seen, following)
         )
         infos = [{"TimeLimit.truncated": timeout} for timeout in timeouts]
         buffer.add(before, after, actions[rows], rewards[rows], terminated[rows] | timeouts, infos)

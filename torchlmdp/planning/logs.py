@@ -12,16 +12,18 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from torchlmdp.data.experience import joined
-from torchlmdp.data.logged import LoggedData, recoded
-from torchlmdp.data.matching import distinct, first_rows, keys
+from torchlmdp.data.logged import LoggedData, recoded, shaped
+from torchlmdp.data.matching import distinct, first_rows, keys, rows_of
 from torchlmdp.data.steps import Rows
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
+from torchlmdp.features.declared import passes_entries
 from torchlmdp.features.observed import indicators_of
 from torchlmdp.heads.values import Confidence, IndicatorQ, Standardizer
 from torchlmdp.memory import require_memory
 from torchlmdp.planning.bonuses import Estimate
+from torchlmdp.planning.indicators import binary, exclusive, extent, relatives, variance_and_mean
 from torchlmdp.planning.loops import Backup, plan_backward, state_values
 from torchlmdp.planning.regressors import Fit, Linear, Options, Regressor, Table
 from torchlmdp.planning.ridge import Ridge
@@ -29,6 +31,7 @@ from torchlmdp.planning.selected import parts_of
 from torchlmdp.solvers.selection import select
 
 _CHUNK_ENTRIES = 2**22
+_MOST_CALIBRATED = 2**26  # Entries of a sparse log. Evenly spaced rows stand for the rest.
 _LEFT_OUT = 1e-30  # The count of a row that a fit must not use. At 0, a fit to none would be NaN.
 _RESIDUE = 1e-3  # Discounted iteration stops when this share of the horizon's weight is left.
 _SETTLED = 1e-6  # A change in values, as a share of their range, that ends it sooner.
@@ -43,7 +46,7 @@ class Log:
     """The n rows of `data`, by episode and then by step, read through a copy of `featurizer`.
 
     `views` are the distinct observations with their `legal` actions, and `before` and `after`
-    index them. Only `terminated` stops a backup.
+    index them. They are sparse if the log's are. Only `terminated` stops a backup.
     """
 
     def __init__(
@@ -60,8 +63,12 @@ class Log:
         self.featurizer = crossed.to(featurizer.device).eval()
         seen = [self.batch(data, x) for x in (data.observations, data.next_observations)]
         seen = [each.to(torch.promote_types(seen[0].dtype, seen[1].dtype)) for each in seen]
+        # Whether the views serve as the features, so that nothing needs to fill in their zeros.
+        self.stays_sparse = seen[0].is_sparse and passes_entries(self.featurizer)
         if not crossed.calibrated:
-            crossed.calibrate(seen[0].to(crossed.device))
+            every = -(-seen[0].numel() // _MOST_CALIBRATED) if seen[0].is_sparse else 1
+            sample = rows_of(seen[0], torch.arange(0, len(data), every)) if every > 1 else seen[0]
+            crossed.calibrate(sample.to_dense().to(crossed.device))
         hashes, self.legal = torch.cat([keys(each) for each in seen]), None
         if data.masks is not None and data.next_masks is not None:
             self.legal = torch.cat([data.masks, data.next_masks])
@@ -78,7 +85,8 @@ class Log:
             hashes = hashes * 3 + keys(self.legal)
         firsts, index = distinct(hashes)
         early = firsts < len(data)
-        self.views = torch.cat([seen[0][firsts[early]], seen[1][firsts[~early] - len(data)]])
+        places = firsts[early], firsts[~early] - len(data)
+        self.views = torch.cat([*map(rows_of, seen, places)])
         self.legal = None if self.legal is None else self.legal[firsts]
         before, after = index.chunk(2)
         steps = steps - steps.min()
@@ -104,7 +112,7 @@ class Log:
 
     def batch(self, data: LoggedData, observations: Tensor) -> Tensor:
         space = self.spec.observation
-        return space.batch(recoded(observations, data.space, space))
+        return shaped(recoded(observations, data.space, space), space)
 
     def _limit(self) -> int | None:
         """The time limit, if episodes pile up at the longest length or are cut only there."""
@@ -186,6 +194,10 @@ class Log:
     def arrivals(self, rows: Tensor) -> Tensor:
         return self.after[rows][~self.terminated[rows]]
 
+    def seen(self, views: Tensor) -> Tensor:
+        """A few of the views, as the featurizer takes them."""
+        return rows_of(self.views, views).to_dense().to(self.featurizer.device)
+
     def read(
         self, views: Tensor, featurize: Callable[[Tensor, slice], Tensor], step: int
     ) -> Tensor:
@@ -198,7 +210,7 @@ class Log:
         features = joined(
             len(views),
             views.split(max(1, _CHUNK_ENTRIES // size)),
-            lambda part, own: featurize(self.views[part].to(featurizer.device), own).cpu(),
+            lambda part, own: featurize(self.seen(part), own).cpu(),
         )
         if not features.sum().isfinite() and not features.isfinite().all():
             raise InputError(f"The featurizer gave a NaN or infinite feature at step {step}.")
@@ -270,12 +282,13 @@ class Stage(Regressor):
         shared = self._tables and len(self.own) == len(self.log.steps)
         known = self._untested(features) if self._cautious and not shared else None
         strictness = _STRICTNESS if shared else 1.0
-        columns = select(features[among], parts, blocks, known, strictness=strictness).columns
+        own = features if isinstance(among, slice) else rows_of(features, among)
+        columns = select(own, parts, blocks, known, strictness=strictness).columns
         if self.confounded and blocks is not None:
             columns = torch.cat([columns, self._confounders]).unique()
         if self._tables and blocks is not None:
-            family = torch.cat([columns, _relatives(features, columns)])
-            if _exclusive(features[:, family]):
+            family = torch.cat([columns, relatives(features, columns)])
+            if exclusive(features.index_select(1, family)):
                 return family
             columns = family if len(family) <= len(columns) + _MOST_RELATIVES else columns
         if self._cautious and shared:
@@ -294,8 +307,12 @@ class Stage(Regressor):
             f"featurizer, with {len(columns):,} features for {len(self.own):,} transitions,",
             "Use fewer of either.",
         )
-        states = self._read(self.views, lambda seen, _: featurizer.rows(seen, self.step, chosen))
-        self.tabular = self._tables and featurizer.blocks == actions and _exclusive(states[:, 0])
+        if self.log.stays_sparse:
+            states = rows_of(self.log.views, self.views).index_select(1, columns)
+            states = states.to(featurizer._like.dtype).to_dense()[:, None]
+        else:
+            states = self._read(self.views, lambda x, _: featurizer.rows(x, self.step, chosen))
+        self.tabular = self._tables and featurizer.blocks == actions and exclusive(states[:, 0])
         if self.tabular:
             index, size = IndicatorQ.index(states), len(columns) + 1
         else:
@@ -335,15 +352,15 @@ class Stage(Regressor):
         views = self.views[self.start.unique()]
         if (encoder := indicators_of(featurizer)) is not None:
             return self._read(views, lambda seen, _: encoder.index(seen)).unique()
-        if len(views) * featurizer.width > _CHUNK_ENTRIES:
+        if self.log.stays_sparse or len(views) * featurizer.width > _CHUNK_ENTRIES:
             features = self._features()
         else:
             features = self._read(views, lambda seen, _: featurizer.rows(seen, self.step)[:, 0])
-        varied = features.amin(0) < features.amax(0)
-        if not _binary(features[:64, varied]).all():
+        varied = torch.lt(*extent(features))
+        if not binary(rows_of(features, torch.arange(len(features))[:64]))[varied].all():
             return None
-        family = _relatives(features, views[:0])
-        return family if len(family) and _binary(features)[varied].all() else None
+        family = relatives(features, views[:0])
+        return family if len(family) and binary(features)[varied].all() else None
 
     @cached_property
     def _confounders(self) -> Tensor:
@@ -360,6 +377,8 @@ class Stage(Regressor):
         if self._taken is not None:
             return self._taken
         featurizer = self.log.featurizer
+        if self.log.stays_sparse:
+            return rows_of(self.log.views, self.log.before[self.own]).to(featurizer._like.dtype)
         require_memory(
             12 * len(self.own) * featurizer.width,
             f"featurizer, with {featurizer.width:,} features for {len(self.own):,} transitions,",
@@ -391,13 +410,14 @@ class Stage(Regressor):
             rows = self.log.featurizer.rows(seen, self.step)
             return torch.stack(torch.var_mean(rows, 1, correction=0), 1)
 
-        blocks, within, means = self._blocks(), taken[:1] * 0, taken
+        blocks, within, means = self._blocks(), torch.zeros(1, 1), taken
         if blocks is None:
             within, means = self._read(self.views[self.start], moments).unbind(1)
-        spread, centre = within.mean(0) + means.var(0, correction=0), means.mean(0)
-        shares = torch.ones_like(centre)
-        for own in [taken] if blocks is None else (taken[blocks == b] for b in blocks.unique()):
-            variance, mean = torch.var_mean(own, 0, correction=0)
+        between, centre = variance_and_mean(means)
+        spread, shares = within.mean(0) + between, torch.ones_like(centre)
+        for block in [None] if blocks is None else blocks.unique():
+            own = taken if block is None else rows_of(taken, blocks == block)
+            variance, mean = variance_and_mean(own)
             possible = spread + (mean - centre).square()
             shares = torch.minimum(shares, torch.where(spread > 0, variance / possible, 1))
         order = shares.argsort(stable=True)[:_MOST_UNTESTED]
@@ -452,22 +472,3 @@ def _settled(last: Tensor, now: Tensor) -> bool:
 
 def _counts(used: Tensor) -> Tensor:
     return used.double().clamp(min=_LEFT_OUT)
-
-
-def _binary(features: Tensor) -> Tensor:
-    return ((features == 0) | (features == 1)).all(0)
-
-
-def _exclusive(features: Tensor) -> bool:
-    return bool(_binary(features).all() and (features.sum(1) <= 1).all())
-
-
-def _relatives(features: Tensor, chosen: Tensor) -> Tensor:
-    """The other columns that, with the `chosen` indicators, are never lit two at a time."""
-    bits = chosen[_binary(features[:, chosen])]
-    lit = features[:, bits].sum(1)
-    free = (lit @ features == 0) & (features.amin(0) == 0) & (features.amax(0) == 1)
-    others = free.nonzero()[:, 0]
-    others = others[distinct(keys(features[:, others].T))[0]]  # A copy adds nothing.
-    related = (len(bits) or not len(chosen)) and _exclusive(features[:, torch.cat([bits, others])])
-    return others if related else others[:0]

@@ -7,6 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from torchlmdp.data.matching import rows_of
 from torchlmdp.data.steps import Rows
 from torchlmdp.features.fourier import Fourier
 from torchlmdp.features.observed import Identity
@@ -90,12 +91,15 @@ def _by_waves(log: Log, stages: Sequence[Stage], residuals: Tensor, used: Tensor
     """A ridge fit on the observation, the step and the last residual, and waves in those."""
     rows = used.nonzero()[:, 0]
     rows = rows[:: -(-len(rows) // _MOST_ROWS)]
-    seen, space = log.views[log.before[rows]], log.spec.observation
-    inputs = Identity(space)(seen) if space.size <= _MOST_INPUTS else seen.flatten(1).float()
+    seen, space = rows_of(log.views, log.before[rows]), log.spec.observation
+    if space.size <= _MOST_INPUTS:
+        inputs = Identity(space)(seen.to_dense())
+    else:
+        inputs = seen.flatten(1).float()
     if inputs.shape[1] > _MOST_INPUTS:
         # So strict a choice is evidence by itself, and it does no harm that it sees both halves.
         chosen = select(inputs, residuals[rows], log.actions[rows], strictness=6).columns
-        inputs = inputs[:, chosen[:_MOST_INPUTS]]
+        inputs = inputs.index_select(1, chosen[:_MOST_INPUTS]).to_dense()
         first = stages[0].regressor
         if stages[0] is stages[-1] and isinstance(first, Ridge):
             own = first.states.expand(-1, first.shape[1], -1)[..., :_MOST_INPUTS]

@@ -24,7 +24,7 @@ _MATERIAL = 0.01, 0.05
 
 def reads_alike(log: Log) -> bool:
     """Whether the featurizer gives the same features at the first, the second and the last step."""
-    seen = log.views[:: -(-len(log.views) // 16)].to(log.featurizer.device)
+    seen = log.seen(torch.arange(0, len(log.views), -(-len(log.views) // 16)))
     first, *later = (
         log.featurizer.rows(seen, min(step, log.longest - 1)) for step in (0, 1, log.longest)
     )
