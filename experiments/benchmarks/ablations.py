@@ -16,8 +16,9 @@ from experiments.common import FIRST_SEED
 from torchlmdp import envs, features
 from torchlmdp.algorithms import LSVIUCB, POEM, DiscountedLSVI, SparseLSVI, poem, sparse_lsvi
 from torchlmdp.evaluation import mean_return, optimal_return
+from torchlmdp.heads import emulator
 from torchlmdp.planning import batches, bonuses, stores
-from torchlmdp.solvers import anchors, dynamics
+from torchlmdp.solvers import anchors, dynamics, emulator_program
 
 
 def lake(slippery, horizon):
@@ -28,10 +29,23 @@ def lock(dim, horizon):
     return lambda seed: envs.SparseLock(dim, horizon, seed=seed)
 
 
+def unpooled(*arguments):
+    with patch.object(poem, "can_share", lambda _: False):
+        return POEM(*arguments)
+
+
 # The environment, the featurizer, the algorithm and the episodes.
 TASKS = {
     "room, POEM": (lambda seed: Room(5, 12, 3), features.Identity, POEM, 900),
-    "lake, POEM": (lake(False, 8), features.OneHot, POEM, 700),
+    "room, POEM, unpooled": (lambda seed: Room(5, 12, 3), features.Identity, unpooled, 900),
+    "lock, POEM": (lock(512, 10), features.PerAction, POEM, 1000),
+    "signed lock, POEM": (
+        lambda seed: envs.SignedLock(256, seed=seed),
+        features.PerAction,
+        POEM,
+        4000,
+    ),
+    "lake, POEM, unpooled": (lake(False, 8), features.OneHot, unpooled, 700),
     "lake, sparse LSVI": (lake(False, 8), features.OneHot, SparseLSVI, 240),
     "lock, sparse LSVI": (lock(128, 6), features.PerAction, SparseLSVI, 200),
     "lock, LSVI-UCB": (lock(24, 10), features.PerAction, LSVIUCB, 200),
@@ -50,12 +64,21 @@ def without_retries(self, fit, step):
     return USUAL(replace(self, episodes=0), fit, step)
 
 
+def least_squares_alone(features, targets, weights, start, **options):
+    return replace(emulator_program(features, targets, weights, start, **options), vectors=start)
+
+
 # The names to replace, and the tasks on which they act.
 PARTS = {
-    "newest anchors first": ([(poem, "_novelty", lambda *_: 1)], ["room, POEM"]),
+    "program": (
+        [(emulator, "emulator_program", least_squares_alone)],
+        ["lock, POEM", "signed lock, POEM", "room, POEM", "room, POEM, unpooled"],
+    ),
+    "pooling": ([(poem, "can_share", lambda _: False)], ["room, POEM"]),
+    "newest anchors first": ([(poem, "_novelty", lambda *_: 1)], ["room, POEM, unpooled"]),
     "given states": (
         [(module, "state_labels", lambda _: None) for module in (anchors, dynamics)],
-        ["lake, POEM"],
+        ["lake, POEM, unpooled"],
     ),
     "companions": ([(sparse_lsvi, "_companions", lambda _, known: known)], ["lock, sparse LSVI"]),
     "uniform actions": (

@@ -424,7 +424,7 @@ def _sparse(name: str, values: Any) -> Tensor | None:
     """A sparse matrix as a coalesced tensor. Anything else gives None."""
     if sparse.issparse(values) and values.ndim == 2:
         listed = values.tocoo()
-        places = np.stack([listed.row, listed.col]).astype(np.int64)
+        places = torch.from_numpy(np.stack([listed.row, listed.col])).long()
         values = torch.sparse_coo_tensor(places, listed.data, listed.shape, check_invariants=True)
     if not isinstance(values, Tensor) or values.layout == torch.strided or values.ndim != 2:
         return None

@@ -19,8 +19,7 @@ from torchlmdp.data.logged import (
     require_log,
     shaped,
 )
-from torchlmdp.data.matching import repeats
-from torchlmdp.data.matching import rows_of
+from torchlmdp.data.matching import repeats, rows_of
 from torchlmdp.errors import require
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.planning.judging import Following, ValueEstimate, judge

@@ -59,7 +59,7 @@ class RewardScale:
 
     @property
     def after_end(self) -> float:
-        """The reward of a step after an end. While only the clock ends episodes, ends gain nothing."""
+        """The reward of a step after an end. An end by the clock alone gains nothing."""
         return self.low if self.shortest == self.longest else 0.0
 
     def ahead(self, step: int) -> float:

@@ -1,7 +1,7 @@
 """Turn what a caller passes into checked tensors, or say what is wrong with it."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from torchlmdp.errors import InputError
 
 Array = Tensor | ArrayLike
-Matrix = Tensor | sparse.csc_array
+Matrix: TypeAlias = Tensor | sparse.csc_array
 Backend = Literal["torch", "cvxpy"]
 
 
