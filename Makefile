@@ -2,13 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test lint
+.PHONY: run test test-lowest lint
 
 run: $(VENV)/.runtime
 	$(BIN)/python -m torchlmdp.train +exp=sparse
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n 2
+
+# Each dependency at its lowest declared version. Stable-Baselines3 and TorchRL need a newer torch,
+# so the tests that import them are left out.
+test-lowest: $(VENV)-lowest/.dev
+	$(VENV)-lowest/bin/python -m pytest -q -n 2 \
+		$$(grep -rlE 'stable_baselines3|torchrl|sb3' tests --include 'test_*.py' | sed 's/^/--ignore=/')
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -25,4 +31,10 @@ $(VENV)/.runtime: pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.runtime
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+$(VENV)-lowest/.dev: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml > $(@D)/lowest.txt
+	$(@D)/bin/pip install --quiet --constraint $(@D)/lowest.txt --editable ".[test]"
 	touch $@

@@ -44,6 +44,12 @@ class UnevenNoise(LatentEnvironment):
         noise = torch.randn(len(actions), generator=self._generator)
         return distribution, rewards + self._spreads[actions % 2] * noise
 
+    # The noise has a mean of 0, so the model's truth still holds.
+    optimal_return = LatentEnvironment.optimal_return
+    best_reach = LatentEnvironment.best_reach
+    latent_states = LatentEnvironment.latent_states
+    optimal_action_values = LatentEnvironment.optimal_action_values
+
 
 def run(name, beta, quiet, episodes, seed):
     monitor = Monitor(UnevenNoise(quiet, seed))

@@ -35,7 +35,7 @@ def plan_discounted(
 ) -> Estimate:
     """One estimate of Q for all steps, iterated from the action values `start` [m, A]."""
     bounds = bonus.scale.bounds(0, bonus.hopeful)
-    ending = discount * bonus.scale.after_end * bonus.scale.ahead(0)
+    ending = discount * bonus.scale.after_end(bonus.hopeful) * bonus.scale.ahead(0)
 
     def backed_up(action_values: Tensor, offset: float) -> Tensor:
         values = (best_values(action_values, regressor.options) + offset).clamp(*bounds)

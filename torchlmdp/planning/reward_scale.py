@@ -57,10 +57,9 @@ class RewardScale:
         """
         return self.low if self.shortest == self.longest and self.low < self.high else 0.0
 
-    @property
-    def after_end(self) -> float:
-        """The reward of a step after an end. An end by the clock alone gains nothing."""
-        return self.low if self.shortest == self.longest else 0.0
+    def after_end(self, hopeful: bool) -> float:
+        """The reward of a step after an end. Even if all are equal, an end holds out no hope."""
+        return self.low if hopeful and self.shortest == self.longest else self.level
 
     def ahead(self, step: int) -> float:
         """The steps that a value at `step` adds up."""
