@@ -44,3 +44,24 @@ def test_a_fault_in_a_worker_keeps_its_message():
 
     with pytest.raises(InputError, match="the reward 'much'"):
         log(make, workers=2)
+
+
+class LicenceError(Exception):
+    def __init__(self, code, text):
+        super().__init__(f"{code}: {text}")
+
+
+def lose_licence(_):
+    raise LicenceError(7, "licence lost")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(lose_licence, "LicenceError: 7: licence lost"), (lambda _: os._exit(3), "process died")],
+)
+def test_an_error_that_does_not_pickle_and_a_dead_worker_are_named(fault, message):
+    def make():
+        return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), fault)
+
+    with pytest.raises(RuntimeError, match=message):
+        log(make, workers=2)

@@ -1,6 +1,7 @@
 """Choosing a featurizer and an algorithm from an environment's spaces, horizon and budget."""
 
 import math
+import warnings
 from typing import NamedTuple
 
 from torchlmdp.algorithms.base import Algorithm
@@ -76,6 +77,11 @@ def choose(spec: EnvSpec, episodes: int | None = None, steps: int | None = None)
         return Choice("identity", "sparse_discounted", reason)
     width = spec.observation.shape[1]
     seen = f"The observation is read as a row of {width:,} features for each action"
+    warnings.warn(
+        f"{seen}, as it has {spec.num_actions} rows. If they are something else, such as stacked "
+        "frames, wrap the environment in gymnasium.wrappers.FlattenObservation.",
+        stacklevel=3,
+    )
     if not short:
         return Choice("per_action", "sparse_discounted", f"{seen}, and {pooled}.")
     if width <= _MOST_FEATURES:

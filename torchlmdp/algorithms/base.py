@@ -10,12 +10,13 @@ from torch import Tensor
 
 from torchlmdp.algorithms.rules import decision_lists
 from torchlmdp.data.experience import Experience
+from torchlmdp.data.rounding import rounding_warnings
 from torchlmdp.data.sampler import Rollout, Sampler
 from torchlmdp.envs.base import Environment, spec_of
 from torchlmdp.errors import checked_seed, require, whole
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
 from torchlmdp.features.conjunctions import Conjunctions
-from torchlmdp.features.declared import require_reads
+from torchlmdp.features.declared import declared_space, require_reads
 from torchlmdp.features.grown import grown_parts
 from torchlmdp.features.learned import learned_parts
 from torchlmdp.files import FORMAT_VERSION
@@ -132,6 +133,10 @@ class Algorithm(ABC):
             if len(part._held()) == part.width:
                 return [f"All {part.width} conjunctions are taken. Raise featurizer.width."]
         pieces = self.experience.pieces
+        seen = (chunk for piece in pieces for chunk in piece.frames.chunks())
+        read = seen if declared_space(self.featurizer) else ()  # A user's module may centre them.
+        if found := rounding_warnings(read, self.spec.observation) + self.sampler.warnings(pieces):
+            return found
         rewards = torch.cat([piece.rewards for piece in pieces]).unique() if pieces else []
         last = self.spec.horizon - 1
         early = any((piece.ended & (piece.steps < last)).any() for piece in pieces)

@@ -142,7 +142,7 @@ def fit_offline(
     names = {stage: [*map(log.featurizer.name, stage.columns.tolist())] for stage in set(stages)}
     fit = OfflineFit(policy, {step: names[stages[step]] for step in range(policy.spec.horizon)})
     fit.estimate = estimate
-    if estimate.high < estimate.logged - 2 * _logged_error(log):
+    if estimate.logged - estimate.high > 1e-3 * float(log.rewards.std(correction=0)) > 0:
         warnings.warn(f"The policy looks worse than the log's own: {estimate}", stacklevel=3)
     elif tuned and estimate.warnings:
         warnings.warn(
@@ -291,13 +291,6 @@ def _unknown(log: Log, ordered: bool) -> ValueEstimate:
     return ValueEstimate(
         math.nan, math.nan, math.nan, logged_return(log) if ordered else math.nan, [reason]
     )
-
-
-def _logged_error(log: Log) -> float:
-    returns = log.by_episode(
-        log.rewards * (1.0 if log.discount is None else log.discount**log.steps)
-    )
-    return float(returns.std(correction=0)) / len(returns) ** 0.5
 
 
 def _steps(data: LoggedData, discount: float | None) -> tuple[Tensor, bool]:

@@ -35,6 +35,10 @@ def read_frame(
     if levels := [name for name in frame.index.names if name and name not in frame.columns]:
         wanted = {*map(str, _listed(roles["episode"])), str(roles["step"]), *_USUAL["step"]}
         frame = frame.reset_index([name for name in levels if str(name) in wanted])
+    require(
+        _listed(roles["episode"]),
+        "episode must name a column. If each row is an episode, add one that numbers the rows.",
+    )
     require(frame.columns.is_unique, "frame has two columns of the same name. Rename one.")
     guessed = roles["step"] is None
     names, following = _settle_roles(frame, observations, roles)
@@ -65,6 +69,9 @@ def read_frame(
     terminated = flags.get("terminated", last) & ~flags.get("truncated", np.zeros_like(last))
     if "terminated" in flags and str(roles["terminated"]).lower() != "done":
         terminated = flags["terminated"]
+
+    if roles["step"] is not None and roles["step"] not in names:
+        _warn_of_deadline(frame[roles["step"]], episodes, terminated)
 
     shown = acted | frame[names].notna().all(axis=1).to_numpy()
     later = None
@@ -292,8 +299,8 @@ def _actions(frame: Any, name: Any, rows: np.ndarray, mask: Any) -> tuple[Any, l
 
 def _masks(
     frame: Any, mask: Any, labels: list[Label] | None, acted: np.ndarray
-) -> tuple[np.ndarray, list[str] | None]:
-    """Bool [rows, A], and the column of each action."""
+) -> tuple[np.ndarray, list[str]]:
+    """Bool [rows, A], and the column of each action or the one column of lists."""
     require(
         labels is None or isinstance(mask, Mapping),
         f"mask must map each action to its column, since the actions are the labels {labels}.",
@@ -313,7 +320,19 @@ def _masks(
     )
     masks = np.ones((len(frame), *min(shapes)), bool)
     masks[given] = np.stack(frame[mask][given].tolist())
-    return masks, None
+    return masks, [str(mask)]
+
+
+def _warn_of_deadline(times: Any, episodes: np.ndarray, terminated: np.ndarray) -> None:
+    """Steps count from each episode's first row, which hides an end that all of them share."""
+    together = times[terminated].value_counts().max()
+    if together > max(1, episodes[-1] / 2) and times.groupby(episodes).first().nunique() > 1:
+        warnings.warn(
+            f"Most episodes end at the same {times.name} but start at different ones, so the "
+            "policy cannot tell when the end is near. If that is a deadline, add a column with "
+            "the time left. If the log only stops there, mark those rows in truncated=.",
+            stacklevel=4,
+        )
 
 
 def _warn_of_hindsight(

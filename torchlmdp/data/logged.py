@@ -1,6 +1,7 @@
 """Logged transitions as plain arrays: read from the user, or collected for someone else's use."""
 
 import re
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from torchlmdp.data.experience import Experience, Frames, Transitions
 from torchlmdp.data.frames import column_layout, read_frame
 from torchlmdp.data.matching import keys
+from torchlmdp.data.rounding import rounding_warnings
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs.base import Environment, spec_of
 from torchlmdp.envs.columns import Label, as_array, codes, column_names, is_frame
@@ -76,6 +78,9 @@ class LoggedData:
             f"next_observations has the shape {list(self.next_observations.shape)}, "
             f"but observations has {shape}.",
         )
+        if not self.observations.is_sparse:
+            for message in rounding_warnings([self.observations], self.space):
+                warnings.warn(message, stacklevel=2)
         self.actions = _integers("actions", actions, size)
         self.rewards = _column("rewards", rewards, size).double()
         self.terminated = _flags("terminated", terminated, size)
@@ -425,7 +430,9 @@ def _sparse(name: str, values: Any) -> Tensor | None:
     if sparse.issparse(values) and values.ndim == 2:
         listed = values.tocoo()
         places = torch.from_numpy(np.stack([listed.row, listed.col])).long()
-        values = torch.sparse_coo_tensor(places, listed.data, listed.shape, check_invariants=True)
+        wide = listed.dtype.kind == "u" and listed.dtype.itemsize > 1  # torch cannot sum those.
+        numbers = listed.data.astype(np.int64) if wide else listed.data
+        values = torch.sparse_coo_tensor(places, numbers, listed.shape, check_invariants=True)
     if not isinstance(values, Tensor) or values.layout == torch.strided or values.ndim != 2:
         return None
     entries = values.detach().cpu().to_sparse_coo().coalesce()

@@ -110,6 +110,16 @@ class Sampler:
         """Its returns, without that of an episode which the budget's last step may have cut."""
         return latest.returns[: len(latest.returns) - (self.steps == self.most_steps)].tolist()
 
+    def warnings(self, pieces: list[Transitions]) -> list[str]:
+        """Whether the budget cut most episodes short of the horizon."""
+        cut = sum(int(((x.steps == self._longest - 1) & ~x.terminated).sum()) for x in pieces)
+        if self._longest == self.spec.horizon or 2 * cut <= self.episodes:
+            return []
+        return [
+            f"The environment has no time limit, so steps={self.most_steps} cut most episodes at "
+            f"{self._longest} steps. If later steps matter, set env.horizon."
+        ]
+
     def _batch(self, policy: Policy, episodes: int, stop: int, keep_from: int) -> Rollout:
         self.episodes += episodes
         observations, legal = self._env.reset(episodes, self.generator), self._env.action_mask()

@@ -46,6 +46,11 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
     @staticmethod
     def of(space: "Space") -> "ObservationSpec":
         """The layout of a Gymnasium space. A layout is returned as it is."""
+        require(
+            space is not None,
+            "space is None. A log of plain arrays has one only if it is given space=. For d "
+            "numbers, use gymnasium.spaces.Box(-numpy.inf, numpy.inf, (d,)).",
+        )
         return space if isinstance(space, ObservationSpec) else layout(space)
 
     @property

@@ -1,6 +1,7 @@
 """Instances of a Gymnasium environment that step together, in this process or in several."""
 
 import signal
+import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -52,11 +53,26 @@ class Workers:
         self._processes.call("ignore_interrupts")
 
     def each(self, move: Move, arguments: Mapping[int, Any]) -> list[tuple[Any, ...]]:
-        shares = list(map(iter, self._processes.call("each", move, arguments)))
+        try:
+            answers = self._processes.call("each", move, arguments)
+        except (EOFError, ConnectionError):
+            self._abandon()
+            raise RuntimeError("A worker process died. To see why, set env.workers=1.") from None
+        for answer in answers:
+            if isinstance(answer, Exception):
+                raise answer
+        shares = list(map(iter, answers))
         return [next(shares[index % len(shares)]) for index in arguments]
 
     def close(self) -> None:
         self._processes.close(terminate=False)
+
+    def _abandon(self) -> None:
+        """Gymnasium's own `close` would wait for the dead worker's answer."""
+        for process in self._processes.processes:
+            process.kill()
+            process.join()
+        self._processes.closed = True
 
 
 class _Host(gymnasium.Env):
@@ -71,13 +87,18 @@ class _Host(gymnasium.Env):
         """Ctrl-C reaches the workers too, and the run needs them to finish its fit."""
         signal.signal(signal.SIGINT, signal.SIG_IGN)
 
-    def each(self, move: Move, arguments: Mapping[int, Any]) -> list[tuple[Any, ...]]:
-        """Only the mask of each info goes back, as the rest may be large or not pickle."""
+    def each(self, move: Move, arguments: Mapping[int, Any]) -> Any:
+        """Only each info's mask and an error's text go back, as the rest may not pickle."""
         own = {index: x for index, x in arguments.items() if index % self._count == self._number}
-        return [
-            (*outcome, {MASK: info[MASK]} if MASK in info else {})
-            for *outcome, info in self._instances.each(move, own)
-        ]
+        try:
+            outcomes = self._instances.each(move, own)
+        except InputError as error:
+            return error
+        except Exception as error:
+            fault = RuntimeError(f"A worker's environment raised {type(error).__name__}: {error}")
+            fault.add_note(traceback.format_exc())
+            return fault
+        return [(*rest, {MASK: info[MASK]} if MASK in info else {}) for *rest, info in outcomes]
 
     def close(self) -> None:
         self._instances.close()

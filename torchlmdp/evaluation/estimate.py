@@ -83,6 +83,11 @@ def estimate_value(
             "The policy was fitted to these very episodes, so the estimate flatters it. Use other "
             "episodes, or the estimate of the fit itself."
         )
+    if policy.spec.masked and data.masks is None:
+        estimate.warnings.append(
+            "The policy was learned with an action mask, and the log has none, so the estimate "
+            "lets it play illegal actions. Give the log its masks."
+        )
     for message in estimate.warnings:
         warnings.warn(message, stacklevel=3)
     return estimate

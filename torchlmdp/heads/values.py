@@ -1,5 +1,6 @@
 """Frozen action values: what one round of least-squares value iteration leaves behind."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -168,6 +169,12 @@ class IndicatorQ(TableQ, kind="indicator_q"):
         return nn.functional.pad(rows[:, 0], (0, 1), value=0.5).argmax(1)
 
     def forward(self, rows: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling() and (rows * (1 - rows)).any():
+            warnings.warn(
+                "A feature that was only 0 or 1 in the log has another value, which the policy "
+                "takes for the nearer of those. Fit it to a log that has such values.",
+                stacklevel=1,
+            )
         return self.table[self.index(rows)]
 
 

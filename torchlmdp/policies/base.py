@@ -98,7 +98,12 @@ class Policy(Rebuildable, nn.Module):
             mask = observed_mask(self.spec.observation, observations, batch)
             keys = observations.keys() if hasattr(observations, "keys") else ()
             if names and set(names) <= set(map(str, keys)):
-                mask = by_name(observations, names)
+                listed = len(names) < self.spec.num_actions  # One column holds lists.
+                mask = (
+                    np.stack(list(observations[names[0]]))
+                    if listed
+                    else by_name(observations, names)
+                )
             if mask is None:
                 warnings.warn(
                     "This policy was learned with an action mask, and was given none, so it may "
@@ -109,7 +114,8 @@ class Policy(Rebuildable, nn.Module):
             return None
         if given := column_names(mask):
             labels = [str(label) for label in self.spec.labels or ()]
-            mask = by_name(mask, labels if set(labels) == set(given) else names or given)
+            own = names if names and len(names) == self.spec.num_actions else given
+            mask = by_name(mask, labels if set(labels) == set(given) else own)
         legal = torch.as_tensor(mask if isinstance(mask, Tensor) else as_array(mask)).cpu()
         shape = len(batch), self.spec.num_actions
         require(

@@ -15,14 +15,18 @@ _ROUNDING = 1e-6  # Of float32, in a column of unit variance.
 
 
 class Timeline:
-    """Where each of n rows lies: `steps` [n] counts from 0 in each episode."""
+    """Where each of n rows lies: `steps` [n] counts from 0 in each episode.
 
-    def __init__(self, steps: Tensor) -> None:
+    Rows that are not `shown` [n] hold no surprise.
+    """
+
+    def __init__(self, steps: Tensor, shown: Tensor | bool = True) -> None:
         self.steps = steps
         self.episodes = (steps == 0).cumsum(0) - 1
         count = int(self.episodes[-1]) + 1
         self.blocks = self.episodes * min(count, _BLOCKS) // count
-        self._by_history = [(steps.clamp(max=2) == lags).nonzero()[:, 0] for lags in range(3)]
+        history = steps.clamp(max=2)
+        self._by_history = [((history == lags) & shown).nonzero()[:, 0] for lags in range(3)]
         first = self.episodes // _NEIGHBOURS * (int(steps.max()) + 2)
         _, peers, sizes = (first + steps + 1).unique(return_inverse=True, return_counts=True)
         # Rows whose neighbours have all ended are compared with each other.
@@ -30,7 +34,7 @@ class Timeline:
 
     def surprises(self, series: Tensor) -> Tensor:
         """[n, c]: what is left of each value once the column's last two have predicted it."""
-        surprises = torch.empty_like(series)
+        surprises = torch.zeros_like(series)
         for lags, rows in enumerate(self._by_history):
             # Differences span what the values do, and stay accurate for smooth series.
             now, *past = (series.index_select(0, rows - lag) for lag in range(lags + 1))

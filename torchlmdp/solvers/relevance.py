@@ -98,7 +98,9 @@ class _Search:
             for part in inputs.split(self.chunk, 1):
                 part.copy_(standardized(part))
         self.rows = (episodes.steps.roll(-1) > 0).nonzero()[:, 0]  # Where a step starts.
-        self.frames, self.moves = Timeline(episodes.steps), Timeline(episodes.steps[self.rows])
+        self.shown = ~_stand_ins(episodes)
+        self.frames = Timeline(episodes.steps, self.shown)
+        self.moves = Timeline(episodes.steps[self.rows])
         self.actions = one_hot(episodes.actions.unique(return_inverse=True)[1]).float()
         self.most = max(8, _WIDEST // self.actions.shape[1])
         self.kept, self.incomplete = dict(given), False
@@ -282,7 +284,10 @@ class _Search:
         pairs = torch.combinations(torch.arange(1, context.shape[1]))
         left, right = pairs[:: 1 + 2 * len(pairs) // _WIDEST].unbind(1)
         features = [_products(context, self.actions), context[:, left] * context[:, right]]
-        errors = self.moves.held_out_errors(torch.cat(features, 1), targets)
+        design, arrived = torch.cat(features, 1), self.shown[self.rows + 1, None]
+        errors = self.moves.held_out_errors(design, targets)
+        if not arrived.all():
+            errors[:, 2:] = self.moves.held_out_errors(design * arrived, targets[:, 2:] * arrived)
         reasons = [Reason("reward"), Reason("end"), *(Reason("input", each) for each in latest)]
         open_ = (errors.square().mean(0) > _NEGLIGIBLE**3).nonzero()[:, 0]
         return errors[:, open_], [reasons[index] for index in open_]
@@ -295,6 +300,14 @@ class _Search:
         """[n, c] → [N, c], with zeros at each episode's last observation."""
         frames = series.new_zeros(len(self.data.steps), series.shape[1])
         return frames.index_copy_(0, self.rows, series)
+
+
+def _stand_ins(episodes: Episodes) -> Tensor:
+    """[N]: last observations that only repeat the one before, as in a log that has no others."""
+    lasts = (episodes.steps.roll(-1) == 0).nonzero()[:, 0]
+    copies = (episodes.inputs[lasts] == episodes.inputs[lasts - 1]).all(1)
+    usual = copies & (2 * copies.sum() > len(copies))
+    return torch.zeros_like(episodes.steps, dtype=torch.bool).index_put_((lasts,), usual)
 
 
 def _bar(tests: int) -> float:
