@@ -9,7 +9,7 @@ from gymnasium.spaces import Discrete, MultiBinary
 from torchlmdp.algorithms import POEM, collect
 from torchlmdp.envs import GymEnvironment, TreeLock
 from torchlmdp.evaluation import mean_return
-from torchlmdp.features import Conjunctions, Identity
+from torchlmdp.features import Identity, Polynomial
 from torchlmdp.planning.alike import pooling_predicts
 
 CELLS, HORIZON = 8, 10
@@ -76,5 +76,6 @@ def test_pooling_is_judged_by_left_out_rows():
 @pytest.mark.parametrize("bits", [4, 6])
 def test_noisy_observations_that_recur_at_unlike_steps_are_not_pooled(bits):
     env = TreeLock(bits, depth=2, horizon=5, seed=bits)
-    poem = POEM(env, Conjunctions(env.spec.observation, 2), 2500)
+    poem = POEM(env, Polynomial(env.spec.observation, 2), 2500)
     assert mean_return(env, poem.learn()) > 0.95 * env.optimal_return()
+    assert not poem.choices()

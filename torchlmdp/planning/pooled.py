@@ -13,8 +13,9 @@ from torchlmdp.data.experience import Experience, Transitions
 from torchlmdp.data.steps import Rows
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.features.base import Crossed, Featurizer
+from torchlmdp.features.conjunctions import Conjunctions
 from torchlmdp.features.declared import reads_the_step
-from torchlmdp.features.grown import grown_parts
+from torchlmdp.features.grown import GrownConjunctions
 from torchlmdp.features.learned import learned_parts
 from torchlmdp.features.selected import Distinct, Selected, fingerprints
 from torchlmdp.heads.cover import Cover, GreedyCover
@@ -175,9 +176,13 @@ class SharedTable:
 
 
 def can_share(featurizer: Featurizer) -> bool:
-    """Whether its features are of the state alone, and the same at every step."""
-    fixed = not (learned_parts(featurizer) or grown_parts(featurizer) or reads_the_step(featurizer))
-    return fixed and isinstance(featurizer, Crossed)
+    """Whether its features are of the state alone, and the same at every step.
+
+    Conjunctions do not count: a table gains nothing from them, and they take minutes to sift.
+    """
+    combined = (Conjunctions, GrownConjunctions)
+    made = learned_parts(featurizer) or any(isinstance(x, combined) for x in featurizer.modules())
+    return isinstance(featurizer, Crossed) and not made and not reads_the_step(featurizer)
 
 
 def shared_table(

@@ -31,7 +31,7 @@ _CELLS = (
 _ACTION_GAP = 0.3  # Steps with different actions are about this many deviations apart.
 _TRIED = 6  # Inputs that get a model of their own when no test is passed outright.
 _NEGLIGIBLE = 0.05  # A share of a variance that a better model of the same inputs might explain.
-_CHUNK_ENTRIES = 2**19
+_CHUNK_ENTRIES, _TOGETHER = 2**19, 16
 
 # Columns of the inputs, [N, c] → the evidence that each probe has for each, [m, c].
 Test = Callable[[Tensor], Tensor]
@@ -246,14 +246,20 @@ class _Search:
         before = len(self.kept)
         given = torch.cat([self._columns(inputs, self.kept), *known], 1)
         remainders = _remainders(inputs[:, list(passed)], given)
-        for index, (column, reason) in enumerate(passed.items()):
-            if remainders[:, index].std() < 1e-3:
-                continue
-            own = standardized(remainders[:, [index]])
-            memory = (own * own.roll(1, 0))[self.data.steps > 0].mean()
-            if memory > 0.5 or test(own).max() > bar:
-                self.kept[column] = reason
-                remainders -= own * (own.mT @ remainders / len(own))
+        waiting = list(passed)
+        while waiting:  # A test of a few columns costs no more than a test of one.
+            own = remainders[:, :_TOGETHER]
+            fresh, own = own.std(0) >= 1e-3, standardized(own)
+            lasting = (own * own.roll(1, 0))[self.data.steps > 0].mean(0) > 0.5
+            if not (fresh & lasting)[0] and fresh.any():
+                lasting |= test(own).amax(0) > bar
+            first = (fresh & lasting).nonzero()[:1, 0].tolist()
+            done = first[0] + 1 if first else _TOGETHER
+            remainders = remainders[:, done:]
+            for index in first:
+                self.kept[waiting[index]] = passed[waiting[index]]
+                remainders.addr_(own[:, index], own[:, index] @ remainders, alpha=-1 / len(own))
+            waiting = waiting[done:]
         return len(self.kept) > before
 
     def _others(self, candidates: Tensor) -> Tensor:
