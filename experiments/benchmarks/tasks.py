@@ -3,6 +3,7 @@
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from scipy.stats import norm
 
 from torchlmdp.envs import Clutter
 
@@ -23,6 +24,18 @@ class DriftingTarget(gymnasium.Env):
         self.target = np.clip(0.99 * self.target + 0.07 * self.np_random.normal(), -1, 1)
         reward = max(0.0, 1 - 2 * abs(self.place - self.target))
         return np.array([self.place, self.target]), reward, False, False, {}
+
+    @staticmethod
+    def best_return(horizon=50):
+        """By dynamic programming, with both places on a grid of 0.01."""
+        grid, cells = np.linspace(-1, 1, 201), np.arange(201)
+        below = norm.cdf(grid[:-1] + 0.005, 0.99 * grid[:, None], 0.07)
+        drift = np.diff(below, prepend=0, append=1)
+        rewards, values = (1 - 2 * abs(grid[:, None] - grid)).clip(0), np.zeros((201, 201))
+        for _ in range(horizon):
+            moved = (rewards + values) @ drift.T
+            values = np.max([moved[(cells + move).clip(0, 200)] for move in (-10, 0, 10)], 0)
+        return values.mean()
 
 
 class Catch(gymnasium.Env):

@@ -44,7 +44,7 @@ class Floats(Units):
         return self._units[:, columns]
 
     def against(self, others: Tensor) -> Tensor:
-        return self._units.T @ others
+        return (others.T @ self._units).T  # For a few `others`, this order is the quicker.
 
 
 class _Stored(Units):
