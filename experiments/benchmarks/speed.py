@@ -38,9 +38,9 @@ def cartpole(seed):
     return f"{learner.sampler.steps:,} steps"
 
 
-def long_log(seed):
+def long_log(seed, episodes=16_000):
     """A discounted fit to 160,000 rows of 47 features and 25 actions."""
-    random, episodes, length = np.random.default_rng(seed), 16_000, 10
+    random, length = np.random.default_rng(seed), 10
     actions, pushes = random.integers(25, size=(episodes, length)), random.normal(size=(25, 47))
     states = [random.normal(size=(episodes, 47))]
     for step in range(length):

@@ -45,6 +45,7 @@ from torchlmdp.solvers.relevance import SHORT_HORIZON
 # had happened once more.
 _PENALTIES = (0, 0), (0, 0.1), (0, 0.3), (0, 1), (0.1, 1)
 _USUAL = 3  # The one to take unless held-out episodes speak for another.
+_MOST_TUNED = 2**19  # Distinct states times actions. With more, trying each takes minutes.
 _FEWEST_EPISODES = 4
 _EXACT_STEPS = 16  # Further from the time limit, one head serves until the time left has halved.
 
@@ -104,7 +105,7 @@ def fit_offline(
         log.legal = torch.where((legal & played).any(1, keepdim=True), legal & played, legal)
 
     with log.progress:
-        log.progress.set_description("Selecting features", refresh=False)
+        log.progress.set_description_str("Selecting features", refresh=False)
         options = {"search": bool(select), "cautious": tuned or penalty[0] > 0, "tables": tuned}
         stages = _shared(log, options) if pools and tuned else None
         if stages is None:
@@ -118,10 +119,11 @@ def fit_offline(
             >= _FEWEST_EPISODES
         )
         if tuned:
-            log.progress.set_description("Choosing the pessimism", refresh=False)
-            penalty = _PENALTIES[_best_penalty(stages) if judged else _USUAL]
+            log.progress.set_description_str("Choosing the pessimism", refresh=False)
+            small = max(math.prod(stage.regressor.shape) for stage in stages) <= _MOST_TUNED
+            penalty = _PENALTIES[_best_penalty(stages) if judged and small else _USUAL]
             plan = _plan(stages, compacted(on_rows(stages, None)), penalty)
-        log.progress.set_description("Estimating the value", refresh=False)
+        log.progress.set_description_str("Estimating the value", refresh=False)
         estimate = _cross_fitted(stages, penalty) if judged else _unknown(log, ordered)
 
     stationary = _is_stationary(stages)
@@ -189,9 +191,11 @@ class _Pessimism(Bonus):
             confidence = Confidence(
                 fit.offset, -float(noise * span), -float(novelty * span), math.inf, math.inf
             )
-            return Estimate(
-                fit, confidence, confidence.values(fit.values, fit.regressor.leverages), bounds
-            )
+            squares = fit.regressor.leverages
+            values = torch.add(fit.values, squares, alpha=confidence.novelty).add_(fit.offset)
+            if confidence.noise:
+                values.add_(squares.sqrt(), alpha=confidence.noise)
+            return Estimate(fit, confidence, values, bounds)
         squares = fit.regressor.leverages
         penalties = torch.stack([squares.sqrt(), squares], -1) @ (
             torch.stack([noise, novelty]) * span

@@ -66,7 +66,7 @@ def estimate_value(
     )
     seen = shaped(seen, policy.spec.observation)
     with log.progress:
-        log.progress.set_description("Estimating", refresh=False)
+        log.progress.set_description_str("Estimating", refresh=False)
         stages = [log.pooled()] * log.sweeps(log.limit or max(log.longest, policy.spec.horizon))
         shared = reads_alike(log)
         if shared:

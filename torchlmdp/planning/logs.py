@@ -466,8 +466,13 @@ def compacted(regressors: Sequence[Linear]) -> list[Linear]:
 
 
 def _settled(last: Tensor, now: Tensor) -> bool:
-    tolerance = _SETTLED * (now.max() - now.min())
-    return last.shape == now.shape and bool((now - last).abs().max() <= tolerance)
+    if last.shape != now.shape:
+        return False
+    # A change in a sample of the states is enough to go on, and is quicker to see.
+    samples = ((last[::stride], now[::stride]) for stride in (1 + now.numel() // _MOST_EXACT, 1))
+    return all(
+        (new - old).abs().max() <= _SETTLED * (new.max() - new.min()) for old, new in samples
+    )
 
 
 def _counts(used: Tensor) -> Tensor:

@@ -60,6 +60,8 @@ def best_values(action_values: Tensor, options: Options) -> Tensor:
     """[m, A, ...] → [m, ...]: the highest value of a legal action, or that of a given policy."""
     if options.chances is not None:
         return (legal_values(action_values, options._replace(legal=None)) * options.chances).sum(1)
+    if options.legal is None and options.states is not None:
+        return action_values.amax(1)[options.states]
     return legal_values(action_values, options).amax(1)
 
 
