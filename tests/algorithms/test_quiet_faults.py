@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from gymnasium.spaces import Box, Discrete
 from scipy import sparse
 
@@ -14,6 +15,7 @@ from torchlmdp.algorithms import DiscountedLSVI, LoggedData, auto, fit_offline, 
 from torchlmdp.envs import GymEnvironment
 from torchlmdp.evaluation import estimate_value
 from torchlmdp.features import Identity
+from torchlmdp.policies import Policy
 
 pytestmark = pytest.mark.filterwarnings("ignore:The log cannot vouch")
 
@@ -114,3 +116,16 @@ def test_missing_arguments_are_named_and_unsigned_counts_are_read():
         Identity(data.space)
     with pytest.raises(InputError, match="episode must name a column"):
         LoggedData.from_frame(visits(), episode=None)
+
+
+def test_a_foreign_policy_that_memorised_the_log_is_noticed():
+    own, other = (LoggedData.from_frame(visits(seed)) for seed in (0, 1))
+
+    class Nearest(Policy):
+        def forward(self, observations, step, generator, state):
+            return own.actions[torch.cdist(observations, own.observations).argmin(1)]
+
+    policy = Nearest(fitted(visits()).policy.spec)
+    with pytest.warns(UserWarning, match="repeats the logged actions"):
+        estimate_value(policy, own, Identity(own.space))
+    assert not estimate_value(policy, other, Identity(other.space)).warnings

@@ -21,6 +21,7 @@ _UNTRIED = 0.75  # A leverage. For indicators it is 1 before the first visit, an
 _FEWEST_EPISODES = 30  # Below this, a mean is too far from normal for its interval.
 _ROUNDING = 1e-4  # Of the values' range: the most that stopping and ridges leave of an exact fit.
 _NOTABLE = 0.05  # A share of the policy's episodes.
+_MEMORISED = 0.5  # An excess in the mean ratio that rough estimates of propensities seldom give.
 
 
 @dataclass(frozen=True)
@@ -326,6 +327,11 @@ def _overlap_warnings(
         warnings.append(
             "The propensities are too small for how often their actions were taken. Each must be "
             "the probability of the logged action."
+        )
+    elif rows.all() and mean > _MEMORISED + 3 * error:
+        warnings.append(
+            "The policy repeats the logged actions more often than the features can explain. If "
+            "it was fitted to these episodes, the estimate is that of the log. Use other episodes."
         )
     shares = log.by_episode(weights.abs())
     effective = float(shares.sum().square() / shares.square().sum())
