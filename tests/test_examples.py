@@ -16,8 +16,9 @@ BRIEF = {
         {"machines": 600},
         lambda pair: pair[0].logged < pair[0].low < pair[1] < pair[0].high,
     ),
-    "sb3_ppo": ({"steps": 2048}, lambda mean: -200 <= mean < -80),
-    "torchrl_q": ({"episodes": 1}, lambda mean: -200 <= mean < -80),
+    # Neither reaches the goal so soon, so any other return has some of the bonus in it.
+    "sb3_ppo": ({"steps": 2048}, lambda mean: mean == -200),
+    "torchrl_q": ({"episodes": 1}, lambda mean: mean == -200),
 }
 
 

@@ -45,7 +45,7 @@ def main(machines=2000):
 
     # The exported module reads a tensor, with the columns and labels of policy.spec.
     inputs = fit.policy.spec.observation.batch(trial[:4]), torch.tensor(trial.week[:4].tolist())
-    batch = {0: torch.export.Dim("batch")}
+    batch = {0: torch.export.Dim("batch", max=2**31)}
     program = torch.export.export(fit.policy.export(), inputs, dynamic_shapes=(batch, batch))
     with tempfile.TemporaryDirectory() as folder:
         torch.export.save(program, Path(folder) / "policy.pt2")

@@ -126,7 +126,7 @@ def test_the_module_gives_each_row_the_values_of_its_step(name):
 @pytest.mark.parametrize("name", CASES if ALL else ["fixed", "seen", "logged dense"])
 def test_every_runtime_agrees_for_any_batch(name, tmp_path):
     module, seen, steps, expected = exported(name)
-    batch = {0: torch.export.Dim("batch")}
+    batch = {0: torch.export.Dim("batch", max=2**31)}
     program = torch.export.export(module, (seen[:3], steps[:3]), dynamic_shapes=(batch, batch))
     torch.onnx.export(program, (), tmp_path / "policy.onnx", verbose=False)
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
