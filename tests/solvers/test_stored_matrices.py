@@ -16,6 +16,7 @@ FORMS = {
     "csr": sparse.csr_matrix,
     "coo": sparse.coo_array,
     "torch_coo": lambda dense: torch.tensor(dense).to_sparse(),
+    "torch_rows": lambda dense: torch.tensor(dense).to_sparse(1),
     "torch_csr": lambda dense: torch.tensor(dense).to_sparse_csr(),
 }
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")

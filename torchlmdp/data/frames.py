@@ -98,8 +98,7 @@ def read_frame(
         _warn_of_hindsight(space, seen[places[acted]], choices, rewards[acted], episodes[acted])
 
     # Without a successor, a row can be used only where the clock ends its episode.
-    starts = np.flatnonzero(np.diff(episodes, prepend=-1))
-    steps = np.arange(len(frame)) - starts[episodes]
+    steps = _steps(episodes)
     blind = acted & ~followed & ~terminated
     kept = acted & (~blind | (steps == steps[acted].max()))
     ends = np.zeros_like(last)
@@ -256,12 +255,10 @@ def _in_order(frame: Any, episode: list[Any], step: Any, guessed: bool) -> tuple
                 stacklevel=4,
             )
     elif inner.any():
-        places = np.arange(len(frame)) - np.flatnonzero(np.diff(episodes, prepend=-1))[episodes]
         numbered = frame.select_dtypes(["integer", "datetime", "datetimetz"]).dropna(axis=1)
         for name, column in [("the index", frame.index), *numbered.items()]:
-            if column.dtype.kind in "iuM" and _orders(
-                column.to_numpy(), episodes, places, column is not frame.index
-            ):
+            may_fall = column is not frame.index
+            if column.dtype.kind in "iuM" and _orders(column.to_numpy(), episodes, may_fall):
                 warnings.warn(
                     f"The rows of an episode are taken in the order given, but {name} suggests "
                     "another. If they are unsorted, name the column of their order in step=.",
@@ -271,12 +268,13 @@ def _in_order(frame: Any, episode: list[Any], step: Any, guessed: bool) -> tuple
     return frame, episodes
 
 
-def _orders(values: np.ndarray, episodes: np.ndarray, places: np.ndarray, may_fall: bool) -> bool:
-    """Whether `values` count each episode's rows, in another order than that of `places`."""
+def _orders(values: np.ndarray, episodes: np.ndarray, may_fall: bool) -> bool:
+    """Whether `values` count each episode's rows, in another order than the one they are in."""
     order, inner = np.lexsort((values, episodes)), ~_lasts(episodes)[:-1]
     gaps = np.diff(values[order])[inner]
-    counts = (gaps != gaps * 0).all() and (values.dtype.kind in "MO" or (gaps == 1).mean() > 0.9)
-    moves = np.diff(places[order])[inner]
+    distinct = (values[order[1:]] != values[order[:-1]])[inner].all()
+    counts = distinct and (values.dtype.kind in "MO" or (gaps == 1).mean() > 0.9)
+    moves = np.diff(_steps(episodes)[order])[inner]
     return bool(counts and ((np.abs(moves) if may_fall else moves) != 1).any())
 
 
@@ -378,6 +376,12 @@ def _flags(frame: Any, name: Any, needed: np.ndarray) -> np.ndarray:
     values = np.nan_to_num(_numbers(frame, name, needed))
     _refuse(frame, ~np.isin(values, (0, 1)), f"has a {name} that is neither true nor false")
     return values == 1
+
+
+def _steps(episodes: np.ndarray) -> np.ndarray:
+    """Each row's place in its episode."""
+    starts = np.flatnonzero(np.diff(episodes, prepend=-1))
+    return np.arange(len(episodes)) - starts[episodes]
 
 
 def _lasts(episodes: np.ndarray) -> np.ndarray:

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from scipy import sparse
 from torch import Tensor, nn
 
+from torchlmdp.data import arrays
 from torchlmdp.data.experience import Experience, Frames, Transitions
 from torchlmdp.data.frames import column_layout, read_frame
 from torchlmdp.data.matching import keys
 from torchlmdp.data.rounding import rounding_warnings
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs.base import Environment, spec_of
-from torchlmdp.envs.columns import Label, as_array, codes, column_names, is_frame
+from torchlmdp.envs.columns import Label, codes, column_names, is_frame
 from torchlmdp.envs.outcomes import MASK, observed_mask
 from torchlmdp.envs.spec import EnvSpec, ObservationSpec, Space
 from torchlmdp.errors import InputError, number, require, whole
@@ -26,8 +26,8 @@ from torchlmdp.features.declared import declared_space
 from torchlmdp.policies.base import Policy, known_chances, require_same_spaces
 
 _EPISODE_FIELDS = "observations", "actions", "rewards", "terminations"
-_ROWS = ["observations", "actions", "rewards", "next_observations", "terminated", "truncated"]
-_ROWS += ["steps", "propensities", "masks", "next_masks"]
+_TRANSITION = "observations", "actions", "rewards", "next_observations", "terminated", "truncated"
+_ROWS = *_TRANSITION, "steps", "propensities", "masks", "next_masks"
 
 
 class LoggedData:
@@ -66,8 +66,10 @@ class LoggedData:
         if column_names(observations) and (self.space is None or not any(self.space.paths)):
             next_observations = _named_like(observations, next_observations)
             self.space = _with_columns(self.space, observations, next_observations)
-        self.observations = _frames("observations", observations, self.space)
-        self.next_observations = _frames("next_observations", next_observations, self.space)
+        self.observations = arrays.as_observations("observations", observations, self.space)
+        self.next_observations = arrays.as_observations(
+            "next_observations", next_observations, self.space
+        )
         if self.observations.is_sparse != self.next_observations.is_sparse:
             self.observations = self.observations.to_dense()
             self.next_observations = self.next_observations.to_dense()
@@ -81,22 +83,24 @@ class LoggedData:
         if not self.observations.is_sparse:
             for message in rounding_warnings([self.observations], self.space):
                 warnings.warn(message, stacklevel=2)
-        self.actions = _integers("actions", actions, size)
-        self.rewards = _column("rewards", rewards, size).double()
-        self.terminated = _flags("terminated", terminated, size)
+        self.actions = arrays.as_integers("actions", actions, size)
+        self.rewards = arrays.as_column("rewards", rewards, size).double()
+        self.terminated = arrays.as_flags("terminated", terminated, size)
         cut = torch.zeros(size) if truncated is None else truncated
-        self.truncated = _flags("truncated", cut, size) & ~self.terminated
-        self.steps = None if steps is None else _integers("steps", steps, size)
+        self.truncated = arrays.as_flags("truncated", cut, size) & ~self.terminated
+        self.steps = None if steps is None else arrays.as_integers("steps", steps, size)
         require(self.steps is None or self.steps.min() >= 0, "steps must count from 0.")
         self.horizon = None if horizon is None else whole("horizon", horizon)
-        self.propensities = None if propensities is None else _chances(propensities, size)
+        self.propensities = None
+        if propensities is not None:
+            self.propensities = arrays.as_propensities(propensities, size)
         if masks is None:
             require(next_masks is None, "next_masks needs masks too.")
             masks = observed_mask(self.space, observations, self.observations)
             next_masks = observed_mask(self.space, next_observations, self.next_observations)
         self.masks = self.next_masks = None
         if masks is not None:
-            self.masks = _masks("masks", masks, size)
+            self.masks = arrays.as_masks("masks", masks, size)
             if next_masks is None:
                 ended = self.terminated | self.truncated
                 require(
@@ -105,7 +109,7 @@ class LoggedData:
                 )
                 ended[-1] = True
                 next_masks = self.masks.roll(-1, 0) | ended[:, None]
-            self.next_masks = _masks("next_masks", next_masks, size)
+            self.next_masks = arrays.as_masks("next_masks", next_masks, size)
             require(self.masks.shape == self.next_masks.shape, "next_masks must match masks.")
 
     def __len__(self) -> int:
@@ -255,9 +259,7 @@ def as_experience(
     frames = Frames.of([space.batch(each) for each in seen])
     rows = torch.arange(len(data))
     columns = steps, actions, data.rewards, data.terminated, data.truncated
-    experience = Experience()
-    experience.extend([Transitions(frames, rows, rows + len(data), *columns)])
-    return experience
+    return Experience([Transitions(frames, rows, rows + len(data), *columns)])
 
 
 def layout_of(data: LoggedData, featurizer: nn.Module) -> ObservationSpec:
@@ -281,11 +283,8 @@ def layout_of(data: LoggedData, featurizer: nn.Module) -> ObservationSpec:
 
 def recoded(batch: Tensor, source: ObservationSpec | None, target: ObservationSpec) -> Tensor:
     """A batch with the columns and labels of `source`, in those of `target`, if both have names."""
-    if (
-        source is None
-        or source.columns is None
-        or (target.columns is None and not any(target.paths))
-    ):
+    named = target.columns is not None or any(target.paths)
+    if source is None or source.columns is None or not named:
         return batch
     names = target.names
     if (list(source.columns), source.labels) == (names, target.labels):
@@ -313,8 +312,8 @@ def collect(env: Environment, policy: Policy, episodes: int, seed: int = 0) -> L
     episodes = whole("episodes", episodes)
     sampler = Sampler(env, episodes, torch.Generator().manual_seed(whole("seed", seed, 0)))
     pieces = [by_episode(piece) for piece in sampler.rollout(policy, episodes).pieces]
-    names = "observations", "actions", "rewards", "next_observations", "terminated", "truncated"
-    joined = {n: torch.cat([getattr(piece, n) for piece in pieces]) for n in (*names, "steps")}
+    names = *_TRANSITION, "steps"
+    joined = {name: torch.cat([getattr(piece, name) for piece in pieces]) for name in names}
     if env.spec.masked:
         for name, which in ("masks", "before"), ("next_masks", "after"):
             joined[name] = torch.cat([p.frames.legal[getattr(p, which)] for p in pieces])  # type: ignore[index]
@@ -355,9 +354,10 @@ def _episode(episode: Any, space: Space | None) -> LoggedData:
     fields = list(map(read, _EPISODE_FIELDS))
     for name, field in zip(_EPISODE_FIELDS, fields, strict=True):
         require(field is not None, f"{name} is missing. Give {', '.join(_EPISODE_FIELDS)}.")
+    observations, actions, rewards, terminations = fields
     layout = None if space is None else ObservationSpec.of(space)
-    seen = _frames("observations", fields[0], layout).to_dense()
-    length = _tensor("actions", fields[1]).shape[0]
+    seen = arrays.as_observations("observations", observations, layout).to_dense()
+    length = arrays.as_tensor("actions", actions).shape[0]
     require(
         len(seen) == length + 1,
         f"observations has {len(seen)} rows for {length} actions. It needs one more than them.",
@@ -366,13 +366,13 @@ def _episode(episode: Any, space: Space | None) -> LoggedData:
     last = steps == length - 1
     infos, extras = read("infos"), {"propensities": read("propensities")}
     noted = infos.get(MASK) if isinstance(infos, Mapping) else None
-    for masks in read("masks"), observed_mask(layout, fields[0], seen), noted:
+    for masks in read("masks"), observed_mask(layout, observations, seen), noted:
         if masks is not None:
-            masks = _masks("masks", masks, length + 1)
+            masks = arrays.as_masks("masks", masks, length + 1)
             extras |= {"masks": masks[:-1], "next_masks": masks[1:]}
             break
     return LoggedData(
-        seen[:-1], fields[1], fields[2], seen[1:], fields[3], last, steps=steps, **extras
+        seen[:-1], actions, rewards, seen[1:], terminations, last, steps=steps, **extras
     )
 
 
@@ -383,10 +383,9 @@ def _named_like(observations: Any, following: Any) -> Any:
         return following
     bare = [name if name in names else re.sub("^next_?|_?next$", "", name) for name in own]
     if set(bare) != set(names):
+        pairs = zip(bare, names, strict=True)
         require(
-            all(
-                given == name or given not in names for given, name in zip(bare, names, strict=True)
-            ),
+            all(given == name or given not in names for given, name in pairs),
             f"next_observations has the columns {own}, which do not match {names}.",
         )
         bare = names
@@ -404,102 +403,3 @@ def _with_columns(space: ObservationSpec | None, frame: Any, following: Any) -> 
     layout = column_layout(pd.concat([frame, following]) if same else frame)
     # The next observations may then be beyond the bounds and the dtype of these.
     return layout if same else replace(layout, dtype=torch.float64)
-
-
-def _tensor(name: str, values: Any) -> Tensor:
-    try:
-        # A copy, because torch cannot view a reversed or read-only array.
-        array = (
-            values.to_dense() if isinstance(values, Tensor) else torch.from_numpy(as_array(values))
-        )
-    except (TypeError, ValueError) as error:
-        raise InputError(
-            f"{name} must be one array of numbers. For Dict or Tuple observations give space=, "
-            "and for episodes of different lengths use LoggedData.from_episodes."
-        ) from error
-    require(array.ndim, f"{name} must have a row for each transition, not be a single number.")
-    if array.is_floating_point():
-        flawed = (~array.isfinite()).nonzero()
-        if len(flawed):
-            raise InputError(f"{name}{flawed[0].tolist()} is NaN or infinite. Drop or mend it.")
-    return array.detach().cpu()
-
-
-def _sparse(name: str, values: Any) -> Tensor | None:
-    """A sparse matrix as a coalesced tensor. Anything else gives None."""
-    if sparse.issparse(values) and values.ndim == 2:
-        listed = values.tocoo()
-        places = torch.from_numpy(np.stack([listed.row, listed.col])).long()
-        wide = listed.dtype.kind == "u" and listed.dtype.itemsize > 1  # torch cannot sum those.
-        numbers = listed.data.astype(np.int64) if wide else listed.data
-        values = torch.sparse_coo_tensor(places, numbers, listed.shape, check_invariants=True)
-    if not isinstance(values, Tensor) or values.layout == torch.strided or values.ndim != 2:
-        return None
-    entries = values.detach().cpu().to_sparse_coo().coalesce()
-    if entries.dense_dim():
-        entries = entries.to_dense().to_sparse()
-    flawed = entries.indices().T[~entries.values().isfinite()]
-    require(
-        not len(flawed),
-        f"{name}{flawed[:1].flatten().tolist()} is NaN or infinite. Drop or mend it.",
-    )
-    return entries
-
-
-def _frames(name: str, values: Any, space: ObservationSpec | None) -> Tensor:
-    if (entries := _sparse(name, values)) is not None:
-        if space is None or (not any(space.paths) and entries.shape[1:] == tuple(space.shape)):
-            return entries
-        values = entries.to_dense()
-    if space is None:
-        frames = _tensor(name, values)
-        return frames[:, None] if frames.ndim == 1 else frames
-    if not any(space.paths) and not (space.columns and column_names(values)):
-        values = _tensor(name, values)  # A cast to the space's integers would hide a NaN.
-    try:
-        frames = space.batch(values)
-    except (LookupError, TypeError, ValueError) as error:
-        raise InputError(f"{name} does not match space: {error}") from error
-    return _tensor(name, frames)
-
-
-def _column(name: str, values: Any, size: int) -> Tensor:
-    column = _tensor(name, values)
-    require(
-        column.shape in ((size,), (size, 1)),
-        f"{name} has the shape {list(column.shape)}, but must be [{size}]: one number for each row "
-        "of observations.",
-    )
-    return column.flatten()
-
-
-def _integers(name: str, values: Any, size: int) -> Tensor:
-    column = _column(name, values, size)
-    require((column == column.long()).all(), f"{name} must be whole numbers.")
-    return column.long()
-
-
-def _flags(name: str, values: Any, size: int) -> Tensor:
-    column = _column(name, values, size)
-    require(((column == 0) | (column == 1)).all(), f"{name} must be true or false.")
-    return column.bool()
-
-
-def _chances(values: Any, size: int) -> Tensor:
-    chances = _column("propensities", values, size).double()
-    outside = ((chances <= 0) | (chances > 1 + 1e-6)).nonzero().flatten().tolist()
-    if outside:
-        raise InputError(
-            f"propensities[{outside[0]}] is {chances[outside[0]]:g}. Each is the probability of "
-            "the action that was taken: above 0, and at most 1."
-        )
-    return chances
-
-
-def _masks(name: str, values: Any, size: int) -> Tensor:
-    masks = _tensor(name, values)
-    require(
-        masks.ndim == 2 and len(masks) == size and ((masks == 0) | (masks == 1)).all(),
-        f"{name} must be [{size}, actions], with 1 for each legal action and 0 for the others.",
-    )
-    return masks.bool() | ~masks.bool().any(1, keepdim=True)  # A last one may allow nothing.

@@ -46,10 +46,18 @@ def as_real(name: str, value: Array) -> Tensor:
     return tensor
 
 
+def sparse_entries(value: Any) -> Tensor | None:
+    """A sparse matrix of torch as a coalesced list of entries on the CPU, and otherwise None."""
+    if not isinstance(value, Tensor) or value.layout == torch.strided or value.ndim != 2:
+        return None
+    entries = value.detach().cpu().to_sparse_coo().coalesce()
+    # A hybrid tensor lists whole rows.
+    return entries.to_dense().to_sparse() if entries.dense_dim() else entries
+
+
 def as_matrix(name: str, value: Any) -> Matrix:
     """As `as_real`, but a sparse matrix of SciPy or torch stays sparse, in float64 on the CPU."""
-    if isinstance(value, Tensor) and value.layout != torch.strided and value.ndim == 2:
-        entries = value.detach().cpu().to_sparse_coo().coalesce()
+    if (entries := sparse_entries(value)) is not None:
         value = sparse.coo_array((entries.values().numpy(), entries.indices().numpy()), value.shape)
     if not sparse.issparse(value) or value.ndim != 2:
         return as_real(name, value)
