@@ -160,6 +160,16 @@ def test_mask_columns_are_obeyed_in_the_fit_and_read_at_act():
     assert calls.any() and frame.may_call[calls].all()
 
 
+@pytest.mark.parametrize("name", ["legal", "action_mask"])
+def test_a_column_of_lists_is_read_as_the_mask_at_act(name):
+    frame = visits(40).assign(action=lambda f: f.action.factorize()[0], **{name: [[1, 1, 1]] * 120})
+    data = LoggedData.from_frame(frame, mask=name)
+    policy = fit_offline(data, Identity(data.space)).policy
+    only = np.arange(120) % 3
+    frame[name] = np.eye(3, dtype=int)[only].tolist()
+    assert policy.act(frame, frame.step).tolist() == only.tolist()
+
+
 def test_frames_and_sparse_matrices_serve_as_arrays():
     frame = visits()[["spend", "active", "age"]]
     actions = np.arange(900) % 2

@@ -1,6 +1,6 @@
 """Reading what a user's Gymnasium environment returns, or saying what is wrong with it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -92,7 +92,12 @@ def observed_mask(space: ObservationSpec | None, given: Any, batch: Tensor) -> T
     if isinstance(given, Mapping) and MASK in given:
         return torch.from_numpy(as_array(given[MASK]))
     if is_frame(given) and MASK in given:
-        return torch.from_numpy(np.stack(given[MASK].tolist()))
+        return listed_mask(given[MASK])
     if isinstance(given, list) and given and isinstance(given[0], Mapping) and MASK in given[0]:
-        return torch.from_numpy(np.stack([single[MASK] for single in given]))
+        return listed_mask(single[MASK] for single in given)
     return None
+
+
+def listed_mask(rows: Iterable[Any]) -> Tensor:
+    """[B, A]: a mask that comes as a list for each row, as in one column of a DataFrame."""
+    return torch.from_numpy(np.stack(list(rows)))

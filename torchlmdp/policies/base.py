@@ -1,7 +1,7 @@
 """The contract of a policy, and the policies made from other policies."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchlmdp.envs.columns import as_array, by_name, column_names
-from torchlmdp.envs.outcomes import observed_mask
+from torchlmdp.envs.outcomes import listed_mask, observed_mask
 from torchlmdp.envs.spec import EnvSpec, ObservationSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.recipes import Rebuildable
@@ -69,8 +69,7 @@ class Policy(Rebuildable, nn.Module):
         """
         batch = self._batch(observations)
         legal = self._legal(observations, batch, mask)
-        # A vector env shows an episode's last observation too, one step past the horizon.
-        steps = checked_steps(step, len(batch)).clamp(max=self.spec.horizon - 1)
+        steps = checked_steps(step, len(batch), self.spec.horizon)
         actions = torch.empty(len(batch), dtype=torch.long)
         generator = self._generator(generator)
         for value in steps.unique().tolist():
@@ -95,15 +94,13 @@ class Policy(Rebuildable, nn.Module):
     def _legal(self, observations: Any, batch: Tensor, mask: Any) -> Tensor | None:
         names = self.spec.mask_columns
         if mask is None and self.spec.masked:
-            mask = observed_mask(self.spec.observation, observations, batch)
             keys = observations.keys() if hasattr(observations, "keys") else ()
-            if names and set(names) <= set(map(str, keys)):
-                listed = len(names) < self.spec.num_actions  # One column holds lists.
-                mask = (
-                    np.stack(list(observations[names[0]]))
-                    if listed
-                    else by_name(observations, names)
-                )
+            if not names or not set(names) <= set(map(str, keys)):
+                mask = observed_mask(self.spec.observation, observations, batch)
+            elif len(names) < self.spec.num_actions:
+                mask = listed_mask(observations[names[0]])
+            else:
+                mask = by_name(observations, names)
             if mask is None:
                 warnings.warn(
                     "This policy was learned with an action mask, and was given none, so it may "
@@ -247,31 +244,6 @@ class RollIn(MaskedPolicy, kind="roll_in"):
         return choose(policy, observations, step, generator, None, legal)
 
 
-class Relay(MaskedPolicy):
-    """Follows `first`, except at the steps in `legs`, each of which draws a member of its own."""
-
-    def __init__(self, first: Policy, legs: Mapping[int, Policy]) -> None:
-        super().__init__(first.spec)
-        self.first, self._legs = first, legs
-
-    def start(self, episodes: int, generator: torch.Generator | None = None) -> Tensor | None:
-        return self.first.start(episodes, generator)
-
-    def forward(
-        self,
-        observations: Tensor,
-        step: int,
-        generator: torch.Generator,
-        state: Tensor | None,
-        legal: Tensor | None = None,
-    ) -> Tensor:
-        if step not in self._legs:
-            return choose(self.first, observations, step, generator, state, legal)
-        leg = self._legs[step]
-        state = leg.start(len(observations), generator)
-        return choose(leg, observations, step, generator, state, legal)
-
-
 def require_same_spaces(policy: Policy, observation: ObservationSpec, actions: int) -> None:
     """Refuse a policy that was learned for other observations or actions."""
     own = list(policy.spec.observation.shape), policy.spec.num_actions
@@ -282,22 +254,27 @@ def require_same_spaces(policy: Policy, observation: ObservationSpec, actions: i
     )
 
 
-def checked_steps(step: Any, count: int) -> Tensor:
+def checked_steps(step: Any, count: int, horizon: int) -> Tensor:
     """One step, or one for each of `count` observations → [count]."""
     steps = torch.as_tensor(step if isinstance(step, Tensor) else as_array(step)).cpu()
     require(
         steps.shape in ((), (count,)) and (steps >= 0).all(),
         f"step must be one step from 0, or one for each of the {count} observations.",
     )
-    return steps.long().expand(count)
+    # A vector env shows an episode's last observation too, one step past the horizon.
+    return steps.long().expand(count).clamp(max=horizon - 1)
 
 
 def known_chances(
     policy: Policy, observations: Tensor, step: int, legal: Tensor | None
 ) -> Tensor | None:
     """[B, A]: each action's probability, unless a subclass has since changed how it is chosen."""
-    owner = next(each for each in type(policy).__mro__ if {"forward", "_chances"} & {*vars(each)})
-    return policy._chances(observations, step, legal) if "_chances" in vars(owner) else None
+    for owner in type(policy).__mro__:
+        if "_chances" in vars(owner):
+            return policy._chances(observations, step, legal)
+        if "forward" in vars(owner):
+            break
+    return None
 
 
 def choose(
@@ -315,9 +292,8 @@ def choose(
     if legal is None:
         return actions
     allowed = legal.gather(1, actions[:, None])[:, 0]
-    return torch.where(
-        allowed, actions, uniform_actions(len(legal), legal.shape[1], generator, legal)
-    )
+    uniform = uniform_actions(len(legal), legal.shape[1], generator, legal)
+    return torch.where(allowed, actions, uniform)
 
 
 def uniform_actions(
@@ -332,17 +308,18 @@ def best_actions(
     action_values: Tensor, generator: torch.Generator, legal: Tensor | None = None
 ) -> Tensor:
     """[B, A] → [B] on the CPU: the legal action of the highest value, ties broken at random."""
-    values = action_values.cpu()
-    if legal is not None:
-        values = values.masked_fill(~legal, -torch.inf)
-    best = values == values.amax(-1, keepdim=True)
-    return (best + torch.rand(values.shape, generator=generator) / 2).argmax(-1)
+    best = _is_best(action_values, legal)
+    return (best + torch.rand(best.shape, generator=generator) / 2).argmax(-1)
 
 
 def best_chances(action_values: Tensor, legal: Tensor | None = None) -> Tensor:
     """[B, A] → float64 [B, A] on the CPU: the probability that `best_actions` gives each."""
+    best = _is_best(action_values, legal).double()
+    return best / best.sum(1, keepdim=True)
+
+
+def _is_best(action_values: Tensor, legal: Tensor | None) -> Tensor:
     values = action_values.cpu()
     if legal is not None:
         values = values.masked_fill(~legal, -torch.inf)
-    best = (values == values.amax(1, keepdim=True)).double()
-    return best / best.sum(1, keepdim=True)
+    return values == values.amax(1, keepdim=True)

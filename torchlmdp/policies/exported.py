@@ -22,25 +22,21 @@ class ActionValues(nn.Module):
     def __init__(self, policy: Any) -> None:
         super().__init__()
         self.featurizer, self.shape = policy.featurizer, tuple(policy.spec.observation.shape)
-        self.num_actions, self.indexed = (
-            policy.spec.num_actions,
-            not isinstance(policy.featurizer, Featurizer),
-        )
+        self.num_actions = policy.spec.num_actions
+        self.indexed = not isinstance(policy.featurizer, Featurizer)
         device, heads = policy.featurizer.device, policy.heads
-        depth = min(len(heads), 1 if policy.stationary else policy.spec.horizon)
+        horizon = 1 if policy.stationary else policy.spec.horizon
+        depth = min(len(heads), horizon)
         fresh = [step == 0 or not policy.repeats(step) for step in range(depth)]
         self.steps = [step for step in range(depth) if fresh[step]]
         self.each_step = reads_the_step(self.featurizer)
         # Steps without a head come last, and have a rule of zeros.
-        self.padded = depth < (1 if policy.stationary else policy.spec.horizon)
-        rules = torch.tensor(fresh + [True] * self.padded).cumsum(0) - 1
+        self.padded = depth < horizon
+        rules = torch.tensor([*fresh, True] if self.padded else fresh).cumsum(0) - 1
         self.register_buffer("rule_at", rules.to(device))
         self.register_buffer("played", None if policy.played is None else policy.played.to(device))
-        self.heads: Any = (
-            heads
-            if isinstance(heads, StepwiseQ)
-            else nn.ModuleList(heads[step] for step in self.steps)
-        )
+        stacked = isinstance(heads, StepwiseQ)
+        self.heads: Any = heads if stacked else nn.ModuleList(heads[step] for step in self.steps)
         self.selects = policy.columns is not None and not self.indexed and depth > 0
         if self.selects:
             own = [policy.columns[step].to(device) for step in self.steps]
@@ -48,15 +44,13 @@ class ActionValues(nn.Module):
             self.register_buffer("columns", columns)
             self.register_buffer("places", places)
             self.sizes = [len(each) for each in own]
-        self.tabular = (
-            self.indexed
-            and not self.each_step
-            and depth > 0
-            and all(type(h) is TableQ for h in heads)
-        )
+        only_tables = self.indexed and all(type(head) is TableQ for head in heads)
+        self.tabular = only_tables and not self.each_step and depth > 0
         if self.tabular:  # One look-up, however long the horizon.
             tables = [heads[step].table for step in self.steps]
-            self.heads = TableQ(torch.stack(tables + [tables[0] * 0] * self.padded))
+            if self.padded:
+                tables.append(torch.zeros_like(tables[0]))
+            self.heads = TableQ(torch.stack(tables))
 
     def forward(self, observations: Tensor, step: Tensor) -> Tensor:
         batch = observations.reshape(observations.shape[0], *self.shape)

@@ -64,7 +64,7 @@ class ValuePolicy(MaskedPolicy, kind="value_policy"):
     def action_values(self, observations: Any, step: Any) -> Tensor:
         """A batch of observations and steps, as `act` takes them → [B, A]."""
         batch = self._batch(observations)
-        steps = checked_steps(step, len(batch)).clamp(max=self.spec.horizon - 1)
+        steps = checked_steps(step, len(batch), self.spec.horizon)
         distinct = steps.unique().tolist() or [0]
         parts = [self._values(batch[steps == each], each) for each in distinct]
         joined = torch.cat([part.to(self.featurizer.device) for part in parts])
@@ -173,10 +173,12 @@ class Dithered(MaskedPolicy):
     ) -> Tensor:
         actions = choose(self.policy, observations, step, generator, state, legal)
         uniform = uniform_actions(len(actions), self.spec.num_actions, generator, legal)
-        return torch.where(
-            torch.rand(len(actions), generator=generator) < self.chance, uniform, actions
-        )
+        strays = torch.rand(len(actions), generator=generator) < self.chance
+        return torch.where(strays, uniform, actions)
 
     def _chances(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor | None:
         own = known_chances(self.policy, observations, step, legal)
-        return None if own is None else own.lerp(best_chances(own * 0, legal), self.chance)
+        if own is None:
+            return None
+        uniform = best_chances(torch.zeros_like(own), legal)
+        return own.lerp(uniform, self.chance)
