@@ -13,8 +13,9 @@ from torchlmdp.data.experience import Experience
 from torchlmdp.data.logged import LoggedData, as_experience, episode_steps, layout_of
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.data.steps import StepData
-from torchlmdp.envs.base import Environment, GroundTruth, Step
+from torchlmdp.envs.base import Environment, Step
 from torchlmdp.errors import InputError, checked_seed, number, require, whole
+from torchlmdp.evaluation.monitor import Onlooker
 from torchlmdp.evaluation.noise_floor import noise_floor
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
 from torchlmdp.features.declared import require_reads
@@ -166,36 +167,23 @@ def _chosen_steps(steps: Sequence[int] | None, horizon: int) -> list[int]:
     return chosen
 
 
-class _Watched(Environment):
+class _Watched(Onlooker):
     """Notes the latent states before and after each step, if the environment knows them."""
 
     def __init__(self, env: Environment) -> None:
-        self._env, self.spec, self._step = env, env.spec, 0
-        self._truth = env if isinstance(env, GroundTruth) else None
+        super().__init__(env)
         self._moves: dict[int, list[Tensor]] = {}
-
-    @property
-    def max_batch(self) -> int:
-        return self._env.max_batch
-
-    def action_mask(self) -> Tensor | None:
-        return self._env.action_mask()
-
-    def reset(self, episodes: int, generator: torch.Generator) -> Tensor:
-        self._step = 0
-        return self._env.reset(episodes, generator)
 
     def step(self, actions: Tensor) -> Step:
         if self._truth is None:
-            return self._env.step(actions)
-        before, outcome = self._truth.latent_states().clone(), self._env.step(actions)
+            return super().step(actions)
+        moves = self._moves.setdefault(self._step, [])
+        before, outcome = self._truth.latent_states().clone(), super().step(actions)
         after, going = self._truth.latent_states(), ~(outcome.terminated | outcome.truncated)
         # Episodes that have just ended may have left the batch already.
-        after = torch.full_like(before, -1).masked_scatter(
-            going, after[going] if len(after) == len(before) else after
-        )
-        self._moves.setdefault(self._step, []).append(torch.stack([before, after], 1))
-        self._step += 1
+        arrived = after[going] if len(after) == len(before) else after
+        after = torch.full_like(before, -1).masked_scatter(going, arrived)
+        moves.append(torch.stack([before, after], 1))
         return outcome
 
     def moves(self, step: int) -> Tensor | None:
@@ -213,12 +201,12 @@ def _sampled(
     entries = episodes * (steps[-1] - steps[0] + 2) * env.spec.observation.size
     one_pass = policy is None and entries <= _ONE_PASS_ENTRIES
     for served in [steps] if one_pass else [[step] for step in steps]:
-        watched, experience = _Watched(env), Experience()
+        watched = _Watched(env)
         roll_in = RollIn(policy or UniformPolicy(env.spec), served[0])
         rollout = Sampler(watched, episodes, generator).rollout(
             roll_in, episodes, stop=served[-1] + 1, keep_from=served[0]
         )
-        experience.extend(rollout.pieces)
+        experience = Experience(rollout.pieces)
         yield from ((step, experience, watched.moves(step)) for step in served)
 
 

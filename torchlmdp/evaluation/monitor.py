@@ -6,39 +6,51 @@ from torch import Tensor
 from torchlmdp.envs.base import Environment, GroundTruth, Step, spec_of
 
 
-class Monitor(Environment):
-    """Passes episodes through, and records their latent states and what their actions gave up.
+class Onlooker(Environment):
+    """Passes episodes through, and counts their steps. Subclasses read the `_truth`, if any.
 
     It offers no ground truth itself, so a learner that is handed it cannot read any.
     """
 
     def __init__(self, env: Environment) -> None:
-        self._env, self.spec = env, spec_of(env)
+        self._env, self.spec, self._step = env, spec_of(env), 0
         self._truth = env if isinstance(env, GroundTruth) else None
-        self._best_reach: Tensor | None = None
-        self._visits: dict[int, list[Tensor]] = {}
-        self._started = self._step = 0
-        self._given_up = 0.0
 
     @property
     def max_batch(self) -> int:
         return self._env.max_batch
 
     def reset(self, episodes: int, generator: torch.Generator) -> Tensor:
-        self._started += episodes
         self._step = 0
         return self._env.reset(episodes, generator)
+
+    def step(self, actions: Tensor) -> Step:
+        self._step += 1
+        return self._env.step(actions)
+
+    def action_mask(self) -> Tensor | None:
+        return self._env.action_mask()
+
+
+class Monitor(Onlooker):
+    """Records the episodes' latent states, and what their actions gave up."""
+
+    def __init__(self, env: Environment) -> None:
+        super().__init__(env)
+        self._best_reach: Tensor | None = None
+        self._visits: dict[int, list[Tensor]] = {}
+        self._started, self._given_up = 0, 0.0
+
+    def reset(self, episodes: int, generator: torch.Generator) -> Tensor:
+        self._started += episodes
+        return super().reset(episodes, generator)
 
     def step(self, actions: Tensor) -> Step:
         if self._truth is not None:
             self._visits.setdefault(self._step, []).append(self._truth.latent_states())
             values = self._truth.optimal_action_values()
             self._given_up += float(values.amax(1).sum() - values.gather(1, actions[:, None]).sum())
-        self._step += 1
-        return self._env.step(actions)
-
-    def action_mask(self) -> Tensor | None:
-        return self._env.action_mask()
+        return super().step(actions)
 
     def clear(self) -> None:
         self._visits, self._started, self._given_up = {}, 0, 0.0
