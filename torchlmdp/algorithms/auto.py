@@ -110,6 +110,5 @@ def _row_for_each_action(spec: EnvSpec) -> bool:
     space = spec.observation
     if len(space.shape) != 2 or space.shape[0] != spec.num_actions:
         return False
-    unit = bool((space.low == 0).all() and (space.high == 1).all())
-    real = space.dtype.is_floating_point and not unit
+    real = space.dtype.is_floating_point and not space.in_unit_range
     return real or space.shape[1] >= 8 * spec.num_actions

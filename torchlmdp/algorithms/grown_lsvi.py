@@ -28,7 +28,7 @@ from torchlmdp.policies.greedy import Dithered, Restless, ValuePolicy
 from torchlmdp.recipes import describe, rebuild
 from torchlmdp.solvers.conjoining import Literal
 
-_ROUNDS = 100, 25  # A round spends the budget divided by the first, and in the end the second.
+_LEAST_SHARE, _MOST_SHARE = 0.01, 0.04  # Of the budget, for one round. Rounds grow as it is spent.
 _TURNS, _SWEEPS = 2, 8  # Of growth in a round, and of value iteration before each and after.
 _STRAY = 0.1  # The share of uniform actions in an exploring episode.
 
@@ -58,8 +58,10 @@ class GrownLSVI(Algorithm):
         race: float = 0.1,
     ) -> None:
         super().__init__(env, featurizer, episodes, seed, steps=steps)
-        if not isinstance(self.featurizer, Crossed):
-            require(False, "GrownLSVI tests features of the state alone. Use featurizer=identity.")
+        require(
+            isinstance(self.featurizer, Crossed),
+            "GrownLSVI tests features of the state alone. Use featurizer=identity.",
+        )
         self._require_fixed_features()
         self.terms, self.depth = whole("terms", terms), whole("depth", depth)
         self.explore, self.race = number("explore", explore, 0, 1), number("race", race, 0, 1)
@@ -76,7 +78,7 @@ class GrownLSVI(Algorithm):
             self._scale.update(calibration)
             yield Progress(whole_episodes=calibration)
         while self.sampler.remaining:
-            share = min(max(self.sampler.spent / 4, 1 / _ROUNDS[0]), 1 / _ROUNDS[1])
+            share = min(max(self.sampler.spent / 4, _LEAST_SHARE), _MOST_SHARE)
             if self._head is None and self.sampler.spent < share:
                 yield Progress(whole_episodes=self._play(UniformPolicy(self.spec), share))
             elif len(self._race.candidates) > 1 and self.sampler.spent >= 1 - self.race:
@@ -153,7 +155,8 @@ class GrownLSVI(Algorithm):
 
     def _greedy(self, *heads: GrownQ) -> ValuePolicy:
         featurizer = Crossed(copy.deepcopy(self._view), self.spec.num_actions)
-        return ValuePolicy(self.spec, featurizer.requires_grad_(False).eval(), heads, None, True)
+        featurizer.requires_grad_(False).eval()
+        return ValuePolicy(self.spec, featurizer, heads, stationary=True)
 
     def selected(self) -> dict[int, list[str]]:
         """The conjunctions of `policy`, with those first that move its values most."""
@@ -173,7 +176,7 @@ class GrownLSVI(Algorithm):
         super().load_state_dict(state)
         device = self.featurizer.device
         self._look_through(rebuild(state["view"], self.featurizer).to(device))
-        self._head = state["head"] and rebuild(state["head"]).to(device)
+        self._head = None if state["head"] is None else rebuild(state["head"]).to(device)
         self._terms = [
             Term(tuple(Literal(*test) for test in tests), action)
             for tests, action in state["terms"]

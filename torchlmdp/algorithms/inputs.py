@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from torchlmdp.data.episodes import logged_episodes
-from torchlmdp.data.logged import LoggedData, layout_of
+from torchlmdp.data.logged import LoggedData, layout_of, require_log
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import require
 from torchlmdp.features.base import Crossed, Encoder, FeatureMap
@@ -53,7 +53,7 @@ def select_inputs(data: LoggedData, encoder: Encoder | None = None) -> InputSele
     The candidates are the columns of `encoder`, or the observation's entries. The rows of `data`
     must be in episode order. Any policy may have played them, as long as its actions vary.
     """
-    require(isinstance(data, LoggedData), f"data must be LoggedData, not a {type(data).__name__}.")
+    require_log(data)
     if encoder is None:
         encoder = Identity(data.space or real_space(*data.observations.shape[1:]))
     require(

@@ -93,9 +93,8 @@ class Clutter(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
         fixed = np.random.default_rng(whole("layout", layout, 0))
         self._order = fixed.permutation(own + inputs)
         self._scales = np.r_[np.ones(own), spread ** fixed.uniform(-1, 1, inputs)]
-        self._paces = list(
-            zip(kinds, np.array_split(fixed.random(inputs), len(kinds)), strict=True)
-        )
+        paces = np.array_split(fixed.random(inputs), len(kinds))
+        self._paces = list(zip(kinds, paces, strict=True))
         self._random = np.random.default_rng()
         self._processes: list[Iterator[np.ndarray]] = []
         self.task_inputs: list[int] = self._order.argsort()[:own].tolist()

@@ -60,7 +60,7 @@ class _SingleEpisode(gymnasium.Env):
 
 
 def _space(spec: ObservationSpec) -> spaces.Space:
-    if spec.dtype == torch.int8 and (spec.low == 0).all() and (spec.high == 1).all():
+    if spec.dtype == torch.int8 and spec.in_unit_range:
         return spaces.MultiBinary(spec.size if len(spec.shape) == 1 else spec.shape)
     low, high = (side.to(spec.dtype).view(*spec.shape).numpy() for side in (spec.low, spec.high))
     return spaces.Box(low, high, dtype=low.dtype.type)

@@ -58,6 +58,11 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
         return math.prod(self.shape)
 
     @property
+    def in_unit_range(self) -> bool:
+        """Whether the bounds of every entry are 0 and 1."""
+        return bool((self.low == 0).all() and (self.high == 1).all())
+
+    @property
     def stored_bytes(self) -> float:
         """The most that one observation takes in stored experience, where bits are packed."""
         return self.size * (1 / 8 if self.dtype == torch.bool else self.dtype.itemsize)
@@ -142,9 +147,8 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
                     f"Expected a batch of observations, with parts of {list(self.sizes)} entries "
                     f"as the observation space says, not the shapes {[a.shape for a in arrays]}."
                 )
-            arrays = [
-                np.concatenate([array.reshape(len(arrays[0]), -1) for array in arrays], axis=1)
-            ]
+            flat = [array.reshape(len(arrays[0]), -1) for array in arrays]
+            arrays = [np.concatenate(flat, axis=1)]
         given = torch.from_numpy(arrays[0])
         batch = given.to(self.dtype)
         # A cast to integers would hide a NaN, and round a column that the log held whole.
@@ -215,7 +219,8 @@ def layout(space: spaces.Space, left_out: Sequence[Path] = ()) -> ObservationSpe
     dtype = np.result_type(*(leaf.dtype for leaf in leaves))
     if dtype.kind == "u" and dtype.itemsize > 1:
         dtype = np.dtype(np.int64)  # torch has few operations on wide unsigned types.
-    shape = leaves[0].shape if len(every) > len(leaves) == 1 else space.shape
+    alone = len(leaves) == 1 and len(every) > 1  # The one array that is left keeps its shape.
+    shape = leaves[0].shape if alone else space.shape
     owners = [path for path, size in zip(found, sizes, strict=True) for _ in range(size)]
     labels = [[*range(BUCKETS)] if path in texts else None for path in owners]
     return ObservationSpec(

@@ -30,12 +30,10 @@ class TextField:
             return None
         other = self._texts.setdefault(codes, text)
         for index, (own, code) in enumerate(zip(self._labels, codes, strict=True)):
-            own[code] = " or ".join(
-                sorted(x for key, x in self._texts.items() if key[index] == code)
-            )
-        self._doubted = other != text or len(self._texts) > BUCKETS // 2
-        cause = (
-            f"takes over {BUCKETS // 2} values" if other == text else f"is {other!r} and {text!r}"
-        )
+            sharing = [each for key, each in self._texts.items() if key[index] == code]
+            own[code] = " or ".join(sorted(sharing))
+        most = BUCKETS // 2
+        self._doubted = other != text or len(self._texts) > most
+        cause = f"takes over {most} values" if other == text else f"is {other!r} and {text!r}"
         remedy = "If it matters, encode it as numbers with an observation wrapper."
         return f"{cause}, which the policy cannot tell apart. {remedy}" if self._doubted else None

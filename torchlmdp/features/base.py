@@ -135,15 +135,19 @@ class Crossed(Featurizer, kind="crossed"):
         return self.encoder.columns(observations, step, columns)[..., None, :]
 
 
-def as_featurizer(features: Encoder | Featurizer, num_actions: int) -> Featurizer:
-    """A featurizer as it is, or an encoder crossed with the action."""
-    if isinstance(features, Encoder):
-        return Crossed(features, num_actions)
+def require_features(features: object) -> None:
     require(
-        isinstance(features, Featurizer),
+        isinstance(features, Encoder | Featurizer),
         f"featurizer is a {type(features).__name__}. Subclass torchlmdp.features.Encoder for "
         "features of the state, or Featurizer for features of the state and the action.",
     )
+
+
+def as_featurizer(features: Encoder | Featurizer, num_actions: int) -> Featurizer:
+    """A featurizer as it is, or an encoder crossed with the action."""
+    require_features(features)
+    if isinstance(features, Encoder):
+        return Crossed(features, num_actions)
     require(
         features.num_actions == num_actions,
         f"featurizer gives features for {features.num_actions} actions, but the environment has "

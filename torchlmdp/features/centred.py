@@ -48,7 +48,8 @@ class Centred(Encoder, kind="centred"):
         if self.inputs._names or not 0 <= column - self._first < math.prod(self._shape):
             return self.inputs.name(column)
         cell = ",".join(map(str, np.unravel_index(column - self._first, self._shape)))
-        return f"{self.inputs.name(self._first).removesuffix('[0]').removesuffix('0')}[{cell}]"
+        image = self.inputs.name(self._first).removesuffix("[0]").removesuffix("0")
+        return f"{image}[{cell}]"
 
     def image(self, vectors: Tensor) -> Tensor:
         """The columns of `inputs`, [B, width] → [B, rows, columns, channels]."""
@@ -108,4 +109,4 @@ def _markers(images: Tensor) -> list[list[float]]:
 def _channels_last(images: Tensor) -> Tensor:
     """Channels come first if the other two sides are equal, and that one is not."""
     first, middle, last = images.shape[1:]
-    return images.movedim(1, -1) if first != middle == last else images
+    return images.movedim(1, -1) if middle == last and first != last else images

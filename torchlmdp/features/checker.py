@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import InputError, require, whole
-from torchlmdp.features.base import Encoder, Featurizer, row_of
+from torchlmdp.features.base import Encoder, Featurizer, require_features, row_of
 
 _BATCH = 6
 
@@ -31,11 +31,7 @@ def check_featurizer(
     another instance, built with another seed, that must give the same features once it has loaded
     the `state_dict`. Only copies are run, in eval mode.
     """
-    require(
-        isinstance(featurizer, Encoder | Featurizer),
-        f"featurizer is a {type(featurizer).__name__}. Subclass torchlmdp.features.Encoder for "
-        "features of the state, or Featurizer for features of the state and the action.",
-    )
+    require_features(featurizer)
     require(len(steps), "steps is empty. Give at least one step to check.")
     batch = _batch(observations).to(featurizer.device)
     with _running("cannot be deep-copied, and policies keep copies of it"):

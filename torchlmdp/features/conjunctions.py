@@ -27,7 +27,7 @@ class Conjunctions(SpaceEncoder, kind="conjunctions"):
     def __init__(self, space: Space, depth: int = 3) -> None:
         spec = ObservationSpec.of(space)
         require(
-            (spec.low == 0).all() and (spec.high == 1).all(),
+            spec.in_unit_range,
             "conjunctions needs observations whose entries are all 0 or 1, and these range from "
             f"{spec.low.min():g} to {spec.high.max():g}. Use featurizer=identity or softmax.",
         )
@@ -95,10 +95,10 @@ def _checked_width(bits: int, depth: int) -> int:
         width += _count(bits, length)
         if width > _BEYOND_ANY_MACHINE:
             break
+    count = f"over {width:.2g}" if length < depth else f"{width:.2g}"
     require_memory(
         4 * width * (depth + _SMALLEST_FIT),
-        f"depth={depth} on {bits} bits makes {'over ' * (length < depth)}{width:.2g} conjunctions, "
-        "and a fit on them",
+        f"depth={depth} on {bits} bits makes {count} conjunctions, and a fit on them",
         "Lower featurizer.depth.",
     )
     return width

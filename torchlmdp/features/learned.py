@@ -17,6 +17,7 @@ from torchlmdp.features.penalties import GroupLasso, GroupMCP, SparseGroupLasso
 from torchlmdp.solvers.columns import centre_and_spread
 
 PENALTIES = {"group_lasso": GroupLasso, "sparse_group_lasso": SparseGroupLasso, "mcp": GroupMCP}
+_SETTINGS = "space", "inputs", "penalty", "strength", "updates", "learning_rate", "weight_decay"
 _PER_NETWORK = "centre", "spread", "strengths", "sufficed"
 
 
@@ -97,16 +98,7 @@ class Learned(Encoder, kind="learned"):
         self.to(next(self.nets.parameters(), self._like))  # A module may come as float64.
 
     def _arguments(self) -> dict[str, Any]:
-        settings = [
-            "space",
-            "inputs",
-            "penalty",
-            "strength",
-            "updates",
-            "learning_rate",
-            "weight_decay",
-        ]
-        return {"module": list(self.nets)} | {name: getattr(self, name) for name in settings}
+        return {"module": list(self.nets)} | {name: getattr(self, name) for name in _SETTINGS}
 
     def _default_name(self, column: int) -> str:
         return f"code{column}"
@@ -206,11 +198,7 @@ class Softmax(Learned):
         **options: Any,
     ) -> None:
         network = _perceptron(space, hidden, whole("codes", codes, 2), True, seed)
-        options |= {
-            "inputs": "vector",
-            "learning_rate": learning_rate,
-            "weight_decay": weight_decay,
-        }
+        options.update(inputs="vector", learning_rate=learning_rate, weight_decay=weight_decay)
         super().__init__(network, space, horizon, shared, **options)
 
 

@@ -1,5 +1,6 @@
 """Features that respond to a neighbourhood: radial basis functions and tile coding."""
 
+import math
 from typing import Any
 
 import torch
@@ -66,10 +67,8 @@ class Tiles(KernelEncoder, kind="tiles"):
         super().__init__(inputs, self.tilings * self.bins**sides)
         generator = torch.Generator().manual_seed(checked_seed("seed", seed))
         # Whole permutations of the entries, so that all are used before any is used again.
-        turns = [
-            torch.randperm(self.space.size, generator=generator)
-            for _ in range(-(-sides * self.tilings // self.space.size))
-        ]
+        count = math.ceil(sides * self.tilings / self.space.size)
+        turns = [torch.randperm(self.space.size, generator=generator) for _ in range(count)]
         self.register_buffer("pairs", torch.cat(turns)[: sides * self.tilings].view(-1, sides))
         self.register_buffer("shifts", _spread_points(self.tilings, sides, seed))
         spots = torch.randint(self.bins, (self.tilings, 1, inputs.width), generator=generator)

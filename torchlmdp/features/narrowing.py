@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torchlmdp.recipes import Rebuildable
 
 _ENTRYWISE = (
-    *(nn.Identity, nn.Dropout, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU),
-    *(nn.Tanh, nn.Sigmoid, nn.Softplus),
-)
+    nn.Identity, nn.Dropout, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid,
+    nn.Softplus,
+)  # fmt: skip
 
 
 class _Linear(Rebuildable, nn.Linear, kind="linear"):

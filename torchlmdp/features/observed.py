@@ -129,7 +129,7 @@ class OneHot(SpaceEncoder, kind="one_hot"):
 
     def __init__(self, space: Space, names: list[str] | None = None) -> None:
         spec = ObservationSpec.of(space)
-        unit = bool((spec.low == 0).all() and (spec.high == 1).all() and not spec.categorical.any())
+        unit = spec.in_unit_range and not spec.categorical.any()
         lit = unit and (spec.dtype.is_floating_point or spec.size > math.log2(_MOST_STATES))
         require(
             lit or (not spec.dtype.is_floating_point and (spec.high - spec.low).isfinite().all()),

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from torchlmdp.envs.spec import ObservationSpec
-from torchlmdp.errors import require
+from torchlmdp.errors import InputError, require
 from torchlmdp.features.base import Encoder
 from torchlmdp.features.declared import declared_space
 
@@ -30,11 +30,11 @@ class Selected(Encoder, kind="selected"):
             f"then must be a torchlmdp.features.Encoder, not a {type(then).__name__}.",
         )
         own = None if then is None else declared_space(then)
-        require(
-            own is None or list(own.shape) == [size],
-            f"then reads observations of shape {own and list(own.shape)}, but {size} inputs are "
-            "kept. Build it from the selection's space.",
-        )
+        if own is not None and list(own.shape) != [size]:
+            raise InputError(
+                f"then reads observations of shape {list(own.shape)}, but {size} inputs are kept. "
+                "Build it from the selection's space."
+            )
         super().__init__(size if then is None else then.width)
         self.inputs, self.then, self.clock = inputs, then, clock
         self.register_buffer("_kept", torch.tensor(kept, dtype=torch.long), persistent=False)

@@ -10,7 +10,14 @@ from torch import Tensor
 
 from torchlmdp.envs.spec import ObservationSpec, Space
 from torchlmdp.errors import InputError, number, whole
-from torchlmdp.features.base import Crossed, Encoder, FeatureMap, Featurizer, as_featurizer
+from torchlmdp.features.base import (
+    Crossed,
+    Encoder,
+    FeatureMap,
+    Featurizer,
+    as_featurizer,
+    require_features,
+)
 from torchlmdp.features.declared import require_reads
 from torchlmdp.features.fourier import Fourier
 from torchlmdp.features.observed import Identity, OneHot, PerAction
@@ -236,16 +243,17 @@ class RewardBonus(Head):
         if changed:
             self.head.reset()
             self.totals.zero_()
-        self.sample, self.unscaled = self.sample[:0].clone(), ~self.unscaled
+        self.sample, self.unscaled = self.sample[:0].clone(), torch.zeros_like(self.unscaled)
 
 
 def _first_action(featurizer: Encoder | Featurizer, actions: spaces.Space) -> int:
+    require_features(featurizer)
     if isinstance(featurizer, Encoder):
         return 0
-    if isinstance(featurizer, Featurizer) and not isinstance(actions, spaces.Discrete):
+    if not isinstance(actions, spaces.Discrete):
         raise InputError(
             f"featurizer reads the action, so it needs Discrete actions, not {actions}. "
             "Give an Encoder, which reads the state alone."
         )
-    as_featurizer(featurizer, getattr(actions, "n", 0))
-    return int(actions.start)  # type: ignore[attr-defined]
+    as_featurizer(featurizer, int(actions.n))  # Refuses one for another number of actions.
+    return int(actions.start)

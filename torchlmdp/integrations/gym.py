@@ -46,13 +46,12 @@ class EllipticalBonusWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructo
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         seen, reward, paid = self.bonus.space.stack([observation]), as_reward(reward), 0.0
+        ended = bool(terminated or truncated)
         if self._ended:  # Only an Autoreset wrapper inside can get here, and it has just reset.
             self.bonus.start(seen)
         else:
-            paid = float(
-                self.bonus.step(action, seen, np.array(reward), bool(terminated or truncated))
-            )
-        self._ended = bool(terminated or truncated)
+            paid = float(self.bonus.step(action, seen, np.array(reward), ended))
+        self._ended = ended
         info = info | {"extrinsic_reward": reward, "intrinsic_reward": paid}
         return observation, reward + paid, terminated, truncated, info
 

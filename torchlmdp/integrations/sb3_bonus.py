@@ -85,7 +85,9 @@ class VecEllipticalBonus(VecEnvWrapper):
         wrapper.bonus.frozen = stored["frozen"]
         state, fresh = stored["bonus"], wrapper.bonus.state_dict()
         if len(state["steps"]) != venv.num_envs:
-            dropped = ["steps", "observations"] + ["head.whitener"] * wrapper.bonus.episodic
+            dropped = ["steps", "observations"]
+            if wrapper.bonus.episodic:
+                dropped.append("head.whitener")
             state |= {key: fresh[key] for key in dropped}
         try:
             wrapper.bonus.load_state_dict(state)

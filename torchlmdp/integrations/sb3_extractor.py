@@ -12,7 +12,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
 
 from torchlmdp.envs.spec import ObservationSpec
-from torchlmdp.errors import require
+from torchlmdp.errors import InputError, require
 from torchlmdp.features.base import Encoder
 from torchlmdp.features.declared import declared_space
 
@@ -53,11 +53,11 @@ class EncoderExtractor(BaseFeaturesExtractor):
         shape = tuple(shown.shape)
         if is_image_space(observation_space) and self._moved[()]:
             shape = (*shape[1:], shape[0])
-        require(
-            own is None or tuple(own.shape) == shape,
-            f"encoder reads observations of shape {own and list(own.shape)}, but the environment's "
-            f"have the shape {list(shape)}. Build it from the environment's space.",
-        )
+        if own is not None and tuple(own.shape) != shape:
+            raise InputError(
+                f"encoder reads observations of shape {list(own.shape)}, but the environment's "
+                f"have the shape {list(shape)}. Build it from the environment's space."
+            )
         self._normalized = normalize_images
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:

@@ -1,5 +1,6 @@
 """Logged transitions, such as a cover's, in a Stable-Baselines3 replay buffer."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def fill_replay_buffer(model: OffPolicyAlgorithm, data: LoggedData) -> None:
             "model needs an environment and a replay buffer, as DQN has, and "
             "optimize_memory_usage=False."
         )
-    length = -(-len(data) // buffer.n_envs)
+    length = math.ceil(len(data) / buffer.n_envs)
     require(
         length <= buffer.buffer_size,
         f"data has {len(data):,} transitions, and the buffer holds only "
@@ -52,9 +53,8 @@ def fill_replay_buffer(model: OffPolicyAlgorithm, data: LoggedData) -> None:
         rows = (place + length * np.arange(buffer.n_envs)) % len(data)
         timeouts = (cut[rows] | (place == length - 1)) & ~terminated[rows]
         timeouts &= buffer.handle_timeout_termination
-        before, after = (
-            _as_stored(frames[rows], space, transposed) for frames in (seen, following)
-        )
+        before = _as_stored(seen[rows], space, transposed)
+        after = _as_stored(following[rows], space, transposed)
         infos = [{"TimeLimit.truncated": timeout} for timeout in timeouts]
         buffer.add(before, after, actions[rows], rewards[rows], terminated[rows] | timeouts, infos)
 

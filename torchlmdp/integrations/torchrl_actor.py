@@ -80,7 +80,6 @@ class _ActionValues(nn.Module):
         chosen = best_actions(values.detach(), self._generator).to(values.device)[:, None]
         best = values.detach().gather(1, chosen)
         tied = (values == best).sum(1, keepdim=True) > 1
-        values = values.scatter_add(
-            1, chosen, tied * torch.finfo(best.dtype).eps * (1 + best.abs())
-        )
+        nudge = tied * torch.finfo(best.dtype).eps * (1 + best.abs())
+        values = values.scatter_add(1, chosen, nudge)
         return values.view(*self._reader.batch_shape(entries), -1)

@@ -68,7 +68,6 @@ def _space(spec: TensorSpec) -> spaces.Space:
         shape = spec.shape[:-1] if isinstance(spec, OneHot) else spec.shape
         single = shape.numel() == 1
         return spaces.Discrete(spec.n) if single else spaces.MultiDiscrete(np.full(shape, spec.n))
-    low, high = (
-        side.expand(spec.shape).cpu().numpy() for side in (spec.space.low, spec.space.high)
-    )
+    low = spec.space.low.expand(spec.shape).cpu().numpy()
+    high = spec.space.high.expand(spec.shape).cpu().numpy()
     return spaces.Box(low, high, dtype=low.dtype.type)

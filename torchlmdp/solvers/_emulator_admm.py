@@ -122,9 +122,7 @@ class _Splitting:
         """Diagonalise X ↦ X·system + (penalised Gram matrix of the targets)·X·diag(spectrum)."""
         problem = self.problem
         system = self.sign.stiffness()
-        system.diagonal().add_(
-            problem.metric + self.mass.penalty if self.bounded else problem.metric
-        )
+        system.diagonal().add_(problem.metric + (self.mass.penalty if self.bounded else 0))
         identity = torch.eye(len(system)).to(system)
         self.whitening = torch.linalg.solve_triangular(
             torch.linalg.cholesky(system).T, identity, upper=True

@@ -55,9 +55,8 @@ class Design:
         """Return how many working sets of `width` columns `restrict` can take at once."""
         if width == self.dim:
             return max(1, PIECE // width)
-        return max(
-            1, PIECE // (width * (width if self.gram is not None else max(width, self.samples)))
-        )
+        rows = width if self.gram is not None else max(width, self.samples)
+        return max(1, PIECE // (rows * width))
 
     def restrict(self, columns: Tensor) -> Tensor:
         """Return the Gram matrices [t, s, s] of `columns` [t, s]; a shared [d, d] if s = d."""
@@ -88,9 +87,8 @@ class SparseDesign(Design):
 
     def restrict(self, columns: Tensor) -> Tensor:
         shared = columns.shape[1] == self.dim
-        chosen = (
-            [self._sparse] if shared else [self._sparse[:, own] for own in columns.cpu().numpy()]
-        )
+        matrix = self._sparse
+        chosen = [matrix] if shared else [matrix[:, own] for own in columns.cpu().numpy()]
         grams = torch.stack([torch.from_numpy((own.T @ own).toarray()) for own in chosen])
         return (grams[0] if shared else grams).to(self._device).div_(self.samples)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchlmdp.solvers._lasso_design import PIECE, Design
 from torchlmdp.solvers._lasso_interior import interior_point
-from torchlmdp.solvers._lasso_problem import Batch, shrink_into_ball
+from torchlmdp.solvers._lasso_problem import Batch, shrink_into_ball, take_grams
 from torchlmdp.solvers._lasso_proximal import proximal_gradient
 
 LEAST_WIDTH = 32
@@ -145,7 +145,7 @@ class WorkingSets:
             self.outcome.iterations[rows[part]] += used
             limit = min(INTERIOR_ITERATIONS, left - used)
             for some in unsolved.split(max(1, PIECE // width**2)) if len(unsolved) else ():
-                grams = gram if gram.ndim == 2 else gram[some]
+                grams = take_grams(gram, some)
                 found[some], used = interior_point(batch.take(some), grams, found[some], tol, limit)
                 self.outcome.iterations[rows[part][some]] += used
             weights[part] = found

@@ -37,7 +37,7 @@ class Truths:
 
     def of(self, conjunctions: Sequence[Conjunction]) -> sparse.csr_array:
         """[n, len(conjunctions)], of 0 and 1."""
-        always = np.full(-(-self.rows // 8), 255, np.uint8)
+        always = np.full(math.ceil(self.rows / 8), 255, np.uint8)
         packed = (reduce(np.bitwise_and, map(self._passes, own), always) for own in conjunctions)
         rows = [np.unpackbits(own, count=self.rows).view(bool).nonzero()[0] for own in packed]
         edges = np.cumsum([0, *map(len, rows)], dtype=np.int32)
@@ -52,27 +52,30 @@ class Truths:
         return [(), *((test,) for column in varied for test in self._tests(column))]
 
     def _tests(self, column: int) -> Iterator[Literal]:
-        own = self._inputs.data[slice(*self._inputs.indptr[column : column + 2])]
+        own = self._nonzeros(column)[1]
         values, counts = np.unique(own, return_counts=True)
         if len(values) <= _MOST_VALUES:
             for value, count in zip([0, *values], [self.rows - len(own), *counts], strict=True):
                 if 0 < count <= _COMMONEST * self.rows:
                     yield Literal(column, float(value), float(value))
             return
-        for cut in np.unique(np.quantile(self._column(column), _QUANTILES, method="lower")):
+        dense = self._inputs[:, [column]].toarray()[:, 0]
+        for cut in np.unique(np.quantile(dense, _QUANTILES, method="lower")):
             yield Literal(column, -math.inf, float(cut))
             yield Literal(column, float(np.nextafter(cut, np.float32("inf"))), math.inf)
 
     def _passes(self, test: Literal) -> np.ndarray:
         if test not in self._bits:
-            own = slice(*self._inputs.indptr[test.column : test.column + 2])
-            values, passes = self._inputs.data[own], np.full(self.rows, test.low <= 0 <= test.high)
-            passes[self._inputs.indices[own]] = (values >= test.low) & (values <= test.high)
+            rows, values = self._nonzeros(test.column)
+            passes = np.full(self.rows, test.low <= 0 <= test.high)
+            passes[rows] = (values >= test.low) & (values <= test.high)
             self._bits[test] = np.packbits(passes)
         return self._bits[test]
 
-    def _column(self, column: int) -> np.ndarray:
-        return self._inputs[:, [column]].toarray()[:, 0]
+    def _nonzeros(self, column: int) -> tuple[np.ndarray, np.ndarray]:
+        """Their rows and their values."""
+        own = slice(*self._inputs.indptr[column : column + 2])
+        return self._inputs.indices[own], self._inputs.data[own]
 
 
 def best_products(

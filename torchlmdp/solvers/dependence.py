@@ -30,7 +30,8 @@ class Timeline:
         first = self.episodes // _NEIGHBOURS * (int(steps.max()) + 2)
         _, peers, sizes = (first + steps + 1).unique(return_inverse=True, return_counts=True)
         # Rows whose neighbours have all ended are compared with each other.
-        self._peers = torch.where(sizes[peers] > 1, first + steps + 1, first).unique(True, True)[1]
+        groups = torch.where(sizes[peers] > 1, first + steps + 1, first)
+        self._peers = groups.unique(return_inverse=True)[1]
 
     def surprises(self, series: Tensor) -> Tensor:
         """[n, c]: what is left of each value once the column's last two have predicted it."""
@@ -38,11 +39,9 @@ class Timeline:
         for lags, rows in enumerate(self._by_history):
             # Differences span what the values do, and stay accurate for smooth series.
             now, *past = (series.index_select(0, rows - lag) for lag in range(lags + 1))
-            terms = [
-                *past[:1],
-                *(past[0] - old for old in past[1:]),
-                now - past[0] if past else now,
-            ]
+            terms = [now]
+            if past:
+                terms = [past[0], *(past[0] - old for old in past[1:]), now - past[0]]
             for index, term in enumerate(terms):
                 for earlier in terms[:index]:
                     term.addcmul_(earlier, (term * earlier).mean(0), value=-1)

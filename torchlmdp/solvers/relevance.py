@@ -25,9 +25,7 @@ SHORT_HORIZON = 50  # Up to this, there is data enough at each step to tell the 
 _RISK = 0.02  # The chance that a pass over the inputs keeps one that is foreign to the task.
 _HARMONICS = 5  # Cosines of an input's rank, which stand for any smooth function of it.
 _WIDEST = 256  # Columns of context times actions, which bounds the cost of testing an input.
-_CELLS = (
-    12  # Of the kept inputs' space, within each of which another input may have its own effect.
-)
+_CELLS = 12  # Of the kept inputs' space. Within each, another input may have its own effect.
 _ACTION_GAP = 0.3  # Steps with different actions are about this many deviations apart.
 _TRIED = 6  # Inputs that get a model of their own when no test is passed outright.
 _NEGLIGIBLE = 0.05  # A share of a variance that a better model of the same inputs might explain.
@@ -136,7 +134,8 @@ class _Search:
         unlit, others = (kept <= 0).all(1), self._others(candidates)
         parts = self.data.inputs.split(self.chunk, 1)
         peaks = torch.cat([(part * ~unlit[:, None]).amax(0) for part in parts])
-        lit = self.data.inputs[:, others[peaks[others] <= 0]] > 0
+        exclusive = others[peaks[others] <= 0]
+        lit = self.data.inputs[:, exclusive] > 0
         # Onsets at one step count once, as a clock would repeat them in every episode.
         onsets = lit & ~(lit.roll(1, 0) & (self.data.steps > 0)[:, None])
         times = torch.tensor([len(self.data.steps[own].unique()) for own in onsets.mT])
@@ -146,7 +145,7 @@ class _Search:
         likely = rivals * share**times < _RISK
         if (lit.sum(1) == unlit).all():  # They complete a code, as no chance inputs would.
             likely.fill_(True)
-        passed = others[peaks[others] <= 0][(times > 0) & likely]
+        passed = exclusive[(times > 0) & likely]
         self.kept |= dict.fromkeys(passed.tolist(), Reason("unlit"))
         return bool(len(passed))
 
@@ -179,9 +178,8 @@ class _Search:
         passed = self._passing(taken, candidates, test, reasons, bar)
         # An echo follows the model's own errors too, so only a better model can vouch for it.
         passed = {column: why for column, why in passed.items() if column not in self.echoes}
-        return self._admit(taken, passed, test, bar) or self._add_modelled(
-            candidates, errors, targets
-        )
+        added = self._admit(taken, passed, test, bar)
+        return added or self._add_modelled(candidates, errors, targets)
 
     def _add_modelled(self, candidates: Tensor, errors: Tensor, targets: list[Reason]) -> bool:
         """Keep one of the likeliest inputs, if similar steps of other episodes agree more with it.
@@ -198,7 +196,7 @@ class _Search:
         if self.data.steps.max() <= SHORT_HORIZON and len(candidates) == taken.shape[1]:
             tried.append(STEP)
         values = self._columns(taken, tried)
-        fresh = (_remainders(values, kept).square().mean(0) > _NEGLIGIBLE).nonzero()[:, 0]
+        fresh = _adds_to(kept, values).nonzero()[:, 0]
         if not len(fresh):
             return False
         places = torch.cat([kept[self.rows], _ACTION_GAP * self.actions], 1)
@@ -216,14 +214,12 @@ class _Search:
         centres = places[torch.searchsorted(shares, (torch.arange(_CELLS) + 0.5) / _CELLS)]
         cells = one_hot(torch.cdist(places, centres.unique(dim=0)).argmin(1)).float()
         probes = self._on_frames(self.moves.contrasts(_products(errors, cells)))
-        own = taken if len(candidates) == taken.shape[1] else taken[:, candidates]
+        own = _among(taken, candidates)
         scores = torch.cat([_alignment(probes, part) for part in own.split(self.chunk, 1)])
         ranked = candidates[scores.argsort(descending=True, stable=True)]
         # Copies of the kept inputs would take every place.
         ranked = self._others(ranked)[:_WIDEST]
-        return ranked[_remainders(taken[:, ranked], kept).square().mean(0) > _NEGLIGIBLE][
-            :_TRIED
-        ].tolist()
+        return ranked[_adds_to(kept, taken[:, ranked])][:_TRIED].tolist()
 
     def _passing(
         self, inputs: Tensor, candidates: Tensor, test: Test, reasons: list[Reason], bar: float
@@ -231,7 +227,7 @@ class _Search:
         """An input comes before its noisy copies, which are rougher and have less evidence."""
         if not len(self._others(candidates)):
             return {}
-        own = inputs if len(candidates) == inputs.shape[1] else inputs[:, candidates]
+        own = _among(inputs, candidates)
         found = [test(part.contiguous()).max(0) for part in own.split(self.chunk, 1)]
         best, probe = map(torch.cat, zip(*found, strict=True))
         passed = ((best > bar) & torch.isin(candidates, self._others(candidates))).nonzero()[:, 0]
@@ -292,7 +288,7 @@ class _Search:
         features = [_products(context, self.actions), context[:, left] * context[:, right]]
         design, arrived = torch.cat(features, 1), self.shown[self.rows + 1, None]
         errors = self.moves.held_out_errors(design, targets)
-        if not arrived.all():
+        if not arrived.all():  # A stand-in shows no change, so changes are fitted without those.
             errors[:, 2:] = self.moves.held_out_errors(design * arrived, targets[:, 2:] * arrived)
         reasons = [Reason("reward"), Reason("end"), *(Reason("input", each) for each in latest)]
         open_ = (errors.square().mean(0) > _NEGLIGIBLE**3).nonzero()[:, 0]
@@ -314,6 +310,11 @@ def _stand_ins(episodes: Episodes) -> Tensor:
     copies = (episodes.inputs[lasts] == episodes.inputs[lasts - 1]).all(1)
     usual = copies & (2 * copies.sum() > len(copies))
     return torch.zeros_like(episodes.steps, dtype=torch.bool).index_put_((lasts,), usual)
+
+
+def _among(inputs: Tensor, candidates: Tensor) -> Tensor:
+    """The candidates' columns, with no copy where those are all."""
+    return inputs if len(candidates) == inputs.shape[1] else inputs[:, candidates]
 
 
 def _bar(tests: int) -> float:
@@ -339,6 +340,11 @@ def _remainders(values: Tensor, given: Tensor) -> Tensor:
     basis = pad(given, (0, 1), value=1.0).double()
     inverse = torch.linalg.pinv(basis.mT @ basis, rtol=1e-9, hermitian=True)
     return values - (basis @ (inverse @ (basis.mT @ values.double()))).float()
+
+
+def _adds_to(given: Tensor, values: Tensor) -> Tensor:
+    """[c]: whether each column of `values` is more than a linear function of `given`."""
+    return _remainders(values, given).square().mean(0) > _NEGLIGIBLE
 
 
 def _harmonics(values: Tensor, most: int) -> Tensor:

@@ -61,6 +61,6 @@ class LassoFQI(Algorithm):
 
     @property
     def policy(self) -> ValuePolicy:
-        return self._committed or lasso_policy(
-            self.spec, self.experience, self.featurizer, self._strength
-        )
+        if self._committed is not None:
+            return self._committed
+        return lasso_policy(self.spec, self.experience, self.featurizer, self._strength)

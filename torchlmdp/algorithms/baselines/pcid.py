@@ -101,9 +101,8 @@ class PCID(Algorithm):
         """Add the step's table."""
         data, actions = StepData(self.experience, self.featurizer, step), self.spec.num_actions
         decoded = DecodedQ.decode(data.states(), self._decoders[step])
-        rows = data.rows._replace(
-            pairs=decoded[data.rows.pairs // actions] * actions + data.actions
-        )
+        pairs = decoded[data.rows.pairs // actions] * actions + data.actions
+        rows = data.rows._replace(pairs=pairs)
         shape = self._decoders.shape[-1], actions
         self._tables.append(Table(rows, shape, _RIDGE, Options(data.legal(), decoded)))
         return data
@@ -132,12 +131,7 @@ class PCID(Algorithm):
         if not step or arrived.empty:
             return RollIn(UniformPolicy(self.spec), step)
         labels = DecodedQ.decode(arrived.states(), self._decoders[step])
-        unpaid = [
-            Table(
-                each.rows._replace(rewards=0 * each.rows.rewards), each.shape, _RIDGE, each.options
-            )
-            for each in self._tables[:step]
-        ]
+        unpaid = [_unpaid(table) for table in self._tables[:step]]
         members = [self._plan(unpaid, (labels == state).double()) for state in labels.unique()]
         return RollIn(Mixture(members), step)
 
@@ -149,3 +143,8 @@ class PCID(Algorithm):
         pairs = zip(self._decoders, plan, strict=False)
         heads = [DecodedQ(decoder.clone(), each.action_values) for decoder, each in pairs]
         return ValuePolicy(self.spec, copy.deepcopy(self.featurizer), heads)
+
+
+def _unpaid(table: Table) -> Table:
+    rows = table.rows._replace(rewards=torch.zeros_like(table.rows.rewards))
+    return Table(rows, table.shape, _RIDGE, table.options)
