@@ -198,3 +198,20 @@ def test_the_command_for_cmd_exe_has_double_quotes(monkeypatch):
 def test_a_nan_among_the_settings_is_no_edit(cli):
     cli.train(*cli.corridor, "+env.kwargs.nan=nan")
     assert cli.attempt("resume=run") == 0, cli.err
+
+
+@pytest.mark.parametrize("sweep", [[], ["-m"]])
+def test_a_run_goes_on_with_other_workers(cli, fuse, sweep):
+    settings = *cli.corridor, fuse(60, int(signal.SIGINT))
+    assert cli.attempt(*sweep, *settings, "hydra.run.dir=stopped") == 130
+    assert cli.attempt("resume=stopped", "env.workers=2") == 0, cli.err
+    folder = Path("stopped", "0" if sweep else "")
+    assert storage.read_config(folder)["env"]["workers"] == 2
+    assert cli.attempt(f"resume={folder}", *settings) == 0, cli.err
+    cli.train(*settings)
+    cli.assert_same_run(folder, "run")
+
+
+def test_workers_are_refused_where_the_environment_has_none(cli):
+    cli.train(*cli.lock)
+    assert "env.workers is not a setting" in cli.refusal("resume=run", "env.workers=2")

@@ -15,6 +15,7 @@ from tensorboard.plugins.hparams.metadata import (
 import torchlmdp
 from torchlmdp.envs import SparseLock
 from torchlmdp.features import Gate
+from torchlmdp.runs.run import Run
 
 
 def text(events, tag):
@@ -48,7 +49,7 @@ def test_the_summary_the_result_and_the_dashboard_agree(cli):
     assert [position for position, _ in events["cover/true_coverage"]] == [0, 1, 2]
     assert {"cover/size", "emulator/worst_error"} <= events.keys()
     assert result["selected_features"]["1"][0] in text(events, "features/selected")
-    assert [file.parent for file in Path("run").rglob("*tfevents*")] == [Path("run")]
+    assert {file.parent for file in Path("run").rglob("*tfevents*")} == {Path("run")}
 
     assert re.match(charts(events)[0].multiline.tag[0], "eval/return")
     for chart in charts(events):
@@ -140,8 +141,40 @@ def test_the_curve_starts_before_an_early_success(cli):
     assert len([episodes for episodes, _ in result["return_curve"] if episodes < 200]) >= 3
 
 
+def test_the_curve_of_deep_sea_shows_the_learning(cli, monkeypatch):
+    pytest.importorskip("bsuite")
+
+    class Enough(BaseException):
+        pass
+
+    def first(self, policy, episodes):
+        assert self._measure(policy, episodes).value < 0.5
+        raise Enough
+
+    monkeypatch.setattr(Run, "_evaluate", first)
+    with pytest.raises(Enough):
+        cli.attempt("+exp=deep_sea")
+
+
 def test_what_a_sweep_varies_comes_first(cli):
     assert cli.attempt("-m", *cli.corridor, "seed=3,4", "hydra.sweep.dir=sweep") == 0
     content = cli.events("sweep/0")["_hparams_/experiment"][0][1].metadata.plugin_data.content
     columns = parse_experiment_plugin_data(content).hparam_infos
     assert [column.name for column in columns if column.differs] == ["seed"]
+
+
+def test_a_larger_budget_replaces_the_settings_that_are_shown(cli):
+    settings = *cli.corridor, "algo=lsvi_ucb", "episodes=20", "algo.beta=0.5,1"
+    assert cli.attempt("-m", *settings, "hydra.sweep.dir=sweep") == 0
+    assert cli.attempt("resume=sweep/0", "episodes=30") == 0, cli.err
+    events = cli.events("sweep/0")
+    assert hparams(events)["episodes"].number_value == 30
+    assert hparams(events)["algo.beta"].number_value == 0.5
+    assert len(events["settings/text_summary"]) == 1 and "episodes: 30" in text(events, "settings")
+
+
+def test_long_text_is_wrapped(cli):
+    result = cli.train("+exp=auto", *cli.corridor[1:3], "episodes=10", "eval_episodes=5")
+    shown = text(cli.events("run"), "choices")
+    assert shown.split() == " ".join(result["choices"]).split()
+    assert max(map(len, shown.splitlines())) <= 110 < len(result["choices"][0])

@@ -20,7 +20,7 @@ from torchlmdp.errors import InputError, whole
 from torchlmdp.evaluation.monitor import Monitor
 from torchlmdp.runs.checkpoint import Checkpoint
 from torchlmdp.runs.run import Run
-from torchlmdp.runs.storage import BUDGETS, FREE_ON_RESUME, GROUPS, finished
+from torchlmdp.runs.storage import BUDGETS, FREE_ON_RESUME, GROUPS, finished, flat
 from torchlmdp.runs.summary import closing_summary, resume_command, return_text
 
 
@@ -66,6 +66,8 @@ def _run(composed: DictConfig, folder: Path, sweeping: bool) -> dict[str, Any]:
             stored = checkpoint.config()
             if resume := _is_same_job(config, stored):
                 threads = config["threads"] or stored["threads"]
+                if "workers" in config["env"]:
+                    stored["env"]["workers"] = config["env"]["workers"]
                 config = stored | {"device": config["device"], "threads": threads}
     launcher = hydra.launcher._target_ if sweeping else "BasicLauncher"
     # Parallel workers share the cores. The count is stored, since it can change the rounding.
@@ -73,8 +75,7 @@ def _run(composed: DictConfig, folder: Path, sweeping: bool) -> dict[str, Any]:
     threads = config["threads"] if config["threads"] is not None else share
     config["threads"] = torch.get_num_threads() if threads is None else whole("threads", threads)
     torch.set_num_threads(config["threads"])
-    keys = varied_keys(folder) if sweeping else []
-    values = {key: OmegaConf.select(composed, key) for key in keys if "/" not in key}
+    values = {key: flat(config).get(key) for key in varied_keys(folder)}
     swept = {k: v for k, v in values.items() if k in GROUPS or isinstance(v, str | int | float)}
     with closing(build_env(config)) as env:
         if config.get("auto") is True:

@@ -30,9 +30,9 @@ def resumed_config(folder: Path, composed: DictConfig, overrides: list[str]) -> 
 
 
 def repeats(typed: Any, stored: Any) -> bool:
-    """Whether two settings agree, but for keys that the release which stored one did not have."""
+    """Whether two settings agree, but for `workers` and keys that an older release lacked."""
     if isinstance(typed, dict) and isinstance(stored, dict):
-        keys = stored.keys() if "_target_" in stored else stored.keys() | typed.keys()
+        keys = stored.keys() - {"workers"} if "_target_" in stored else stored.keys() | typed.keys()
         return all(repeats(typed.get(key), stored.get(key)) for key in keys)
     return typed == stored or repr(typed) == repr(stored)  # A NaN equals nothing.
 
@@ -54,5 +54,7 @@ def _change(config: dict[str, Any], key: str, value: Any, remedy: str) -> None:
             key in FREE_ON_RESUME,
             f"{key} cannot change when a run is resumed. {remedy}, or start a new run.",
         )
-    if key != "resume":
+    if key == "env.workers":
+        config["env"]["workers"] = value
+    elif key != "resume":
         config[key] = value

@@ -67,7 +67,8 @@ def resumed_sweep(overrides: list[str], options: list[str]) -> tuple[list[str], 
     typed = OverridesParser.create().parse_override(given[-1]).value()
     folder = Path(str(OmegaConf.create({"resume": typed}).resume)).expanduser()
     if not (folder / RECORD).is_file():
-        return overrides, options
+        # Hydra composes the default environment, not the run's own, and that has no such key.
+        return [f"++{o}" if o.startswith("env.workers=") else o for o in overrides], options
     added = [override for override in overrides if override not in given]
     for key in map(key_of, _binding(added)):
         require(

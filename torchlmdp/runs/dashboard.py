@@ -2,11 +2,12 @@
 
 import textwrap
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorboard.plugins.projector.projector_config_pb2 import EmbeddingInfo, ProjectorConfig
@@ -22,14 +23,19 @@ from torchlmdp.runs.layout import layout
 
 EPISODES, HORIZON, ENV_STEPS = "episodes", "step", "environment steps"
 _POINTS_PER_RUN = 100
+_TEXT_WIDTH = 110
 
 
 class Dashboard:
     """Logs into `folder`, going on from an earlier dashboard's `state`."""
 
-    def __init__(self, folder: Path, state: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: Path, state: dict[str, Any], config: dict[str, Any], swept: Mapping[str, Any]
+    ) -> None:
         self._folder = folder
-        self._events = EventLog(folder, state)
+        lines = yaml.safe_dump(config, sort_keys=False, allow_unicode=True).splitlines()
+        settings = [*_hparams(folder, config, swept), _text("settings", lines)]
+        self._events = EventLog(folder, state, settings)
         self._axes: dict[str, str] = dict(state.get("axes", {}))
         self._charted = len(self._axes)
 
@@ -45,34 +51,6 @@ class Dashboard:
 
     def close(self) -> None:
         self._events.close()
-
-    def settings(self, config: dict[str, Any], swept: Mapping[str, Any]) -> None:
-        """Log the hparams. Every run has the same keys, since one run sets the table's columns.
-
-        The runs of a sweep add the keys that it varies. The table opens on five columns, and
-        starts with those that are marked as differing.
-        """
-        values = {**swept, "seed": config["seed"]}
-        values |= {key: config.get(key) or 0 for key in storage.BUDGETS}  # 0 is no limit.
-        for group in storage.GROUPS:
-            settings = dict(config[group])
-            target = settings.pop("_target_").rsplit(".", 1)[-1]
-            values[group] = settings.pop("id", target)
-            values[f"settings_of_{group}"] = textwrap.shorten(
-                " ".join(f"{key}={value}" for key, value in settings.items()), 200
-            )
-        for part in summary.hparams(values, {"eval/return": 0}):
-            stored = part.value[0].metadata.plugin_data
-            content = HParamsPluginData.FromString(stored.content)
-            for column in content.experiment.hparam_infos:
-                column.differs = column.name in swept
-            if swept and content.HasField("session_start_info"):
-                # A row named 3 would pass for a seed, and rows of one name would be averaged.
-                name = "/".join(self._folder.parts[-2:])
-                mark = zlib.crc32(bytes(self._folder.parent)) % 16**4
-                content.session_start_info.group_name = f"{name} ({mark:04x})"
-            stored.content = content.SerializeToString()
-            self._events.add(part)
 
     def scalars(
         self, values: Mapping[str, float | None], position: int, axis: str = EPISODES
@@ -102,9 +80,8 @@ class Dashboard:
                 self._events.add(summary.histogram(tag, finite, 30), position)
 
     def text(self, tag: str, lines: Iterable[str], position: int) -> None:
-        # An indented block keeps users' names from being read as Markdown or HTML.
-        if block := textwrap.indent("\n".join(lines), "    "):
-            self._events.add(summary.text(tag, block), position)
+        if lines := list(lines):
+            self._events.add(_text(tag, lines), position)
 
     def figures(
         self, result: Mapping[str, Any], coverage: Sequence[float], gates: Mapping[str, float]
@@ -145,3 +122,38 @@ class Dashboard:
     def _write_lines(self, name: str, lines: Iterable[str]) -> str:
         files.write(self._folder / name, "".join(f"{line}\n" for line in lines).encode())
         return name
+
+
+def _hparams(folder: Path, config: dict[str, Any], swept: Mapping[str, Any]) -> Iterator[Summary]:
+    """Every run has the same keys, since one run sets the table's columns.
+
+    The runs of a sweep add the keys that it varies. The table opens on five columns, and
+    starts with those that are marked as differing.
+    """
+    values = {**swept, "seed": config["seed"]}
+    values |= {key: config.get(key) or 0 for key in storage.BUDGETS}  # 0 is no limit.
+    for group in storage.GROUPS:
+        settings = dict(config[group])
+        target = settings.pop("_target_").rsplit(".", 1)[-1]
+        values[group] = settings.pop("id", target)
+        values[f"settings_of_{group}"] = textwrap.shorten(
+            " ".join(f"{key}={value}" for key, value in settings.items()), 200
+        )
+    for part in summary.hparams(values, {"eval/return": 0}):
+        stored = part.value[0].metadata.plugin_data
+        content = HParamsPluginData.FromString(stored.content)
+        for column in content.experiment.hparam_infos:
+            column.differs = column.name in swept
+        if swept and content.HasField("session_start_info"):
+            # A row named 3 would pass for a seed, and rows of one name would be averaged.
+            name = "/".join(folder.parts[-2:])
+            mark = zlib.crc32(bytes(folder.parent)) % 16**4
+            content.session_start_info.group_name = f"{name} ({mark:04x})"
+        stored.content = content.SerializeToString()
+        yield part
+
+
+def _text(tag: str, lines: Iterable[str]) -> Summary:
+    # An indented block keeps users' names from being read as Markdown or HTML, but does not wrap.
+    wrapper = textwrap.TextWrapper(_TEXT_WIDTH, "    ", " " * 8, break_on_hyphens=False)
+    return summary.text(tag, "\n".join(map(wrapper.fill, lines)))

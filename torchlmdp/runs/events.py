@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,12 @@ class EventLog:
 
     `SummaryWriter` writes from a thread, so a checkpoint could not tell how far it had got, and a
     full disk would surface late. Its `purge_step` assumes one axis, and a run has three.
+
+    `settings` get a file that no `state` knows, so each start replaces them. They could not be
+    appended, since TensorBoard keeps the first hparams that it reads.
     """
 
-    def __init__(self, folder: Path, state: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, state: dict[str, Any], settings: Iterable[Summary]) -> None:
         self._sizes: dict[str, int] = dict(state.get("sizes", {}))
         self._positions: dict[str, int] = dict(state.get("positions", {}))
         earlier = list(folder.glob(_NAME.format("*")))
@@ -32,8 +36,15 @@ class EventLog:
                 os.truncate(file, self._sizes[file.name])
         # Readers order the files by name, and the clocks of a cluster's nodes may disagree.
         stamp = max([int(time.time()), *(int(file.name.split(".")[3]) + 1 for file in earlier)])
-        self._name = _NAME.format(stamp)
-        self._path = folder / self._name
+        self._open(folder / _NAME.format(stamp))
+        for summary in settings:
+            if summary.value[0].tag not in self._positions:  # Older releases kept them in the log.
+                self._write(Event(summary=summary))
+        self.close()
+        self._open(folder / _NAME.format(stamp + 1))
+
+    def _open(self, path: Path) -> None:
+        self._path = path
         self._file = self._path.open("xb")
         self._records = RecordWriter(self._file)
         self._write(Event(file_version="brain.Event:2"))
@@ -50,7 +61,7 @@ class EventLog:
 
     def state(self) -> dict[str, Any]:
         self.flush()
-        sizes = self._sizes | {self._name: self._file.tell()}
+        sizes = self._sizes | {self._path.name: self._file.tell()}
         return {"sizes": sizes, "positions": dict(self._positions)}
 
     def close(self) -> None:

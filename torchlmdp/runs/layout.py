@@ -19,6 +19,8 @@ _CHARTS = (
     (_RESULT, "Policies in the cover", "cover/size"),
     (_MODEL, "Learned features' loss (on new data each time)", "representation/loss"),
     (_MODEL, "Inputs or groups kept", "representation/open_groups"),
+    (_MODEL, "Inputs kept", "selection/kept_inputs"),
+    (_MODEL, "Conjunctions grown", "selection/conjunctions"),
     (_MODEL, "Features that the emulator selected", "emulator/selected_features"),
     (_MODEL, "Mean features that the plan selected for a step", "lsvi/selected_features"),
     (_MODEL, "Distinct next states (anchors)", "emulator/anchors"),

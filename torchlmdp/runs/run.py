@@ -45,7 +45,7 @@ from torchlmdp.runs.summary import (
 )
 
 _CURVE_POINTS = 8  # Evaluations over the budget, the final one included.
-_EARLY_POINTS = 5  # Before those, each at half the episodes of the next.
+_EARLY_POINTS = 6  # Before those, each at half the episodes of the next.
 _EARLIEST = 20  # Episodes.
 _REGRET_POINTS = 50  # In result.json.
 _LEAST_UNIFORM_EPISODES = 30
@@ -103,11 +103,8 @@ class Run:
             text = yaml.safe_dump(self._config, sort_keys=False, allow_unicode=True)
             files.write(self._folder / storage.CONFIG, text.encode())
             (self._folder / storage.RESULT).unlink(missing_ok=True)  # It is unfinished again.
-            with closing(Dashboard(self._folder, self._tally.dashboard)) as self._dashboard:
-                if not self._tally.dashboard:
-                    self._dashboard.settings(self._config, swept)
-                    self._dashboard.text("settings", text.splitlines(), 0)
-                    self._dashboard.flush()
+            self._dashboard = Dashboard(self._folder, self._tally.dashboard, self._config, swept)
+            with closing(self._dashboard):
                 self._learn(show_bar)
                 return self._finish()
 
@@ -228,7 +225,7 @@ class Run:
 
     def _add_curve_point(self, point: int) -> None:
         self._tally.evaluations = point
-        episodes = self._final_episodes // (12 if point > 0 else 40)
+        episodes = self._final_episodes // (12 if point > 0 else 50)
         self._evaluate(self._algorithm.draft_policy, max(1, episodes))
 
     def _add_regret(self, regret: float) -> None:
@@ -247,7 +244,7 @@ class Run:
         for curve, at in (tally.return_curve, sampler.episodes), (tally.steps_curve, sampler.steps):
             curve[:] = [*(point for point in curve if point[0] < at), [at, value]]
         values = {"eval/return": value, "eval/optimal_return": self._optimal}
-        gap = None if self._optimal is None else self._optimal - value
+        gap = None if self._optimal is None else round(self._optimal - value, 12)
         self._dashboard.scalars(values | {"eval/gap": gap}, sampler.episodes)
         if sampler.most_steps is not None:
             self._dashboard.scalars({"eval/return_by_steps": value}, sampler.steps, ENV_STEPS)

@@ -23,7 +23,8 @@ RESULT = "result.json"
 
 GROUPS = ("env", "featurizer", "algo")  # The keys of a config that each name a class.
 BUDGETS = ("episodes", "steps")
-FREE_ON_RESUME = ("resume", "device", "threads")  # They say where a run goes on, not what it is.
+# These say where a run goes on, not what it is.
+FREE_ON_RESUME = ("resume", "device", "threads", "env.workers")
 
 
 def finished(folder: Path) -> bool:
