@@ -99,6 +99,18 @@ def test_inputs_that_earlier_data_closed_altogether_open_again():
     assert torch.isin(gate.surviving_groups(), env.informative_inputs()).sum() >= 2
 
 
+def test_an_input_that_earlier_data_closed_opens_again_once_it_matters():
+    env = NoisyInputLock(inputs=20, informative=2, horizon=3, actions=3, seed=2)
+    encoder = MLP(env.spec.observation, hidden=[16], width=6, penalty="group_lasso", updates=100)
+    data, (gate,) = collect(env, UniformPolicy(env.spec), 1500), encoder.nets
+    fit_encoder(encoder, data)
+    lost = env.informative_inputs()[0]  # Four states need both bits.
+    gate.inputs.weight.data[lost] = 0
+    next(gate.module.parameters()).data[:, lost] = 0
+    fit_encoder(encoder, data)
+    assert torch.equal(gate.surviving_groups(), env.informative_inputs())
+
+
 def test_a_penalty_on_outputs_leaves_fewer_features():
     env = NoisyInputLock(inputs=8, horizon=2, actions=3, seed=2)
     data = collect(env, UniformPolicy(env.spec), 1500)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlmdp.features.gate import Gate
+from torchlmdp.features.gate import Gate, GateEntries
 from torchlmdp.features.learned import PENALTIES, Learned
 from torchlmdp.heads.ridge import RidgeQ
+from torchlmdp.solvers.dynamics import CERTAIN
 from torchlmdp.solvers.selection import select
 from torchlmdp.training.prediction import directions, predicted, significant, standardised, whitened
 from torchlmdp.training.samples import Sample
@@ -69,12 +70,9 @@ class Trainer:
         self._gains = torch.zeros(0)  # The last review's score, by held-out transition.
 
     def fit(self) -> list[PathPoint]:
-        encoder = self._encoder
-        for gate in self._gates():
-            if not gate.any():  # Constant features have no gradient, so it could never reopen.
-                gate.data.fill_(1)
+        encoder, reopened = self._encoder, self._reopen()
         if encoder.penalty is not None and encoder.strength is None:
-            path = self._follow_path()
+            path = self._follow_path(reopened)
         else:
             first = self._train(encoder.strength or 0.0)
             path = [first]
@@ -88,10 +86,40 @@ class Trainer:
         sides = self._net.sides() if isinstance(self._net, Gate) else {}
         return [side.weight for side in sides.values()]
 
-    def _follow_path(self) -> list[PathPoint]:
-        """Raise the strength until prediction suffers, and keep the sparsest good network."""
+    @torch.no_grad()
+    def _reopen(self) -> bool:
+        """Open the closed gates that may matter now, though earlier data did not need them.
+
+        The weights behind a closed gate decay, so no gradient would ever open it.
+        """
+        net, opened = self._net, False
+        for side, entries in net.sides().items() if isinstance(net, Gate) else ():
+            closed = entries.weight == 0
+            testable = side == "inputs" and self._encoder.inputs == "vector"
+            if testable and closed.any() and not closed.all():
+                missed = torch.cat([*map(self._missed, self._samples)])
+                places = entries.source(torch.arange(len(closed), device=closed.device))
+                closed &= torch.isin(entries.groups, entries.groups[torch.isin(places, missed)])
+            entries.weight.masked_fill_(closed, 1)
+            opened |= bool(closed.any())
+        return opened
+
+    def _missed(self, sample: Sample) -> Tensor:
+        """The inputs that predict the network's errors."""
+        self._review(sample)
+        assert sample.targets is not None
+        fit = slice(sample.fitted)
+        inputs, actions, targets = sample.inputs[fit], sample.actions[fit], sample.targets[fit]
+        errors = targets - predicted(self._head, self._codes(inputs), actions, targets)
+        return select(inputs, errors, actions, strictness=CERTAIN).columns
+
+    def _follow_path(self, afresh: bool) -> list[PathPoint]:
+        """Raise the strength until prediction suffers, and keep the sparsest good network.
+
+        It starts near the last strength or, `afresh`, at one that leaves new inputs time to grow.
+        """
         last = float(self._encoder.strengths[self._slot])
-        strength = _WEAKEST if math.isnan(last) else max(_WEAKEST, last / _RATIO**2)
+        strength = _WEAKEST if afresh or math.isnan(last) else max(_WEAKEST, last / _RATIO**2)
         path: list[PathPoint] = []
         states, best, before = [], 0.0, copy.deepcopy(self._net.state_dict())
         while not path or (strength <= _STRONGEST and path[-1].score > best / 2):
