@@ -57,10 +57,9 @@ class Task:
 
         return self.value(chances)
 
-    def log(self, chances, episodes, seed, observations=None, propensities=True):
-        """Episodes of the policy `chances` [S, A]."""
+    def rows(self, chances, episodes, seed):
+        """The steps, states, actions and arrivals of episodes of the policy `chances` [S, A]."""
         random, rows = np.random.default_rng(seed), []
-
         choices = _cumulative(chances)
         owners, states = np.arange(episodes), random.choice(self.states, episodes, p=self.start)
         for step in range(self.horizon):
@@ -70,7 +69,10 @@ class Task:
             going = ~self.ends[arrivals]
             owners, states = owners[going], arrivals[going]
         rows = np.concatenate(rows, 1)
-        _, steps, states, actions, arrivals = rows[:, rows[0].argsort(stable=True)]
+        return rows[1:, rows[0].argsort(stable=True)]
+
+    def log(self, chances, episodes, seed, observations=None, propensities=True):
+        steps, states, actions, arrivals = self.rows(chances, episodes, seed)
         seen = np.arange(self.states) if observations is None else observations
         return LoggedData(
             seen[states],

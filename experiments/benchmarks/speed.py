@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
+from experiments.benchmarks import offline_tasks
 from experiments.common import FIRST_SEED, ROOT, train
 from torchlmdp import algorithms, envs, features
 
@@ -38,8 +39,16 @@ def cartpole(seed):
     return f"{learner.sampler.steps:,} steps"
 
 
+def vitals(seed):
+    """A discounted fit to 17,000 episodes of ICU-Sepsis, seen as 47 vital signs."""
+    task, clinicians, signs = offline_tasks.sepsis()
+    _, states, actions, arrivals = task.rows(clinicians, 17_000, seed)
+    rewards, ends = task.rewards[states, actions, arrivals], task.ends[arrivals]
+    return discounted_fit(signs[states], actions, rewards, signs[arrivals], ends)
+
+
 def long_log(seed, episodes=16_000):
-    """A discounted fit to 160,000 rows of 47 features and 25 actions."""
+    """A log of the same size, in which no observation ever recurs."""
     random, length = np.random.default_rng(seed), 10
     actions, pushes = random.integers(25, size=(episodes, length)), random.normal(size=(25, 47))
     states = [random.normal(size=(episodes, 47))]
@@ -49,13 +58,17 @@ def long_log(seed, episodes=16_000):
     seen = np.stack(states, 1).astype(np.float32)
     before, after = seen[:, :-1].reshape(-1, 47), seen[:, 1:].reshape(-1, 47)
     ends = np.tile(np.arange(length) == length - 1, episodes)
-    data = algorithms.LoggedData(before, actions.ravel(), after[:, 0], after, ends)
+    return discounted_fit(before, actions.ravel(), after[:, 0], after, ends)
+
+
+def discounted_fit(*columns):
+    data = algorithms.LoggedData(*columns)
     space = envs.ObservationSpec.of(Box(-np.inf, np.inf, (47,)))
     algorithms.fit_offline(data, features.Identity(space), discount=0.99)
     return f"{len(data):,} rows"
 
 
-PROGRAMS = {"cartpole": cartpole, "long_log": long_log}
+PROGRAMS = {"cartpole": cartpole, "vitals": vitals, "long_log": long_log}
 
 
 def measure(name, seed, root):

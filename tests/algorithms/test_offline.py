@@ -145,6 +145,11 @@ def test_an_action_that_was_never_logged_is_played_only_when_asked_for():
     assert 1 in fit_offline(data, features, pessimism=0, unlogged=True).policy.act(seen, 0)
 
 
+class Blind(Encoder):
+    def forward(self, observations, step=0):
+        return observations.float() * 0
+
+
 def test_a_policy_that_is_worse_than_the_log_is_warned_of():
     """The log's policy sees which action pays, and the features do not."""
     random = np.random.default_rng(0)
@@ -153,12 +158,34 @@ def test_a_policy_that_is_worse_than_the_log_is_warned_of():
         states, states ^ slips, ~slips, states, np.ones(2000), propensities=0.9 - 0.8 * slips
     )
 
-    class Blind(Encoder):
-        def forward(self, observations, step=0):
-            return observations.float() * 0
-
     with pytest.warns(UserWarning, match="worse than the log"):
         assert fit_offline(data, Blind(1)).estimate.value == pytest.approx(0.5, abs=0.08)
+
+
+def test_a_shorter_life_than_the_logs_is_warned_of_though_every_reward_is_equal():
+    """The log's policy sees which action survives, and the features do not."""
+    random, episodes = np.random.default_rng(0), []
+    for lucky in random.random(1000) < 0.9:
+        states = random.integers(2, size=2 + lucky)
+        actions = states[:-1] ^ (not lucky)
+        ends = np.arange(1 + lucky) == lucky
+        episodes.append((states[:-1], actions, ends * 0 + 1.0, states[1:], ends))
+    columns = [np.concatenate(each) for each in zip(*episodes, strict=True)]
+    chances = np.where(columns[0] == columns[1], 0.9, 0.1)
+    firsts = np.roll(columns[4], 1)
+    data = LoggedData(*columns, propensities=np.where(firsts, chances, 1))
+    with pytest.warns(UserWarning, match="worse than the log"):
+        assert fit_offline(data, Blind(1)).estimate.value == pytest.approx(1.5, abs=0.1)
+
+
+def test_discounted_values_stay_within_what_a_last_reward_can_pay():
+    """A line through Q(1) and Q(2) rates state 3 above both, so each backup would add to it."""
+    starts, arrivals, rewards = np.repeat([[1.0, 2, 2], [1, 3, 3], [0, 0, 1]], 100, 1)
+    ends = (starts == 1) | (rewards == 1)
+    data = LoggedData(starts[:, None], starts * 0, rewards, arrivals[:, None], ends)
+    features = Identity(spaces.Box(0, 3, (1,)))
+    policy = fit_offline(data, features, pessimism=0, discount=0.99, select=False).policy
+    assert float(policy.action_values([[2.0]], 0)) == pytest.approx((1 + 0.99) / 2, abs=0.01)
 
 
 def test_takes_selected_inputs_in_front_of_an_encoder():

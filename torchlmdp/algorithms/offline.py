@@ -144,7 +144,7 @@ def fit_offline(
     names = {stage: [*map(log.featurizer.name, stage.columns.tolist())] for stage in set(stages)}
     fit = OfflineFit(policy, {step: names[stages[step]] for step in range(policy.spec.horizon)})
     fit.estimate = estimate
-    if estimate.logged - estimate.high > 1e-3 * float(log.rewards.std(correction=0)) > 0:
+    if estimate.logged - estimate.high > 1e-3 * float(log.rewards.std(correction=0)):
         warnings.warn(f"The policy looks worse than the log's own: {estimate}", stacklevel=3)
     elif tuned and estimate.warnings:
         warnings.warn(
@@ -173,8 +173,8 @@ class _Pessimism(Bonus):
     penalty: Any
 
     def __post_init__(self) -> None:
-        self._low, self._high = map(float, self.log.rewards.aminmax())
-        self._span = self._high - self._low or abs(self._high) or 1.0
+        low, high = map(float, self.log.rewards.aminmax())
+        self._span = high - low or abs(high) or 1.0
         self._floor = 0.0
 
     def estimate(self, fit: Fit, step: int) -> Estimate:
@@ -183,18 +183,16 @@ class _Pessimism(Bonus):
         span = (high - low).clamp(min=self._span)
         # The floor is the worst that rewards allow, as pessimism may go below every target.
         self._floor = min(self._floor, 0) + float(fit.regressor.rows.rewards.min())
-        floor, rate = self._floor, self.log.discount
-        if rate is not None:
-            floor, high = min(self._low, 0) / (1 - rate), high * 0 + max(self._high, 0) / (1 - rate)
-        bounds: Any = high * 0 + floor, high
+        floor = self._floor
+        if self.log.discount is not None:  # Fits that extrapolate would climb past any real return.
+            floor, ceiling = self.log.possible_returns(1 / (1 - self.log.discount))
+            high = torch.full_like(high, ceiling)
+        bounds: Any = torch.full_like(high, floor), high
         if fit.targets.ndim == 1:
             confidence = Confidence(
                 fit.offset, -float(noise * span), -float(novelty * span), math.inf, math.inf
             )
-            squares = fit.regressor.leverages
-            values = torch.add(fit.values, squares, alpha=confidence.novelty).add_(fit.offset)
-            if confidence.noise:
-                values.add_(squares.sqrt(), alpha=confidence.noise)
+            values = confidence.values(fit.values, fit.regressor.leverages)
             return Estimate(fit, confidence, values, bounds)
         squares = fit.regressor.leverages
         penalties = torch.stack([squares.sqrt(), squares], -1) @ (

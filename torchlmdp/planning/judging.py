@@ -192,7 +192,7 @@ def _trace(
         values = free.clamp(low, high)
         return action_values, values, (free - values).abs() <= _ROUNDING * (high - low or 1)
 
-    action_values, values, _ = fitted(0)
+    action_values, values, free = fitted(0)
     firsts = stages[0].start[starts[stages[0].own]]
     direct, arriving = values[firsts], firsts.bincount(minlength=len(values)).double() / count
     terms, weights, residuals, noise = torch.zeros(4, len(starts), dtype=torch.float64)
@@ -209,7 +209,7 @@ def _trace(
         else:
             shares = regressor.influence(visits)
         errors, last = -regressor.taken(action_values), step + 1 == len(plan)
-        if not last:
+        if not last and plan[step + 1][1] is not plan[step][1]:
             action_values, values, free = fitted(step + 1)
         errors += regressor.targets(None if last else discount * values)
         terms[own] += shares * errors
@@ -236,12 +236,7 @@ def _feasible(log: Log, steps: int) -> tuple[float, float]:
     reach = steps if log.discount is None else 1 / (1 - log.discount)
     # Rewards that take many values may go as far again beyond those that were seen.
     slack = float(log.rewards.max() - log.rewards.min()) * (len(log.rewards.unique()) > 2)
-    (low, high), (last_low, last_high) = (
-        map(float, torch.nn.functional.pad(log.rewards[own], (0, 1)).aminmax())
-        for own in (~log.terminated, log.terminated)
-    )
-    least = max(reach * low + last_low, reach * min(low, last_low))
-    most = min(reach * high + last_high, reach * max(high, last_high))
+    least, most = log.possible_returns(reach)
     return least - reach * slack, most + reach * slack
 
 

@@ -91,7 +91,7 @@ class Log:
         before, after = index.chunk(2)
         steps = steps - steps.min()
         owners = first_rows(before, after, steps, data.terminated | data.truncated)
-        self.order = order = (owners * (steps.max() + 1) + steps).argsort()
+        order = (owners * (steps.max() + 1) + steps).argsort()
         self.episodes = owners[order].unique_consecutive(return_inverse=True)[1]
         self.before, self.after, self.steps = before[order], after[order], steps[order]
         self.actions, self.rewards = actions[order], data.rewards[order]
@@ -135,6 +135,18 @@ class Log:
         """[n]: the rows of a random half of the episodes. Each `digit` splits them anew."""
         count, generator = int(self.episodes[-1]) + 1, torch.Generator().manual_seed(0)
         return (torch.randperm(count, generator=generator) >> digit & 1).bool()[self.episodes]
+
+    def possible_returns(self, reach: float) -> tuple[float, float]:
+        """The bounds on a sum of `reach` logged rewards, of which only the last ends an episode."""
+        (low, high), (last_low, last_high) = self._reward_ranges
+        least = max(reach * low + last_low, reach * min(low, last_low))
+        return least, min(reach * high + last_high, reach * max(high, last_high))
+
+    @cached_property
+    def _reward_ranges(self) -> list[list[float]]:
+        """Of the rows that go on, and of those that terminate. Both include 0."""
+        parts = self.rewards[~self.terminated], self.rewards[self.terminated]
+        return [[*map(float, nn.functional.pad(each, (0, 1)).aminmax())] for each in parts]
 
     def sweeps(self, horizon: int) -> int:
         """The backups that a shared regressor needs."""
