@@ -1,12 +1,11 @@
 """Stored files: written atomically, marked with a format version, and free of pickled code."""
 
-import io
 import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -17,11 +16,17 @@ DAMAGED = "{} is damaged, or is not a torchlmdp file. Restore it from a copy, or
 
 
 def write(path: Path, content: bytes | memoryview) -> None:
+    with _replacing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
     """Replace `path` in one step, so that a crash or a full disk leaves the old file whole."""
     partial = path.with_name(path.name + ".partial")
     try:
         with naming(path), partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -40,9 +45,11 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def save(path: Path, content: dict[str, Any]) -> None:
-    buffer = io.BytesIO()
-    torch.save({"format_version": FORMAT_VERSION, **content}, buffer)
-    write(path, buffer.getbuffer())
+    with _replacing(path) as file:
+        try:
+            torch.save({"format_version": FORMAT_VERSION, **content}, file)
+        except RuntimeError as error:  # After a failed write, closing the archive fails too.
+            raise error.__context__ or error from None
 
 
 def load(path: Path, key: str) -> dict[str, Any]:
