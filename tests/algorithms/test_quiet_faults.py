@@ -80,6 +80,28 @@ def test_an_offset_that_float32_cannot_hold_is_named():
         assert any("Subtract its offset" in each for each in learner.warnings()) == named
 
 
+class OwnClock(gymnasium.Env):
+    observation_space, action_space = Discrete(7), Discrete(2)
+
+    def __init__(self, shown):
+        self.shown = shown
+
+    def reset(self, seed=None, options=None):
+        self.time = 0
+        return 0, {}
+
+    def step(self, action):
+        self.time += 1
+        return self.time if self.shown else action, float(action), self.time == 6, False, {}
+
+
+@pytest.mark.parametrize("shown", [False, True])
+def test_a_time_limit_that_is_neither_declared_nor_observed_is_named(shown):
+    learner = auto(GymEnvironment(OwnClock, {"shown": shown}), episodes=20)
+    learner.learn()
+    assert any("env.horizon=6" in each for each in learner.warnings()) != shown
+
+
 def test_a_deadline_that_late_starts_hide_is_named():
     frame = visits()
     with pytest.warns(UserWarning, match="end at the same step but start at different"):

@@ -83,9 +83,14 @@ def test_what_is_only_suspect_is_a_warning(env, expected):
 
 
 @pytest.mark.parametrize(
-    "id", [Line, GlobalNoise, "Taxi-v4", "Acrobot-v1", "Blackjack-v1", "torchlmdp/PCIDLock-v0"]
+    "id", [Line, "Taxi-v4", "Acrobot-v1", "Blackjack-v1", "torchlmdp/PCIDLock-v0"]
 )
-def test_sound_environments_pass_and_global_generators_are_left_alone(id):
-    before = random.getstate(), np.random.get_state()[1].tolist()
+def test_sound_environments_pass(id):
     assert check_copies(GymEnvironment(id, horizon=9, action_mask=True)) == []
+
+
+def test_draws_from_global_generators_are_named_and_the_generators_left_alone():
+    before = random.getstate(), np.random.get_state()[1].tolist()
+    (warning,) = check_copies(GymEnvironment(GlobalNoise, horizon=9))
+    assert "global generator" in warning
     assert before == (random.getstate(), np.random.get_state()[1].tolist())

@@ -30,7 +30,8 @@ def check_copies(env: GymEnvironment) -> list[str]:
         return []
     with _global_generators_kept():
         alone = _play(env, 0)
-        if _play(env, 0) != alone:
+        draws_globally = _play(env, 0, global_seed=_MOST_STEPS + 1) != alone
+        if draws_globally and _play(env, 0) != alone:
             return [
                 "The environment played differently from the same seed, so this run cannot be "
                 "repeated, and its copies could not be checked. Draw all randomness from "
@@ -46,7 +47,12 @@ def check_copies(env: GymEnvironment) -> list[str]:
         _require_same(env, alone, [0, 1], shared)
     names = ", ".join(sorted(differing))
     suspect = f"Instances of the environment differ in {names}, under the same seed. If that is"
-    return [f"{suspect} part of the task, the result is wrong. {_SEED_IT}"] if names else []
+    found = [f"{suspect} part of the task, the result is wrong. {_SEED_IT}"] if names else []
+    unrepeatable = (
+        "The environment draws from the global generator of NumPy, random or torch. Unless its "
+        "reset seeds that, this run cannot be repeated. Draw from self.np_random instead."
+    )
+    return found + [unrepeatable] * draws_globally
 
 
 def _require_same(env: GymEnvironment, alone: list[Any], indices: list[int], fault: str) -> None:
@@ -59,17 +65,17 @@ def _require_same(env: GymEnvironment, alone: list[Any], indices: list[int], fau
         raise InputError(message)
 
 
-def _play(env: GymEnvironment, *indices: int) -> list[Any]:
+def _play(env: GymEnvironment, *indices: int, global_seed: int = 0) -> list[Any]:
     """What the first of these instances shows, while each acts at random from its own seed."""
     draws = np.random.default_rng(0)
-    _seed_global_generators(0)
+    _seed_global_generators(global_seed)
     observations = env.start({index: seed for seed, index in enumerate(indices, 1)})
     seen: list[Any] = [observations[0].numpy().tobytes()]
     going = torch.ones(len(indices), dtype=torch.bool)
     for step in range(1, _MOST_STEPS + 1):
         scores = torch.from_numpy(draws.random((2, env.spec.num_actions)))[: int(going.sum())]
         mask = env.action_mask()
-        _seed_global_generators(step)
+        _seed_global_generators(global_seed + step)
         outcome = env.step((scores if mask is None else scores + mask[going]).argmax(1))
         seen += [part[0].numpy().tobytes() for part in outcome]
         going = ~(outcome.terminated | outcome.truncated)
