@@ -9,12 +9,14 @@ import torch
 from torchlmdp.errors import require
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+WORKING_SPACE = 40e6  # Bytes. Torch loads its kernels and their buffers when they are first used.
 
 
 def require_memory(
     needed: float, job: str, remedy: str, device: torch.device | None = None
 ) -> None:
     """Refuse `job` if it needs more bytes than this process may have, here or on `device`."""
+    needed += WORKING_SPACE
     limits = {"this machine has": psutil.virtual_memory().total, **_group_limit()}
     if hasattr(psutil, "RLIMIT_AS"):
         process = psutil.Process()

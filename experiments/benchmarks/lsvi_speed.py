@@ -8,7 +8,7 @@ import time
 
 import torch
 
-from experiments import linear_task
+from experiments.benchmarks import linear_task
 from experiments.common import FIRST_SEED, train
 from torchlmdp.algorithms import LSVIUCB
 from torchlmdp.envs import GymEnvironment

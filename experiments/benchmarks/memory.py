@@ -64,7 +64,8 @@ def measure(name, factor):
     learner = getattr(algorithms, algorithm)
     learner(env, featurizer(env.spec.observation), episodes, FIRST_SEED).learn()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
-    print(f"{name} | {episodes:,} | {max(estimates) / 1e6:,.0f} MB | {peak / 1e6:,.0f} MB")
+    estimate = max(estimates) + memory.WORKING_SPACE
+    print(f"{name} | {episodes:,} | {estimate / 1e6:,.0f} MB | {peak / 1e6:,.0f} MB")
 
 
 def main():

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchlmdp.algorithms.rules import decision_lists
 from torchlmdp.data.experience import Experience
+from torchlmdp.data.limits import limit_warnings
 from torchlmdp.data.rounding import rounding_warnings
 from torchlmdp.data.sampler import Rollout, Sampler
 from torchlmdp.envs.base import Environment, spec_of
@@ -19,6 +20,7 @@ from torchlmdp.features.conjunctions import Conjunctions
 from torchlmdp.features.declared import declared_space, require_reads
 from torchlmdp.features.grown import grown_parts
 from torchlmdp.features.learned import learned_parts
+from torchlmdp.features.observed import indicators_of
 from torchlmdp.files import FORMAT_VERSION
 from torchlmdp.memory import require_memory
 from torchlmdp.policies.base import Policy, UniformPolicy
@@ -135,16 +137,17 @@ class Algorithm(ABC):
         pieces = self.experience.pieces
         seen = (chunk for piece in pieces for chunk in piece.frames.chunks())
         read = seen if declared_space(self.featurizer) else ()  # A user's module may centre them.
-        if found := rounding_warnings(read, self.spec.observation) + self.sampler.warnings(pieces):
-            return found
+        found = rounding_warnings(read, self.spec.observation) + self.sampler.warnings(pieces)
+        found += limit_warnings(pieces) if self.spec.open_ended else []
         rewards = torch.cat([piece.rewards for piece in pieces]).unique() if pieces else []
         last = self.spec.horizon - 1
         early = any((piece.ended & (piece.steps < last)).any() for piece in pieces)
         if len(rewards) != 1 or (early and rewards[0] != 0):  # Then lengths set the return.
-            return []
+            return found
         return [
+            *found,
             f"Every reward was {rewards[0]:g}. If the task has another, exploration has not found "
-            "it: raise episodes, or give finer features."
+            "it: raise episodes, or give finer features.",
         ]
 
     def state_dict(self) -> dict[str, Any]:
@@ -176,8 +179,9 @@ class Algorithm(ABC):
     def _require_room(self, frames: float, rows: float) -> None:
         """Refuse a job whose episodes each take so many observations and rows of features."""
         budget, featurizer = self.sampler.budget, self.featurizer
+        width = min(featurizer.width, budget) if indicators_of(featurizer) else featurizer.width
         require_memory(
-            budget * (frames * self.spec.observation.stored_bytes + 4 * rows * featurizer.width),
+            budget * (frames * self.spec.observation.stored_bytes + 4 * rows * width),
             f"episodes={budget} with {featurizer.dim:,} features",
             "Lower episodes, or use a featurizer with fewer features.",
         )

@@ -160,7 +160,8 @@ class LSVI(Algorithm):
     def _require_memory(self, heads: int, states: float) -> None:
         featurizer, width = self.featurizer, self.featurizer.width
         if self._table is not None:
-            needed, remedy = 48.0 * heads * featurizer.dim, "Use featurizer=fourier."
+            seen = min(width, self.sampler.budget * self.spec.horizon)
+            needed, remedy = 48.0 * heads * seen * featurizer.blocks, "Use featurizer=fourier."
         else:
             rows = featurizer.num_actions // featurizer.blocks
             needed = (28 * heads + 24) * featurizer.blocks * width**2 + 4 * states * rows * width

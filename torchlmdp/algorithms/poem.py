@@ -254,24 +254,30 @@ class POEM(Algorithm):
     def _cover_next_step(self, data: StepData, episodes: int) -> dict[str, float]:
         """Select the features that take part in this step, emulate it, and cover its anchors."""
         step, featurizer, planner = data.step, self._features, self._planner
+        moved = self._moved.get(step, data.actions[:0])
+        data, candidates = data.narrowed(moved)
         features, blocks = data.compact_features(), data.blocks
         # Learned and grown features were made to matter, and are not those of the step before.
         made = learned_parts(featurizer) or grown_parts(featurizer)
-        seeds = None if made else self._moved.get(step, data.actions[:0])
+        seeds = None if made else candidates.places(moved)
         summary = next_state_summary(self.featurizer, self.experience, step) if made else None
         _, arrivals, _, dynamics = data.dynamics(features, seeds, summary)
-        self._moved[step + 1] = dynamics.moved
+        # A summary has columns of its own, which seed nothing.
+        following = torch.arange(arrivals.shape[1]).to(moved) if made else candidates.columns
+        self._moved[step + 1] = following[dynamics.moved]
 
         emulator = Emulator(
-            featurizer.width, arrivals.shape[1], featurizer.blocks, backend=self._backend
+            features.shape[1], arrivals.shape[1], featurizer.blocks, backend=self._backend
         ).to(featurizer.device)
         quality = emulator.emulate(dynamics, features, arrivals, blocks, data.going)
-        planner.use(step, emulator.columns)
+        planner.use(step, candidates.columns[emulator.columns])
 
         most = self._most(episodes)
         squares = torch.cat([part.double().square().sum(0) for part in slabs(arrivals)])
-        self._squares = self._squares + squares
-        worth = _novelty(emulator.anchors, self._squares) if len(emulator.anchors) > most else 1
+        total = squares.new_zeros(max(featurizer.width, len(squares))) + self._squares
+        self._squares = total.index_add(0, following, squares)
+        many = len(emulator.anchors) > most
+        worth = _novelty(emulator.anchors, self._squares[following]) if many else 1
         vectors = emulator.vectors
         best = planner.best(step, vectors.T.reshape(featurizer.blocks, -1, len(vectors)))
         # This step's own episodes went on to sample the next one.

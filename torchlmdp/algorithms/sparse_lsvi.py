@@ -78,33 +78,34 @@ class SparseLSVI(LSVIUCB):
         frontier = max((step for step, moved in self._moved.items() if len(moved)), default=0)
         steps = range(len(plan)) if sweep else range(max(0, frontier - 1), len(plan))
         for step in steps:
-            data = StepData(self.experience, self.featurizer, step)
-            values = state_values(plan[step + 1]) if step + 1 < len(plan) else None
-            self._select_at(data, values)
+            if min(map(len, self._columns[step : step + 2])) < self.featurizer.width:
+                values = state_values(plan[step + 1]) if step + 1 < len(plan) else None
+                self._select_at(StepData(self.experience, self.featurizer, step), values)
             if not sweep and step >= frontier and not len(self._moved.get(step + 1, ())):
                 break
 
     def _select_at(self, data: StepData, next_values: Tensor | None) -> None:
-        step, columns, features = data.step, self._columns, data.compact_features()
-        outcomes = [data.rows.rewards, data.ended.double()]
+        step, columns = data.step, self._columns
+        moved = self._moved.get(step, columns[step][:0])
+        data, candidates = data.narrowed(moved, *columns[step : step + 2])
+        features, outcomes = data.compact_features(), [data.rows.rewards, data.ended.double()]
         if next_values is not None:
             outcomes.append(next_values[data.rows.after] * ~data.ended)
-        known = select(features, torch.stack(outcomes, 1), data.blocks, columns[step]).columns
+        known = candidates.places(columns[step])
+        known = select(features, torch.stack(outcomes, 1), data.blocks, known).columns
         if next_values is not None:
-            seeds = self._moved.get(step, known[:0])
+            seeds = candidates.places(moved)
             features, arrivals, blocks, (_, found, moved) = data.dynamics(features, seeds)
-            known, self._moved[step + 1] = (
-                select(features, arrivals[:, moved], blocks, known).columns,
-                moved,
-            )
+            known = select(features, arrivals[:, moved], blocks, known).columns
             clear = _clearest(
                 features[:, known], arrivals[:, found], blocks, self.featurizer.blocks
             )
-            seen = torch.cat([columns[step + 1], found[clear]]).unique()
+            seen = torch.cat([candidates.places(columns[step + 1]), found[clear]]).unique()
             if blocks is None:
                 seen = torch.cat([seen, _companions(arrivals, seen)]).unique()
-            columns[step + 1] = seen
-        columns[step] = known.sort().values
+            self._moved[step + 1] = candidates.columns[moved]
+            columns[step + 1] = candidates.columns[seen]
+        columns[step] = candidates.columns[known.sort().values]
 
     def _explorer(self) -> tuple[Policy, dict[str, float]]:
         policy, scalars = super()._explorer()

@@ -1,5 +1,6 @@
 """One step's stored transitions, read as features."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchlmdp.data.candidates import Candidates
 from torchlmdp.data.experience import Experience, Part, Transitions, joined, observations
 from torchlmdp.errors import InputError
 from torchlmdp.features.base import Featurizer, row_of
@@ -87,6 +89,13 @@ class StepData:
         chosen = self._column(lambda part: part.rows.frames.entries(part.frames(which), places))
         return chosen.to(featurizer._like.dtype)
 
+    def narrowed(self, *known: Tensor) -> tuple["StepData", Candidates]:
+        """The same transitions, read through the candidates that they or `known` bring."""
+        seen = (x for which in ("before", "after") for x in observations(self._parts, which))
+        candidates, data = Candidates(self.featurizer, seen, *known), copy.copy(self)
+        data.featurizer = candidates.featurizer
+        return data, candidates
+
     def features(self) -> Tensor:
         """[n, width]: the features of the action that was taken."""
         featurizer = self.featurizer
@@ -123,10 +132,8 @@ class StepData:
         return featurizer.num_actions // featurizer.blocks if packed else 0
 
     def _read_bits(self, which: str, read: Callable[[Tensor, slice], Tensor]) -> Tensor:
-        shape, chunks = (
-            (self._bits, self.featurizer.width),
-            observations(self._parts, which, torch.bool),
-        )
+        shape = self._bits, self.featurizer.width
+        chunks = observations(self._parts, which, torch.bool)
         whole = joined(len(self), chunks, lambda seen, own: read(seen.view(-1, *shape), own))
         return whole.to(self.featurizer.device)
 

@@ -1,5 +1,6 @@
 """Frozen action values: what one round of least-squares value iteration leaves behind."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -37,7 +38,12 @@ class Confidence(Rebuildable, kind="confidence"):
 
     def values(self, fitted: Tensor, leverages: Tensor) -> Tensor:
         """⟨φ, w⟩ and u² → Q."""
-        return self.bonus(leverages).add_(fitted).add_(self.offset).clamp(max=self.top)
+        # For a large table each pass counts, so those that would change nothing are left out.
+        squares = leverages.clamp(max=self.widest) if self.widest < math.inf else leverages
+        values = torch.add(fitted, squares, alpha=self.novelty).add_(self.offset)
+        if self.noise:
+            values = values.add(squares.sqrt(), alpha=self.noise)
+        return values.clamp(max=self.top) if self.top < math.inf else values
 
 
 class Standardizer(Head, kind="standardizer"):
@@ -159,6 +165,26 @@ class TableQ(Head, kind="table_q"):
 
     def forward(self, states: Tensor) -> Tensor:
         return self.table[states]
+
+
+class ListedQ(Head, kind="listed_q"):
+    """States [B] → their rows of `table`, whose last is for any not among the sorted `states`."""
+
+    states: Tensor
+    table: Tensor
+
+    def __init__(self, states: Tensor, table: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("states", states)
+        self.register_buffer("table", table)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"states": self.states, "table": self.table}
+
+    def forward(self, states: Tensor) -> Tensor:
+        count = len(self.states)
+        places = torch.searchsorted(self.states, states).clamp(max=count - 1)
+        return self.table[torch.where(self.states[places] == states, places, count)]
 
 
 class IndicatorQ(TableQ, kind="indicator_q"):

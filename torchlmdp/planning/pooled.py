@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchlmdp.data.candidates import Candidates
 from torchlmdp.data.episodes import stored_episodes
 from torchlmdp.data.experience import Experience, Transitions
 from torchlmdp.data.steps import Rows
@@ -202,13 +203,18 @@ def shared_table(
         for step in piece.steps.unique() if rewards else ():
             own[piece.steps == step] = rewards(piece[piece.steps == step]).to(own)  # type: ignore
         pieces.append(replace(piece, rewards=own, steps=piece.steps - piece.steps.min()))
-    episodes, kept = stored_episodes(pieces, featurizer), list(range(featurizer.width))
+    known = torch.tensor(former, dtype=torch.long, device=featurizer.device)
+    seen = (chunk for piece in pieces for chunk in piece.frames.chunks())
+    candidates = Candidates(featurizer, seen, known)
+    episodes = stored_episodes(pieces, candidates.featurizer)
+    kept = list(range(len(candidates.columns)))
     if not values_recur(kept, episodes):
+        former = candidates.places(known).tolist()
         given = dict.fromkeys(former if former != kept else [], Reason("moved"))
         kept = sorted(relevant_inputs(episodes, given=given).kept.keys() - {STEP})
         if not kept or not values_recur(kept, episodes):
             return None
-    table = SharedTable(spec, featurizer, experience, kept)
+    table = SharedTable(spec, featurizer, experience, candidates.columns[kept].tolist())
     return table if table.pays else None
 
 

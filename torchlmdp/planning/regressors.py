@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchlmdp.data.steps import Rows
-from torchlmdp.heads.values import Confidence, TableQ
+from torchlmdp.heads.values import Confidence, ListedQ, TableQ
 
 
 class Options(NamedTuple):
@@ -170,9 +170,25 @@ class Table(Linear):
     def evaluate(self, head: nn.Module) -> Tensor:
         return head(slice(None))
 
-    def weighted(self, weights: Tensor) -> "Table":
+
+class ListedTable(Table):
+    """A table of the sorted `states` that were seen, and a last one that stands for all others."""
+
+    def __init__(
+        self, rows: Rows, states: Tensor, actions: int, ridge: float, options: Options
+    ) -> None:
+        super().__init__(rows, (len(states) + 1, actions), ridge, options)
+        self._states = states
+
+    def head(self, fit: Fit, confidence: Confidence) -> nn.Module:
+        return ListedQ(self._states, confidence.values(fit.values, self.leverages))
+
+    def evaluate(self, head: nn.Module) -> Tensor:
+        return head(nn.functional.pad(self._states, (0, 1), value=-1))
+
+    def weighted(self, weights: Tensor) -> "ListedTable":
         rows = self.rows._replace(counts=self.rows.counts * weights)
-        table = Table(rows, self.shape, self.ridge, self.options)
+        table = ListedTable(rows, self._states, self.shape[1], self.ridge, self.options)
         table._weights = weights
         return table
 

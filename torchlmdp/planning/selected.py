@@ -33,8 +33,10 @@ class Selected(Regressor):
     def chosen_for(self, targets: Tensor) -> Ridge:
         data, columns, rewards = self.data, self.known, self.rows.rewards
         if self._search and targets.min() < targets.max():
-            parts = parts_of(targets, rewards)
-            columns = select(data.compact_features(), parts, data.blocks, columns).columns
+            narrow, candidates = data.narrowed(columns)
+            parts, kept = parts_of(targets, rewards), candidates.places(columns)
+            found = select(narrow.compact_features(), parts, data.blocks, kept)
+            columns = candidates.columns[found.columns]
         return least_squares_on(data, columns, data.states(columns), self.rows)
 
 

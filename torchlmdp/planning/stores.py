@@ -10,11 +10,12 @@ from torch import Tensor
 
 from torchlmdp.data.experience import Experience, Transitions
 from torchlmdp.data.steps import Rows, StepData
+from torchlmdp.errors import require
 from torchlmdp.features.base import Crossed, Featurizer
 from torchlmdp.features.scaled import KernelEncoder
 from torchlmdp.heads.values import Standardizer
 from torchlmdp.planning.alike import counts_agree, shared_ridge
-from torchlmdp.planning.regressors import Linear, Options, Table
+from torchlmdp.planning.regressors import Linear, ListedTable, Options
 from torchlmdp.planning.ridge import Ridge
 
 _OUTCOMES = 2**31  # More than the next states that a table can hold.
@@ -61,13 +62,17 @@ class TableStore(Store):
     ) -> None:
         super().__init__(experience, ridge)
         self._encoder, self._steps = encoder, steps
-        self._shape, self._pairs = (encoder.width, actions), encoder.width * actions
+        self._actions, self._pairs = actions, encoder.width * actions
+        require(
+            max(steps, 1) * self._pairs < 2**63 // _OUTCOMES,
+            f"featurizer has {self._pairs:,} states and actions, which are too many to number at "
+            f"each of {steps:,} steps. Use algo=lsvi_discounted.",
+        )
         like = torch.zeros(0, dtype=torch.float64, device=encoder.device)
         # A key is (step, pair, outcome + 1). Its moments are Σ1, Σr and Σr², for r less the
         # first reward, so that a large offset does not round the variance away.
         self._keys, self._moments, self._origin = like.long(), like.new_zeros(0, 3), 0.0
-        self._visits, self._log_determinant = like.new_zeros(max(steps, 1) * self._pairs), 0.0
-        self._options = Options()
+        self._states, self._log_determinant, self._options = like.long(), 0.0, Options()
         self._arrivals: dict[tuple[int, ...], int] = {}  # With masks, an outcome is one of these.
 
     def add(self, pieces: range) -> float:
@@ -76,7 +81,8 @@ class TableStore(Store):
     def _add(self, piece: Transitions) -> float:
         device = self._encoder.device
         states = torch.cat([self._encoder.index(seen.to(device)) for seen in piece.frames.chunks()])
-        cells = states[piece.before] * self._shape[1] + piece.actions.to(device)
+        self._states = torch.cat([self._states, states]).unique()
+        cells = states[piece.before] * self._actions + piece.actions.to(device)
         if self._steps:
             cells += piece.steps.to(device) * self._pairs
         if piece.frames.legal is not None:
@@ -90,13 +96,18 @@ class TableStore(Store):
             torch.cat([self._moments, rewards[:, None] ** torch.arange(3, device=device)]),
         )
         cells, cell, counts = cells.unique(return_inverse=True, return_counts=True)
-        leverages = 1 / (self._visits[cells] + self._ridge)
-        self._visits[cells] += counts
+        leverages = 1 / (self._visits(cells) - counts + self._ridge)
         self._log_determinant += float((counts * leverages).log1p().sum())
         # Only visits at the same step are surely of different episodes, which a replan can spare.
         visits, together = (piece.steps.to(device) * len(cells) + cell).unique(return_counts=True)
         episodes = torch.ones_like(counts).scatter_reduce(0, visits % len(cells), together, "amax")
         return float((episodes * (counts / episodes * leverages).log1p()).sum())
+
+    def _visits(self, cells: Tensor) -> Tensor:
+        """How many stored transitions each (step, pair) has."""
+        totals = torch.nn.functional.pad(self._moments[:, 0].cumsum(0), (1, 0))
+        first, end = (torch.searchsorted(self._keys, x * _OUTCOMES) for x in (cells, cells + 1))
+        return totals[end] - totals[first]
 
     def _numbered(self, states: Tensor, legal: Tensor) -> Tensor:
         """A number for each state with its mask, since one state may come with several."""
@@ -104,7 +115,7 @@ class TableStore(Store):
         known = self._arrivals
         numbers = [known.setdefault(tuple(row), len(known)) for row in distinct.tolist()]
         table = states.new_tensor(list(known))
-        self._options = Options(table[:, 1:].bool(), table[:, 0])
+        self._options = Options(table[:, 1:].bool(), self._places(table[:, 0].contiguous()))
         return states.new_tensor(numbers)[index]
 
     def regressors(self) -> list[Linear]:
@@ -125,15 +136,22 @@ class TableStore(Store):
     def log_determinant(self) -> float:
         return self._log_determinant
 
-    def _table(self, rows: Rows) -> Table:
-        return Table(rows, self._shape, self._ridge, self._options)
+    def _table(self, rows: Rows) -> ListedTable:
+        return ListedTable(rows, self._states, self._actions, self._ridge, self._options)
+
+    def _places(self, states: Tensor) -> Tensor:
+        """Among the states that were seen. Tables hold no others, however many there may be."""
+        return torch.searchsorted(self._states, states)
 
     def _rows(self, keys: Tensor, moments: Tensor, origin: float) -> Rows:
         counts, sums, squares = moments.mT.contiguous()
         means = sums / counts
         scatter = (squares / counts - means.square()).clamp(min=0)
-        pairs = keys // _OUTCOMES % self._pairs
-        return Rows(pairs, keys % _OUTCOMES - 1, counts, means + origin, scatter)
+        pairs, after = keys // _OUTCOMES % self._pairs, keys % _OUTCOMES - 1
+        pairs = self._places(pairs // self._actions) * self._actions + pairs % self._actions
+        if not self._arrivals:
+            after = torch.where(after < 0, after, self._places(after))
+        return Rows(pairs, after, counts, means + origin, scatter)
 
 
 class FeatureStore(Store):

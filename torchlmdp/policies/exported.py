@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torchlmdp.features.base import Featurizer
 from torchlmdp.features.declared import reads_the_step
-from torchlmdp.heads.values import StepwiseQ, TableQ
+from torchlmdp.heads.values import ListedQ, StepwiseQ, TableQ
 
 
 class ActionValues(nn.Module):
@@ -44,10 +44,11 @@ class ActionValues(nn.Module):
             self.register_buffer("columns", columns)
             self.register_buffer("places", places)
             self.sizes = [len(each) for each in own]
-        only_tables = self.indexed and all(type(head) is TableQ for head in heads)
+        only_tables = self.indexed and all(type(head) in (TableQ, ListedQ) for head in heads)
         self.tabular = only_tables and not self.each_step and depth > 0
         if self.tabular:  # One look-up, however long the horizon.
-            tables = [heads[step].table for step in self.steps]
+            states = torch.arange(self.featurizer.width, device=device)
+            tables = [heads[step](states) for step in self.steps]
             if self.padded:
                 tables.append(torch.zeros_like(tables[0]))
             self.heads = TableQ(torch.stack(tables))

@@ -51,4 +51,5 @@ def in_blocks(rows: Tensor, blocks: Tensor | None, count: int) -> Tensor:
 
 def slabs(values: Tensor) -> tuple[Tensor, ...]:
     """Groups of columns small enough that their temporaries stay in the cache."""
-    return values.split(max(16, 2**18 // max(1, len(values))), dim=1)
+    width = max(16, 2**18 // max(1, values.shape[0]))
+    return values.split(width, dim=1) if values.shape[1] > width else (values,)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlmdp.features.gate import Gate, GateEntries
+from torchlmdp.features.gate import Gate
 from torchlmdp.features.learned import PENALTIES, Learned
 from torchlmdp.heads.ridge import RidgeQ
 from torchlmdp.solvers.dynamics import CERTAIN
