@@ -51,6 +51,8 @@ def test_states_are_recognised_whatever_is_done_to_their_indicators():
         labels = state_labels(features)
         assert torch.equal(labels[:, None] == labels, states[:, None] == states)
     assert state_labels(states[:, None].float()) is None
+    every_set = (torch.arange(32) >> states[:, None] & 1).float()  # As conjunctions would give.
+    assert state_labels(every_set) is None
     assert state_labels(plain + torch.linspace(0, 1, 60)[:, None]) is None
 
 

@@ -78,7 +78,8 @@ def state_labels(features: Tensor) -> Tensor | None:
     """[n, d] → [n]: each row's state, if the rows are a few recurring ones that act as indicators.
 
     They do if they are affinely independent, so that a regression can give each a value of its
-    own. Scaled, constant and duplicated columns leave that as it is.
+    own, and if the columns are about as few as they are. Far more, as conjunctions are, need a
+    selection. Scaled, constant and duplicated columns leave both as they are.
     """
     most = min(_MOST_STATES, len(features) // 2)
     if len(_fingerprints(features[: 2 * most + 1, :: 1 + features.shape[1] // 64]).unique()) > most:
@@ -87,8 +88,10 @@ def state_labels(features: Tensor) -> Tensor | None:
     if len(prints) > most:
         return None
     states = features.new_empty(len(prints), features.shape[1]).index_copy_(0, labels, features)
-    spectrum = torch.linalg.svdvals(unit_columns(states))
-    return labels if int((spectrum > 1e-3).sum()) == len(states) - 1 else None
+    units = unit_columns(states)
+    if len(_fingerprints(units.T).abs().round(decimals=4).unique()) > 2 * len(states):
+        return None
+    return labels if int((torch.linalg.svdvals(units) > 1e-3).sum()) == len(states) - 1 else None
 
 
 def _fingerprints(rows: Tensor) -> Tensor:
