@@ -28,6 +28,7 @@ from torchlmdp.features import CNN, MLP, Conjunctions, Identity, Learned, Softma
 from torchlmdp.heads import RidgeQ
 from torchlmdp.policies import UniformPolicy
 from torchlmdp.recipes import describe, rebuild
+from torchlmdp.training.encoders import train_encoders
 from torchlmdp.training.prediction import predicted
 
 
@@ -109,6 +110,19 @@ def test_an_input_that_earlier_data_closed_opens_again_once_it_matters():
     next(gate.module.parameters()).data[:, lost] = 0
     fit_encoder(encoder, data)
     assert torch.equal(gate.surviving_groups(), env.informative_inputs())
+
+
+def test_after_the_last_step_a_shared_encoder_trains_for_every_step():
+    env = PCIDLock(horizon=3)
+    poem = POEM(env, Identity(env.spec.observation), 600)
+    poem.explore()
+
+    def trained(step):
+        encoder = Softmax(env.spec.observation, 3, shared=True, updates=20)
+        train_encoders(encoder, poem.experience, env.spec.num_actions, torch.Generator(), step)
+        return nn.utils.parameters_to_vector(encoder.parameters())
+
+    assert trained(2).equal(trained(None)) and not trained(1).equal(trained(None))
 
 
 def test_a_penalty_on_outputs_leaves_fewer_features():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from torchlmdp.data.experience import Experience
-from torchlmdp.data.logged import LoggedData, as_experience, episode_steps, layout_of
+from torchlmdp.data.logged import LoggedData, as_experience, episode_steps, layout_of, require_log
 from torchlmdp.data.steps import StepData
 from torchlmdp.errors import checked_seed, require
 from torchlmdp.features.base import Featurizer
@@ -22,10 +22,7 @@ def fit_encoder(encoder: nn.Module, data: LoggedData, seed: int = 0) -> list[lis
     left to be chosen. A shared network needs no steps if the rows are single transitions: give
     `steps` of 0.
     """
-    require(
-        isinstance(data, LoggedData),
-        f"data is a {type(data).__name__}. Put the arrays in a torchlmdp.algorithms.LoggedData.",
-    )
+    require_log(data)
     parts = learned_parts(encoder)
     trainable = any(not part.fixed for part in parts)
     require(
@@ -50,7 +47,8 @@ def train_encoders(
 ) -> list[list[PathPoint]]:
     """Train the networks that serve `step`, or all of them, on the transitions up to there."""
     steps = range(experience.depth if step is None else step + 1)
-    paths = []
+    # After the last step no cover is built, and the plan needs codes that serve every step.
+    paths, newest = [], len(steps) < experience.depth
     for encoder in learned_parts(featurizer):
         if encoder.fixed:
             continue
@@ -60,8 +58,7 @@ def train_encoders(
         for group in groups:
             if samples := read_samples(encoder, experience, group, generator, rewards):
                 slot = encoder.slot(group[0])
-                trainer = Trainer(encoder, slot, samples, num_actions, generator, step is not None)
-                paths.append(trainer.fit())
+                paths.append(Trainer(encoder, slot, samples, num_actions, generator, newest).fit())
     return paths
 
 
