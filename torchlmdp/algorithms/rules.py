@@ -27,7 +27,7 @@ def decision_lists(policy: Policy, conjunctions: Conjunctions, experience: Exper
         truths = conjunctions(seen.to(conjunctions.device), step).float().cpu()
         rules: list[str] = []
         while len(rules) < _MOST_RULES:
-            counts = truths.T @ chosen
+            counts = (chosen.T @ truths).T  # This order is several times as quick.
             agreeing, actions = counts.max(1)
             # Ties go to the first column, which is the shortest conjunction.
             best = int((agreeing * (agreeing >= _PURE * counts.sum(1))).argmax())

@@ -44,7 +44,7 @@ class StepData:
         self, experience: Experience, featurizer: Featurizer, step: int, pieces: range | None = None
     ) -> None:
         self.experience, self.featurizer, self.step = experience, featurizer, step
-        self._parts = experience.parts(step, pieces)
+        self._parts, self._device = experience.parts(step, pieces), featurizer.device
 
     def __len__(self) -> int:
         return sum(len(part.rows) for part in self._parts)
@@ -135,7 +135,7 @@ class StepData:
         shape = self._bits, self.featurizer.width
         chunks = observations(self._parts, which, torch.bool)
         whole = joined(len(self), chunks, lambda seen, own: read(seen.view(-1, *shape), own))
-        return whole.to(self.featurizer.device)
+        return whole.to(self._device)
 
     @property
     def going(self) -> Tensor | slice:
@@ -172,7 +172,7 @@ class StepData:
     def read(self, which: str, featurize: Callable[[Tensor, slice], Tensor]) -> Tensor:
         """`featurize(observations, their rows)` of every chunk of those observations, joined."""
         size = sum(len(part.frames(which)) for part in self._parts)
-        chunks, device = observations(self._parts, which), self.featurizer.device
+        chunks, device = observations(self._parts, which), self._device
         features = joined(size, chunks, lambda seen, own: featurize(seen.to(device), own))
         if not features.sum().isfinite() and not features.isfinite().all():
             step = self.step + (which == "after")
@@ -180,7 +180,8 @@ class StepData:
         return features
 
     def _column(self, read: Callable[[Part], Tensor]) -> Tensor:
-        return torch.cat([read(part) for part in self._parts]).to(self.featurizer.device)
+        columns = [read(part) for part in self._parts]
+        return (columns[0] if len(columns) == 1 else torch.cat(columns)).to(self._device)
 
 
 def step_data(pieces: Sequence[Transitions], featurizer: Featurizer, step: int) -> StepData:

@@ -78,7 +78,7 @@ class ValuePolicy(MaskedPolicy, kind="value_policy"):
         batch = batch.to(featurizer.device)
         if not isinstance(featurizer, Featurizer):
             return self.heads[step](featurizer.index(batch, step))
-        columns = None if self.columns is None else self.columns[step].to(featurizer.device)
+        columns = None if self.columns is None else self.columns[step].to(batch.device)
         return demoted(self.heads[step](featurizer.rows(batch, step, columns)), self.played)
 
     def repeats(self, step: int) -> bool:
