@@ -34,14 +34,17 @@ def test_a_quick_run_draws_its_figure_and_a_second_one_only_reads(name, tmp_path
 def test_the_interval_for_episodes_needed_holds_the_truth(start, tmp_path):
     def run(repeat, episodes, seed):  # Four in five succeed at 500 episodes.
         odds = 4 * (episodes / 500) ** 4
-        return {"share": float(np.random.default_rng([repeat, seed]).random() < odds / (1 + odds))}
+        passed = np.random.default_rng([repeat, seed]).random() < odds / (1 + odds)
+        return {"share": float(passed), "seconds": episodes / 100}
 
     study = Study("needed", "", ["--out", str(tmp_path)])
-    found = [study.needed(run, repeat, start=start, most=4000) for repeat in range(40)]
+    pairs = [study.needed(run, repeat, start=start, most=4000) for repeat in range(40)]
+    found, seconds = zip(*pairs, strict=True)
+    assert np.median([each.value for each in seconds]) == pytest.approx(5, rel=0.2)
     assert sum(each.low <= 500 <= each.high for each in found) >= 35
     assert np.median([each.value for each in found]) == pytest.approx(500, rel=0.15)
     assert np.median([each.high / each.low for each in found]) < 4
-    assert study.needed(run, 0, start=start, most=100) == (100, 100, math.inf)
+    assert study.needed(run, 0, start=start, most=100)[0] == (100, 100, math.inf)
 
 
 def test_a_measurement_is_not_reused_once_the_code_has_changed(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ def run(live, horizon, actions, episodes, seed):
 
 
 def main(arguments=None):
-    study = Study("cost", __doc__, arguments, seeds=10)
+    study = Study("cost", __doc__, arguments)
     sweeps, most = SWEEPS, 30_000
     if study.quick:
         sweeps, most = {name: {2: (2, 2, 3)} for name in SWEEPS}, 57
@@ -28,8 +28,7 @@ def main(arguments=None):
     for (name, locks), upper, lower in zip(sweeps.items(), panels[:3], panels[3:], strict=True):
         episodes, seconds, start = {}, {}, 453
         for size, lock in locks.items():
-            episodes[size] = study.needed(run, *lock, start=start, most=most)
-            seconds[size] = study.mean("seconds", run, *lock, episodes[size].value)
+            episodes[size], seconds[size] = study.needed(run, *lock, start=start, most=most)
             start = 1.4 * episodes[size].value
         for axes, unit, points in (upper, "episodes", episodes), (lower, "CPU seconds", seconds):
             log_axes(axes, f"Against {name}", name, f"{unit} to 0.95 of optimal", list(locks))

@@ -50,13 +50,12 @@ def main(arguments=None):
         log_axes(upper, f"Against {name}", name, "episodes to 0.95 of optimal", ticks)
         log_axes(lower, f"Against {name}", name, "CPU seconds at that budget", ticks)
         for decoder, locks in decoders.items():
-            episodes, start = {}, 905
+            episodes, seconds, start = {}, {}, 905
             for x, lock in locks.items():
-                episodes[x] = study.needed(run, *lock, start=start, most=most)
+                episodes[x], seconds[x] = study.needed(run, *lock, start=start, most=most)
                 start = episodes[x].value * (1 if name == "bits" and not lock[2] else 2)
             study.plot(upper, decoder, episodes)
-            times = {x: study.mean("seconds", run, *locks[x], episodes[x].value) for x in locks}
-            study.plot(lower, decoder, times)
+            study.plot(lower, decoder, seconds)
     for axes, noise in zip(panels[2], NOISES, strict=True):
         log_axes(axes, f"PCID's {noise} lock", "episodes", "share of optimal", budgets, "linear")
 

@@ -1,7 +1,9 @@
 """Sparsity pays: episodes to 0.95 of optimal on the sparse lock, against the features offered.
 
-It takes about 100 minutes, and goes on from wherever it is stopped. --stored draws what it has.
+It takes about two hours, and goes on from wherever it is stopped. --stored draws what it has.
 """
+
+from contextlib import suppress
 
 from experiments.claims.study import Study, UnmeasuredError, learn, log_axes
 from torchlmdp.algorithms import LSVIUCB, POEM, SparseLSVI
@@ -21,32 +23,38 @@ def run(name, beta, dim, horizon, episodes, seed):
 
 def main(arguments=None):
     study = Study("sparsity", __doc__, arguments)
-    dims, horizon, most = (64, 256, 1024, 4096, 16384), 10, 3620
+    dims, horizon, most = (64, 256, 1024, 16_384, 262_144), 10, 3620
     if study.quick:
         dims, horizon, most = (32,), 2, 28
-    (axes,) = study.panels(1)
-    log_axes(axes, "", "candidate features, d (24 matter)", "episodes to 0.95 of optimal", dims)
+    left, right = study.panels(2)
+    offered = "candidate features, d (24 matter)"
+    log_axes(left, "Episodes", offered, "episodes to 0.95 of optimal", dims)
+    log_axes(right, "Time", offered, "CPU seconds at that budget", dims)
 
     def sweep(name, beta, dims, start, growth=1):
-        points = {}
-        for dim in dims:
-            try:
-                points[dim] = study.needed(run, name, beta, dim, horizon, start=start, most=most)
-            except UnmeasuredError:
-                break
-            start = growth * points[dim].value
-        return points
+        episodes, seconds = {}, {}
+        with suppress(UnmeasuredError):
+            for dim in dims:
+                found = study.needed(run, name, beta, dim, horizon, start=start, most=most)
+                episodes[dim], seconds[dim] = found
+                start = growth * episodes[dim].value
+        return episodes, seconds
 
     def best_beta(dim, start):
-        return study.best(BETAS, lambda beta: sweep("LSVI-UCB", beta, [dim], start)[dim])
+        return study.best(BETAS, lambda beta: sweep("LSVI-UCB", beta, [dim], start)[0][dim])
+
+    def draw(label, curves, **style):
+        for axes, points in zip((left, right), curves, strict=True):
+            study.plot(axes, label, points, **style)
 
     beta = best_beta(TRUE_SUPPORT, 320)
-    told = dict.fromkeys(dims, sweep("LSVI-UCB", beta, [TRUE_SUPPORT], 320)[TRUE_SUPPORT])
-    study.plot(axes, f"LSVI-UCB told the support, β = {beta:g}", told, color="grey", ls="--")
-    beta = best_beta(dims[0], 905)
-    study.plot(axes, f"dense LSVI-UCB, β = {beta:g}", sweep("LSVI-UCB", beta, dims[:3], 905, 4))
-    study.plot(axes, "POEM", sweep("POEM", None, dims, 1280))
-    study.plot(axes, "sparse LSVI", sweep("sparse LSVI", None, dims, 640))
+    told = sweep("LSVI-UCB", beta, [TRUE_SUPPORT], 320)
+    level = [dict.fromkeys(dims, each[TRUE_SUPPORT]) for each in told]
+    draw(f"LSVI-UCB told the support, β = {beta:g}", level, color="grey", ls="--")
+    beta = best_beta(dims[0], 320)
+    draw(f"dense LSVI-UCB, β = {beta:g}", sweep("LSVI-UCB", beta, dims[:3], 320, 3))
+    draw("sparse LSVI", sweep("sparse LSVI", None, dims[:4], 640))
+    draw("POEM", sweep("POEM", None, dims, 1280))
     return study.save()
 
 

@@ -46,6 +46,11 @@ def mean_of(values):
     return Estimate(mean, mean - half, mean + half)
 
 
+def median_of(values):
+    """The median, in an interval that spans the values."""
+    return Estimate(float(np.median(values)), float(min(values)), float(max(values)))
+
+
 def exponent(sizes, values):
     """The slope of log value on log size, with its 95% interval."""
     if len(sizes) < 3:
@@ -131,25 +136,28 @@ class Study:
         return mean_of([self.measure(function, *arguments, seed)[field] for seed in self.seeds])
 
     def median(self, field, function, *arguments):
-        """Like `mean`, but the median, in an interval that spans the seeds."""
-        values = [self.measure(function, *arguments, seed)[field] for seed in self.seeds]
-        return Estimate(float(np.median(values)), min(values), max(values))
+        """Like `mean`, but the median."""
+        return median_of([self.measure(function, *arguments, seed)[field] for seed in self.seeds])
 
     def needed(self, function, *arguments, start, most):
-        """The episodes at which four runs in five reach 0.95 of optimal, by `success_point`.
+        """The episodes at which four runs in five reach 0.95 of optimal, and a run's CPU seconds.
 
         Each run has a new seed. Budgets walk from `start` in steps of √2: up after a failure, and
-        down after two successes, so most are spent where the curve rises.
+        down after two successes, so most are spent where the curve rises. The seconds are those of
+        the runs whose budget was nearest to the episodes found.
         """
-        budget, streak, budgets, passed = min(start, most), 0, [], []
+        budget, streak, budgets, runs = min(start, most), 0, [], []
         for seed in range(FIRST_SEED, FIRST_SEED + _RUNS_PER_SEED * len(self.seeds)):
             budgets.append(round(budget))
-            passed.append(self.measure(function, *arguments, budgets[-1], seed)["share"] >= 0.95)
-            streak = (streak + 1) * passed[-1]
+            runs.append(self.measure(function, *arguments, budgets[-1], seed))
+            streak = (streak + 1) * (runs[-1]["share"] >= 0.95)
             budget = min(most, budget * (2**0.5 if not streak else 1 if streak % 2 else 0.5**0.5))
             if self.quick:
                 break
-        return success_point(budgets, passed, most)
+        episodes = success_point(budgets, [run["share"] >= 0.95 for run in runs], most)
+        gaps = np.abs(np.log(np.array(budgets) / episodes.value))
+        nearest = np.array([run["seconds"] for run in runs])[gaps == gaps.min()]
+        return episodes, median_of(nearest)
 
     def panels(self, count, columns=3):
         columns = min(count, columns)
