@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.algorithms.base import Algorithm, Progress
-from torchlmdp.data.experience import Transitions
+from torchlmdp.data.experience import Rewards, Transitions
 from torchlmdp.data.steps import StepData
 from torchlmdp.envs.base import Environment
 from torchlmdp.errors import number, require, whole
@@ -29,7 +29,7 @@ from torchlmdp.planning.selected import Selected
 from torchlmdp.policies.base import Mixture, Policy, RollIn, UniformPolicy
 from torchlmdp.policies.greedy import linear_policy
 from torchlmdp.recipes import describe, rebuild
-from torchlmdp.solvers._inputs import Backend
+from torchlmdp.solvers._inputs import Backend, checked_backend
 from torchlmdp.solvers.columns import slabs
 from torchlmdp.training.encoders import next_state_summary, train_encoders, training_figures
 
@@ -76,8 +76,7 @@ class POEM(Algorithm):
         super().__init__(env, featurizer, episodes, seed, steps=steps)
         self._share = number("share", share, 0, 1, above=True)
         self._max_policies = None if max_policies is None else whole("max_policies", max_policies)
-        require(backend in ("torch", "cvxpy"), f"backend must be torch or cvxpy, not {backend!r}.")
-        self._backend = backend
+        self._backend = checked_backend(backend)
         budget, horizon, actions = self.sampler.budget, self.spec.horizon, self.spec.num_actions
         require(
             budget >= 2 * actions * horizon,
@@ -346,7 +345,7 @@ class POEM(Algorithm):
         featurizer: Featurizer,
         known: dict[int, Tensor],
         search: bool,
-        rewards: Callable[[Transitions], Tensor] | None = None,
+        rewards: Rewards | None = None,
     ) -> _Plan:
         """Fitted Q-iteration on the `known` columns and, with `search`, on any that matter."""
         experience, regressors = self.experience, []

@@ -1,7 +1,7 @@
 """POEM as published: ℓ₁-ball Lasso, fresh PSDP roll-outs, and covers two steps ahead."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchlmdp.algorithms.base import Algorithm, Progress
 from torchlmdp.algorithms.poem import exploration_scalars
-from torchlmdp.data.experience import Transitions
+from torchlmdp.data.experience import Rewards, Transitions
 from torchlmdp.data.steps import StepData, step_data
 from torchlmdp.envs.base import Environment
 from torchlmdp.errors import number, require, whole
@@ -20,10 +20,8 @@ from torchlmdp.policies.base import Mixture, Policy, RollIn, UniformPolicy
 from torchlmdp.policies.greedy import linear_policy
 from torchlmdp.recipes import describe, rebuild
 from torchlmdp.solvers import lasso
-from torchlmdp.solvers._inputs import Backend
+from torchlmdp.solvers._inputs import Backend, checked_backend
 from torchlmdp.solvers.columns import in_blocks
-
-Payoff = Callable[[Transitions], Tensor]
 
 
 class PublishedPOEM(Algorithm):
@@ -50,8 +48,7 @@ class PublishedPOEM(Algorithm):
         self._radius = number("radius", radius, above=True)
         self._tolerance = number("tolerance", tolerance, 0, 1, above=True)
         self._max_policies = whole("max_policies", max_policies)
-        require(backend in ("torch", "cvxpy"), f"backend must be torch or cvxpy, not {backend!r}.")
-        self._backend = backend
+        self._backend = checked_backend(backend)
         self._require_fixed_features()
         fits = self._fits_from(0)
         require(
@@ -128,7 +125,7 @@ class PublishedPOEM(Algorithm):
         return exploration_scalars(emulator, quality, cover)
 
     def _psdp(
-        self, last: int, payoff: Payoff, known: tuple[Tensor, Tensor] | None = None
+        self, last: int, payoff: Rewards, known: tuple[Tensor, Tensor] | None = None
     ) -> Policy:
         """Policy search by dynamic programming: regress roll-out returns, from step `last` back.
 
@@ -163,7 +160,7 @@ class PublishedPOEM(Algorithm):
         return step_data(rollout.pieces, self.featurizer, step)
 
 
-def _returns(piece: Transitions, payoff: Payoff, paid_from: int) -> Tensor:
+def _returns(piece: Transitions, payoff: Rewards, paid_from: int) -> Tensor:
     """For each transition at the piece's first step, its episode's payoff from `paid_from` on."""
     to_go = torch.zeros(len(piece.frames.data), dtype=torch.float64)  # By frame.
     for step in piece.steps.unique().flip(0).tolist():

@@ -11,7 +11,7 @@ from torchlmdp.data.experience import Transitions
 from torchlmdp.data.logged import LoggedData, by_episode, episode_steps
 from torchlmdp.data.matching import rows_of
 from torchlmdp.errors import require
-from torchlmdp.features.base import Featurizer, row_of
+from torchlmdp.features.base import Featurizer, finite, row_of
 from torchlmdp.solvers.relevance import Episodes
 
 # Beyond these, evenly spaced episodes stand for the rest. The entries take a gigabyte.
@@ -79,8 +79,7 @@ def _read(sources: list[_Source], featurizer: Featurizer) -> Episodes:
     for source, own in zip(sources, torch.arange(len(rows)).split(sizes), strict=False):
         for part in own.split(max(1, _CHUNK_ENTRIES // featurizer.dim)) if len(own) else ():
             features = featurizer.rows(source.take(frames[part]).to(featurizer.device), 0)
-            features = features.float().cpu()
-            require(features.isfinite().all(), "The featurizer gave a NaN or infinite feature.")
+            features = finite(features.float().cpu())
             inputs[part] = features.mean(1)
             if by_action:
                 played = row_of(features, actions[rows[part]])

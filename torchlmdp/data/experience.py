@@ -90,6 +90,9 @@ class Transitions(Rebuildable, kind="transitions"):
         return self.terminated | self.truncated
 
 
+Rewards = Callable[[Transitions], Tensor]  # [n]: what n transitions at one step are paid.
+
+
 class Part(NamedTuple):
     """One piece's `rows` at one step, and the frames that are the step's `states`.
 

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from torchlmdp.data.candidates import Candidates
 from torchlmdp.data.experience import Experience, Part, Transitions, joined, observations
-from torchlmdp.errors import InputError
-from torchlmdp.features.base import Featurizer, row_of
+from torchlmdp.features.base import Featurizer, finite, row_of
 from torchlmdp.features.declared import passes_entries
 from torchlmdp.solvers.columns import unit_columns
 from torchlmdp.solvers.dynamics import Dynamics, find_dynamics
@@ -31,6 +30,15 @@ class Rows(NamedTuple):
     counts: Tensor
     rewards: Tensor
     scatter: Tensor
+
+    @staticmethod
+    def single(pairs: Tensor, after: Tensor, rewards: Tensor) -> "Rows":
+        """Rows of one transition each."""
+        return Rows(pairs, after, torch.ones_like(rewards), rewards, torch.zeros_like(rewards))
+
+    def take(self, chosen: Tensor | slice) -> "Rows":
+        """Some of the rows."""
+        return Rows(*(column[chosen] for column in self))
 
 
 class StepData:
@@ -67,8 +75,7 @@ class StepData:
     def rows(self) -> Rows:
         pairs = self._column(lambda part: part.start) * self.featurizer.num_actions + self.actions
         after = self._column(lambda part: part.successor)
-        rewards = self._column(lambda part: part.rows.rewards).double()
-        return Rows(pairs, after, torch.ones_like(rewards), rewards, torch.zeros_like(rewards))
+        return Rows.single(pairs, after, self._column(lambda part: part.rows.rewards).double())
 
     @property
     def ended(self) -> Tensor:
@@ -174,10 +181,7 @@ class StepData:
         size = sum(len(part.frames(which)) for part in self._parts)
         chunks, device = observations(self._parts, which), self._device
         features = joined(size, chunks, lambda seen, own: featurize(seen.to(device), own))
-        if not features.sum().isfinite() and not features.isfinite().all():
-            step = self.step + (which == "after")
-            raise InputError(f"The featurizer gave a NaN or infinite feature at step {step}.")
-        return features
+        return finite(features, self.step + (which == "after"))
 
     def _column(self, read: Callable[[Part], Tensor]) -> Tensor:
         columns = [read(part) for part in self._parts]

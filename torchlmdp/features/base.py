@@ -156,6 +156,15 @@ def as_featurizer(features: Encoder | Featurizer, num_actions: int) -> Featurize
     return features
 
 
+def finite(features: Tensor, step: int | None = None) -> Tensor:
+    """A featurizer's output, which is refused if it holds a NaN or an infinity."""
+    # The sum is the quicker test, but finite features can overflow it.
+    if not features.sum().isfinite() and not features.isfinite().all():
+        where = "" if step is None else f" at step {step}"
+        raise InputError(f"The featurizer gave a NaN or infinite feature{where}.")
+    return features
+
+
 def row_of(rows: Tensor, actions: Tensor) -> Tensor:
     """Pick each action's row: [B, A or 1, c] and [B] → [B, c]."""
     if rows.shape[1] == 1:

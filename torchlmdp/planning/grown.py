@@ -41,12 +41,8 @@ class GrownRidge(Linear):
     ridge = 2.0
 
     def __init__(self, seen: Seen, terms: list[Term], discount: float) -> None:
-        self.rows, self.options, self._seen, self._discount = (
-            seen.rows,
-            seen.options,
-            seen,
-            discount,
-        )
+        self.rows, self.options = seen.rows, seen.options
+        self._seen, self._discount = seen, discount
         self.shape = states, actions = len(seen.prints), seen.actions
         self._truths = Truths(seen.inputs)
         self._visits = self.rows.pairs.bincount(self.rows.counts, states * actions)

@@ -101,8 +101,8 @@ def _explain(
     actions, places = 1 if data is None else data.featurizer.num_actions, torch.arange(len(targets))
     if pairs is None:
         pairs = places if data is None else places * actions + data.actions.cpu()
-    ends, ones = torch.full_like(places, -1), torch.ones_like(targets)
-    rows, prints = Rows(pairs, ends, ones, targets, 0 * ones), torch.arange(states.shape[0])
+    ends = torch.full_like(places, -1)
+    rows, prints = Rows.single(pairs, ends, targets), torch.arange(states.shape[0])
     regressor = GrownRidge(Seen(states, prints, 0, actions, rows, Options(), ends), [], 0)
     random, fit = np.random.default_rng(0), regressor.fit(targets)
     for _ in range(2 * part.depth):

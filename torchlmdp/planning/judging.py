@@ -72,10 +72,8 @@ def logged_return(log: Log) -> float:
 def quick_values(stages: Sequence[Stage], chances: Sequence[Tensor], rows: Tensor) -> Tensor:
     """[K]: fitted Q evaluation of K policies on `rows`, less a little for what was never tried."""
     log, first = stages[0].log, stages[0]
-    regressors, ends = (
-        on_rows(stages, rows),
-        chances[-1].new_zeros(len(stages[-1].views), chances[-1].shape[-1]),
-    )
+    regressors = on_rows(stages, rows)
+    ends = chances[-1].new_zeros(len(stages[-1].views), chances[-1].shape[-1])
     (last,) = deque(log.plan(compacted(regressors), _Doubting(chances), ends, chances), 1)
     return state_values(last)[first.start[(rows & (log.steps == 0))[first.own]]].mean(0)
 

@@ -16,8 +16,8 @@ from torchlmdp.data.logged import LoggedData, recoded, shaped
 from torchlmdp.data.matching import distinct, first_rows, keys, rows_of
 from torchlmdp.data.steps import Rows
 from torchlmdp.envs.spec import EnvSpec
-from torchlmdp.errors import InputError, require
-from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
+from torchlmdp.errors import require
+from torchlmdp.features.base import Encoder, Featurizer, as_featurizer, finite
 from torchlmdp.features.declared import passes_entries
 from torchlmdp.features.observed import indicators_of
 from torchlmdp.heads.values import Confidence, IndicatorQ, Standardizer
@@ -224,9 +224,7 @@ class Log:
             views.split(max(1, _CHUNK_ENTRIES // size)),
             lambda part, own: featurize(self.seen(part), own).cpu(),
         )
-        if not features.sum().isfinite() and not features.isfinite().all():
-            raise InputError(f"The featurizer gave a NaN or infinite feature at step {step}.")
-        return features
+        return finite(features, step)
 
 
 class Stage(Regressor):
@@ -252,9 +250,8 @@ class Stage(Regressor):
         self.log, self.own, self.step = log, own, step
         self.views = torch.cat([log.before[own], arrivals]).unique()
         self.start = torch.searchsorted(self.views, log.before[own])
-        self.actions, rewards = log.actions[own], log.rewards[own]
-        ones = torch.ones_like(rewards)
-        self.rows = Rows(self.actions, torch.full_like(own, -1), ones, rewards, ones * 0)
+        self.actions = log.actions[own]
+        self.rows = Rows.single(self.actions, torch.full_like(own, -1), log.rewards[own])
         self.search, self._cautious, self._tables, self._fits = search, cautious, tables, 0
         self._taken: Tensor | None = None
         self.columns: Tensor = None  # type: ignore[assignment]
@@ -470,10 +467,9 @@ def compacted(regressors: Sequence[Linear]) -> list[Linear]:
         rows, made[regressor] = regressor.rows, copy.copy(regressor)
         vars(made[regressor])["leverages"] = regressor.leverages
         used = rows.counts > min(0.5, float(rows.counts.max()) / 2)
-        rows = Rows(*(column[used] for column in rows))
+        rows = rows.take(used)
         firsts, cell = distinct(keys(torch.stack([rows.pairs, rows.after, rows.rewards], 1)))
-        merged = Rows(*(column[firsts] for column in rows))
-        made[regressor].rows = merged._replace(counts=cell.bincount(rows.counts))
+        made[regressor].rows = rows.take(firsts)._replace(counts=cell.bincount(rows.counts))
     return [made[regressor] for regressor in regressors]
 
 

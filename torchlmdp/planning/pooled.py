@@ -1,7 +1,7 @@
 """One table of all steps' transitions: the emulator of a task whose steps are alike."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchlmdp.data.candidates import Candidates
 from torchlmdp.data.episodes import stored_episodes
-from torchlmdp.data.experience import Experience, Transitions
+from torchlmdp.data.experience import Experience, Rewards
 from torchlmdp.data.steps import Rows
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.features.base import Crossed, Featurizer
@@ -30,8 +30,6 @@ from torchlmdp.planning.regressors import KnownTable, Options
 from torchlmdp.policies.base import Policy
 from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.solvers.relevance import STEP, Reason, relevant_inputs
-
-Rewards = Callable[[Transitions], Tensor]  # Of transitions at one step.
 
 _MOST_ANCHORS = 256  # Of a cover that has fewer policies. The least tried states come first.
 _SAMPLES = 16  # Of each state and action, on which a given reward is asked for at every step.
@@ -68,10 +66,7 @@ class SharedTable:
             for x, own in zip(pieces, frames, strict=True)
         ]
         before, after, self._steps, actions, rewards = map(torch.cat, zip(*columns, strict=True))
-        ones = torch.ones(len(before), dtype=torch.float64)
-        self._rows = Rows(
-            before * spec.num_actions + actions, after, ones, ones * rewards, 0 * ones
-        )
+        self._rows = Rows.single(before * spec.num_actions + actions, after, rewards.double())
         starts = before[self._steps == 0]
         self._starts = starts.bincount(minlength=self._shape[0]).double() / len(starts)
         self._options, self._one_mask_each = Options(), True
@@ -129,13 +124,12 @@ class SharedTable:
             alike = False
         tables = [self._table(rows._replace(rewards=rewards[each]), each, alike) for each in steps]
         plan = _planned(tables, None)
-        return self._greedy([each.action_values for each in plan]), beats_uniform(
-            plan, self._starts
-        )
+        policy = self._greedy([each.action_values for each in plan])
+        return policy, beats_uniform(plan, self._starts)
 
     def _agree(self, rows: Rows, chosen: Tensor) -> bool:
         cells, order = (self._steps * self._shape[0] * self._shape[1] + rows.pairs)[chosen].sort()
-        return counts_agree(Rows(*(column[chosen][order] for column in rows)), cells)
+        return counts_agree(rows.take(chosen).take(order), cells)
 
     def _table(self, rows: Rows, step: int, alike: bool, merge: bool = False) -> KnownTable:
         counts = rows.counts

@@ -48,7 +48,7 @@ class Ridge(Linear):
         """
         known, actions = self.shape
         if not known:
-            self._states, self.rows = states[:0], Rows(*(column[:0] for column in rows))
+            self._states, self.rows = states[:0], rows.take(slice(0))
         if self._scaling is not None:
             states = self._standardized(states, self._scaling)
         elif not known:

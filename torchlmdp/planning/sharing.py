@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchlmdp.data.steps import Rows
 from torchlmdp.planning.alike import counts_agree
 from torchlmdp.planning.logs import Log, Stage
 from torchlmdp.planning.loops import Backup
@@ -69,7 +68,7 @@ def _counts_agree(stage: Stage) -> bool:
     for tested, used in tests:
         order = cells.argsort(stable=True)
         order = order[used[order]]
-        if not counts_agree(Rows(*(column[order] for column in tested)), cells[order]):
+        if not counts_agree(tested.take(order), cells[order]):
             return False
     return True
 

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from torchlmdp.data.experience import Experience
 from torchlmdp.data.steps import Rows
-from torchlmdp.errors import require
-from torchlmdp.features.base import Encoder
+from torchlmdp.features.base import Encoder, finite
 from torchlmdp.features.centred import Centred
 from torchlmdp.features.selected import fingerprints
 from torchlmdp.planning.regressors import Options
@@ -59,15 +58,13 @@ class SeenStates:
         # One state may come with several masks, so a row then arrives at a frame.
         options = Options(torch.cat(masks), states) if masks else Options()
         after = torch.where(terminated, -1, after if masks else states[after])
-        counts = torch.ones_like(rewards)
-        rows = Rows(states[before] * actions + taken, after, counts, rewards, 0 * counts)
+        rows = Rows.single(states[before] * actions + taken, after, rewards)
         prints = torch.tensor(list(self._numbers))
         return Seen(self._inputs[0], prints, self._encoder.width, actions, rows, options, follows)
 
     @torch.no_grad()
     def _numbered(self, observations: Tensor) -> Tensor:
-        vectors = self._encoder(observations.to(self._encoder.device), 0).float()
-        require(vectors.sum().isfinite(), "The featurizer gave a NaN or infinite feature.")
+        vectors = finite(self._encoder(observations.to(self._encoder.device), 0).float())
         known, numbers = len(self._numbers), self._numbers
         prints = fingerprints(vectors).tolist()
         states = [numbers.setdefault(own, len(numbers)) for own in prints]

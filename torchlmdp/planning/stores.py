@@ -122,10 +122,7 @@ class TableStore(Store):
         steps = self._keys // (self._pairs * _OUTCOMES)
         edges = [0, *steps.bincount().cumsum(0).tolist()]
         rows = self._rows(self._keys, self._moments, self._origin)
-        return [
-            self._table(Rows(*(column[low:high] for column in rows)))
-            for low, high in pairwise(edges)
-        ]
+        return [self._table(rows.take(slice(low, high))) for low, high in pairwise(edges)]
 
     def shared(self) -> Linear | None:
         if not counts_agree(self._rows(self._keys, self._moments, 0), self._keys // _OUTCOMES):

@@ -89,14 +89,20 @@ def per_target(name: str, value: Array, count: int, device: torch.device) -> Ten
     return tensor
 
 
-def check_options(tol: float, max_iterations: int, backend: str) -> None:
+def check_options(tol: float, max_iterations: int, backend: Backend) -> None:
     """Check the options that every solver takes."""
     if not 0 < tol < 1:
         raise InputError(f"tol must lie strictly between 0 and 1, but is {tol}.")
     if max_iterations < 1:
         raise InputError(f"max_iterations must be at least 1, but is {max_iterations}.")
+    checked_backend(backend)
+
+
+def checked_backend(backend: Backend) -> Backend:
+    """`backend`, if it is one."""
     if backend not in ("torch", "cvxpy"):
-        raise InputError(f"backend must be 'torch' or 'cvxpy', but is {backend!r}.")
+        raise InputError(f"backend must be torch or cvxpy, not {backend!r}.")
+    return backend
 
 
 def result_dtype(*tensors: Tensor) -> torch.dtype:

@@ -60,9 +60,8 @@ class _Bytes(_Stored):
     """Bits and small integers, which become floats only a slab at a time."""
 
     def __init__(self, values: Tensor) -> None:
-        values, bits = (
-            (values.view(torch.uint8), True) if values.dtype == torch.bool else (values, False)
-        )
+        bits = values.dtype == torch.bool
+        values = values.view(torch.uint8) if bits else values
         centre = torch.cat([part.float().sum(0) for part in slabs(values)]) / len(values)
         if bits:
             on, off = centre, 1 - centre

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from torchlmdp.data.experience import Experience
+from torchlmdp.data.experience import Experience, Rewards
 from torchlmdp.data.logged import LoggedData, as_experience, episode_steps, layout_of, require_log
 from torchlmdp.data.steps import StepData
 from torchlmdp.errors import checked_seed, require
 from torchlmdp.features.base import Featurizer
 from torchlmdp.features.learned import Learned, learned_parts
-from torchlmdp.training.samples import Rewards, read_samples
+from torchlmdp.training.samples import read_samples
 from torchlmdp.training.trainer import PathPoint, Trainer
 
 

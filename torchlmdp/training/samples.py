@@ -1,17 +1,15 @@
 """Stored transitions, prepared for one network of a learned encoder."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from torchlmdp.data.experience import Experience, Transitions
+from torchlmdp.data.experience import Experience, Rewards
 from torchlmdp.features.learned import Learned
 from torchlmdp.training.idle import idle_inputs
 from torchlmdp.training.prediction import standardised
-
-Rewards = Callable[[Transitions], Tensor]
 
 _HELD_OUT = 5  # One transition in this many.
 _GOLDEN = 2654435761
