@@ -3,7 +3,7 @@
 import argparse
 import statistics
 
-from experiments.benchmarks.tasks import TASKS, make
+from experiments.benchmarks.tasks import TASKS, DriftingTarget, make
 from experiments.common import FIRST_SEED, train
 
 ID = "env.id=experiments.benchmarks.tasks:Task-v0"
@@ -37,6 +37,8 @@ def main():
             print(f"  {name}, seed {seed}: {rows[-1]}", *result["warnings"], flush=True)
         medians = {key: statistics.median(row[key] for row in rows) for key in rows[0]}
         print(f"{name}, medians: {medians}", flush=True)
+        if name == "target":
+            print(f"The optimum is {DriftingTarget.best_return():.1f}.")
 
 
 if __name__ == "__main__":
