@@ -18,7 +18,7 @@ class Fourier(KernelEncoder, kind="fourier"):
 
     Each ω involves two or three of the scaled observation's entries, so that inner products
     approximate a sum of Gaussian kernels on such subsets. `bandwidth` sets their length, which
-    grows with the number of entries, from two to six, as the same width has more to cover.
+    grows with the number of entries, up to six, because the same width has more to cover.
     """
 
     frequencies: Tensor
@@ -39,8 +39,9 @@ class Fourier(KernelEncoder, kind="fourier"):
         ranks = torch.rand(entries, self.width, generator=generator).argsort(0)
         directions = torch.randn(self.inputs.width, self.width, generator=generator)
         directions *= (ranks < orders)[self.inputs._entries]
-        lengths = self.bandwidth * orders * min(max(entries, 2), 6) / 2
-        self.register_buffer("frequencies", directions * 2**0.5 / lengths)
+        self.register_buffer(
+            "frequencies", directions * 2**0.5 / (self.bandwidth * orders * min(entries, 6) / 2)
+        )
         self.register_buffer("phases", 2 * math.pi * torch.rand(self.width, generator=generator))
 
     def _arguments(self) -> dict[str, Any]:

@@ -22,6 +22,8 @@ from torchlmdp.solvers.relevance import SHORT_HORIZON, STEP, Episodes
 
 _CHUNK_ENTRIES = 2**20
 _MOST_SMOOTH = 10  # Inputs. Beyond this, one width of Fourier features is spread thin.
+# With the default, one input would get features four times as fine as two do, which costs episodes.
+_LONE_BANDWIDTH = 0.36
 
 
 class Basis:
@@ -70,7 +72,8 @@ class Basis:
         elif self._by_action:
             self._use(kept, PerAction(real_space(self._spec.num_actions, len(kept))))
         else:
-            self._use(kept, Fourier(real_space(len(kept)), seed=self._seed))
+            lone = {"bandwidth": _LONE_BANDWIDTH} if len(kept) == 1 else {}
+            self._use(kept, Fourier(real_space(len(kept)), 256, **lone, seed=self._seed))
         self.follow()
         return True
 
