@@ -13,7 +13,7 @@ from torchlmdp import features as F
 from torchlmdp.algorithms import LSVIUCB, PCID, POEM, LoggedData, LSVIUCBPlusPlus, fit_offline
 from torchlmdp.envs import EnvSpec, GymEnvironment, ObservationSpec, PCIDLock, SparseLock
 from torchlmdp.features.selected import Distinct, Selected, fingerprints
-from torchlmdp.heads.values import TableQ
+from torchlmdp.heads.values import ListedQ, TableQ
 from torchlmdp.policies import UniformPolicy
 from torchlmdp.policies.greedy import ValuePolicy, linear_policy
 
@@ -51,6 +51,15 @@ def seen_states():
     return ValuePolicy(
         EnvSpec(ObservationSpec.of(BOX), 3, 3), encoder, [TableQ(table)], stationary=True
     ), seen
+
+
+def listed_by_step():
+    """A table of some of the states seen, in which the step is part of the state."""
+    seen = sample(BOX, 9)
+    prints = fingerprints(torch.cat([seen[:, :1], torch.arange(9)[:, None] % 3], 1)).sort().values
+    encoder = Selected(F.Identity(BOX), [0], Distinct(prints), clock=True)
+    head = ListedQ(torch.tensor([0, 2, 3, 5, 8]), torch.arange(18.0).view(6, 3).sin())
+    return ValuePolicy(EnvSpec(ObservationSpec.of(BOX), 3, 3), encoder, [head] * 3), seen
 
 
 def learned(algorithm, env, features, episodes):
@@ -94,6 +103,7 @@ CASES = {
     "grid": lambda: random_policy(GRID, F.Identity(GRID), F.Tiles(GRID, 2, 3)),
     "rows": lambda: random_policy(ROWS, F.PerAction(ROWS), F.Identity(ROWS)),
     "seen": seen_states,
+    "listed": listed_by_step,
     "table": lambda: lake(LSVIUCB),
     "envelope": lambda: learned(LSVIUCBPlusPlus, SparseLock(16, 2, 3), F.PerAction, 40),
     "poem": lambda: learned(POEM, SparseLock(16, 2, 3), F.PerAction, 300),
@@ -123,7 +133,7 @@ def test_the_module_gives_each_row_the_values_of_its_step(name):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", CASES if ALL else ["fixed", "seen", "logged dense"])
+@pytest.mark.parametrize("name", CASES if ALL else ["fixed", "seen", "listed", "logged dense"])
 def test_every_runtime_agrees_for_any_batch(name, tmp_path):
     module, seen, steps, expected = exported(name)
     batch = {0: torch.export.Dim("batch", max=2**31)}

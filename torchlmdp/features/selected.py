@@ -87,15 +87,19 @@ class Distinct(Encoder, kind="distinct"):
         return self.place(fingerprints(observations))
 
     def place(self, prints: Tensor) -> Tensor:
-        count = len(self.seen)
-        if torch.compiler.is_compiling():  # ONNX has no sorted search.
-            places = (self.seen == prints[..., None]).float().argmax(-1)
-        else:
-            places = torch.searchsorted(self.seen, prints).clamp(max=count - 1)
-        return torch.where(self.seen[places] == prints, places, count)
+        return place_among(self.seen, prints)
 
     def forward(self, observations: Tensor, step: int = 0) -> Tensor:
         return torch.nn.functional.one_hot(self.index(observations), self.width).to(self._like)
+
+
+def place_among(known: Tensor, keys: Tensor) -> Tensor:
+    """Each key's place among the sorted `known` [m], or m if it is not there."""
+    if torch.compiler.is_compiling():  # ONNX has no sorted search.
+        places = (known == keys[..., None]).float().argmax(-1)
+    else:
+        places = torch.searchsorted(known, keys).clamp(max=len(known) - 1)
+    return torch.where(known[places] == keys, places, len(known))
 
 
 def fingerprints(vectors: Tensor) -> Tensor:

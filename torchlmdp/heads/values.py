@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchlmdp.features.selected import place_among
 from torchlmdp.heads.base import Head
 from torchlmdp.heads.elliptical import whiten
 from torchlmdp.recipes import Rebuildable
@@ -182,9 +183,7 @@ class ListedQ(Head, kind="listed_q"):
         return {"states": self.states, "table": self.table}
 
     def forward(self, states: Tensor) -> Tensor:
-        count = len(self.states)
-        places = torch.searchsorted(self.states, states).clamp(max=count - 1)
-        return self.table[torch.where(self.states[places] == states, places, count)]
+        return self.table[place_among(self.states, states)]
 
 
 class IndicatorQ(TableQ, kind="indicator_q"):

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from torchlmdp.features.base import Featurizer
 from torchlmdp.features.declared import reads_the_step
+from torchlmdp.features.selected import place_among
 from torchlmdp.heads.values import ListedQ, StepwiseQ, TableQ
 
 
@@ -17,6 +18,7 @@ class ActionValues(nn.Module):
     """
 
     rule_at: Tensor
+    row_of: Tensor
     played: Tensor | None
 
     def __init__(self, policy: Any) -> None:
@@ -47,8 +49,10 @@ class ActionValues(nn.Module):
         only_tables = self.indexed and all(type(head) in (TableQ, ListedQ) for head in heads)
         self.tabular = only_tables and not self.each_step and depth > 0
         if self.tabular:  # One look-up, however long the horizon.
-            states = torch.arange(self.featurizer.width, device=device)
-            tables = [heads[step](states) for step in self.steps]
+            declared = torch.arange(self.featurizer.width, device=device)
+            listed = torch.cat([getattr(head, "states", declared) for head in self.heads]).unique()
+            self.register_buffer("row_of", place_among(listed, declared))
+            tables = [head(nn.functional.pad(listed, (0, 1), value=-1)) for head in self.heads]
             if self.padded:
                 tables.append(torch.zeros_like(tables[0]))
             self.heads = TableQ(torch.stack(tables))
@@ -57,7 +61,7 @@ class ActionValues(nn.Module):
         batch = observations.reshape(observations.shape[0], *self.shape)
         rules = self.rule_at[step.long().clamp(0, self.rule_at.shape[0] - 1)].expand(batch.shape[0])
         if self.tabular:
-            return self.heads.table[rules, self.featurizer.index(batch, 0)]
+            return self.heads.table[rules, self.row_of[self.featurizer.index(batch, 0)]]
         values = rules.new_zeros(batch.shape[0], self.num_actions, dtype=torch.float32)
         places = self.places.split(self.sizes) if self.selects else None  # type: ignore[operator]
         for rule, own in enumerate(self.steps):
