@@ -102,6 +102,21 @@ def test_a_time_limit_that_is_neither_declared_nor_observed_is_named(shown):
     assert any("env.horizon=6" in each for each in learner.warnings()) != shown
 
 
+def test_the_cut_of_a_budget_in_steps_is_not_taken_for_the_environments_limit():
+    learner = auto(GymEnvironment(OwnClock, {"shown": False}), steps=100)
+    learner.learn()
+    (warning,) = learner.warnings()
+    assert "cut most episodes at 5 steps" in warning
+
+
+@pytest.mark.filterwarnings("error:The policy looks worse")
+def test_rounding_does_not_make_a_policy_look_worse_than_its_log():
+    random = np.random.default_rng(0)
+    seen, ends = random.normal(size=(421, 2)), np.arange(420) % 7 == 6
+    data = LoggedData(seen[:-1], random.integers(2, size=420), np.full(420, 0.7), seen[1:], ends)
+    assert fit_offline(data, Identity(Box(-9, 9, (2,)))).estimate.value == pytest.approx(4.9)
+
+
 def test_a_deadline_that_late_starts_hide_is_named():
     frame = visits()
     with pytest.warns(UserWarning, match="end at the same step but start at different"):

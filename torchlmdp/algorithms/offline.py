@@ -144,7 +144,8 @@ def fit_offline(
     names = {stage: [*map(log.featurizer.name, stage.columns.tolist())] for stage in set(stages)}
     fit = OfflineFit(policy, {step: names[stages[step]] for step in range(policy.spec.horizon)})
     fit.estimate = estimate
-    if estimate.logged - estimate.high > 1e-3 * float(log.rewards.std(correction=0)):
+    rounding = 1e-3 * float(log.rewards.std(correction=0)) + 1e-6 * abs(estimate.logged)
+    if estimate.logged - estimate.high > rounding:
         warnings.warn(f"The policy looks worse than the log's own: {estimate}", stacklevel=3)
     elif tuned and estimate.warnings:
         warnings.warn(

@@ -18,8 +18,8 @@ def limit_warnings(pieces: Sequence[Transitions]) -> list[str]:
         return []
     moves = torch.cat([keys(x.frames.data)[x.before] + x.actions for x in pieces])
     last = torch.cat([piece.steps for piece in pieces]) == length - 1
-    going = ~torch.cat([piece.ended for piece in pieces])
-    unexplained = int(torch.isin(moves[last], moves[going]).sum())
+    ended = torch.cat([piece.ended for piece in pieces])  # Not those that the budget cut.
+    unexplained = int(torch.isin(moves[last & ended], moves[~ended]).sum())
     if unexplained < max(_FEWEST_EPISODES, int(last.sum()) / 2):
         return []
     return [

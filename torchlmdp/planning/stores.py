@@ -63,10 +63,11 @@ class TableStore(Store):
         super().__init__(experience, ridge)
         self._encoder, self._steps = encoder, steps
         self._actions, self._pairs = actions, encoder.width * actions
+        most = (2**63 // _OUTCOMES - 1) // max(steps, 1)
         require(
-            max(steps, 1) * self._pairs < 2**63 // _OUTCOMES,
-            f"featurizer has {self._pairs:,} states and actions, which are too many to number at "
-            f"each of {steps:,} steps. Use algo=lsvi_discounted.",
+            self._pairs <= most,
+            f"featurizer has {self._pairs:,} pairs of a state and an action, and this table can "
+            f"number {most:,}. Declare fewer states, or use +exp=auto.",
         )
         like = torch.zeros(0, dtype=torch.float64, device=encoder.device)
         # A key is (step, pair, outcome + 1). Its moments are Σ1, Σr and Σr², for r less the
