@@ -12,6 +12,7 @@ import gymnasium
 import numpy as np
 import psutil
 import torch
+from gymnasium.spaces import Box, Discrete
 
 from experiments.common import FIRST_SEED
 from torchlmdp import algorithms, envs, features, memory
@@ -24,7 +25,7 @@ def lock(dim, horizon=10, actions=6):
 
 def wide_car():
     def make():
-        space, car = gymnasium.spaces.Box(-9, 9, (20_000,)), gymnasium.make("MountainCar-v0")
+        space, car = Box(-9, 9, (20_000,)), gymnasium.make("MountainCar-v0")
         return gymnasium.wrappers.TransformObservation(car, lambda x: np.tile(x, 10_000), space)
 
     return envs.GymEnvironment(make)
@@ -32,6 +33,22 @@ def wide_car():
 
 def cluttered_car():
     return envs.GymEnvironment("torchlmdp/Cluttered-v0", {"task": "MountainCar-v0"})
+
+
+class Buttons(gymnasium.Env):
+    """Three states and a thousand actions."""
+
+    observation_space, action_space = Discrete(3), Discrete(1000)
+
+    def reset(self, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return int(action) % 3, float(action == 7), False, False, {}
+
+
+def buttons():
+    return envs.GymEnvironment(Buttons, horizon=2)
 
 
 def first_two(space):
@@ -43,11 +60,15 @@ JOBS = {
     "poem": (lock(4096), features.PerAction, "POEM", 2000),
     "poem_signed": (lambda: envs.SignedLock(512), features.PerAction, "POEM", 1200),
     "poem_actions": (lock(2100, 2, 500), features.PerAction, "POEM", 2000),
+    "poem_buttons": (buttons, features.OneHot, "POEM", 8000),
+    "poem_published": (lock(1024, 3, 3), features.PerAction, "PublishedPOEM", 5000),
     "sparse_lsvi": (lock(4096), features.PerAction, "SparseLSVI", 100),
     "lsvi_ucb": (lock(256), features.PerAction, "LSVIUCB", 200),
     "lsvi_ucb_pp": (lock(128), features.PerAction, "LSVIUCBPlusPlus", 200),
     "lsvi_discounted": (wide_car, first_two, "DiscountedLSVI", 15),
     "sparse_discounted": (cluttered_car, features.Identity, "SparseDiscountedLSVI", 120),
+    "grown_lsvi": (lambda: envs.TreeLock(seed=FIRST_SEED), features.Identity, "GrownLSVI", 500),
+    "pcid": (lambda: envs.PCIDLock(seed=FIRST_SEED), features.Identity, "PCID", 5000),
     "lasso_fqi": (lock(4096), features.PerAction, "LassoFQI", 500),
     "epoch_lasso": (lock(4096), features.PerAction, "EpochLasso", 100),
 }

@@ -5,8 +5,17 @@ import pytest
 import torch
 from gymnasium.spaces import Discrete
 
-from torchlmdp import load_policy, save_policy
-from torchlmdp.algorithms import LSVIUCB, POEM, DiscountedLSVI, LSVIUCBPlusPlus, SparseLSVI
+from torchlmdp import InputError, load_policy, save_policy
+from torchlmdp.algorithms import (
+    LSVIUCB,
+    POEM,
+    DiscountedLSVI,
+    EpochLasso,
+    LassoFQI,
+    LSVIUCBPlusPlus,
+    PublishedPOEM,
+    SparseLSVI,
+)
 from torchlmdp.envs import GymEnvironment
 from torchlmdp.features import OneHot
 
@@ -39,3 +48,15 @@ def test_ten_million_declared_states_give_the_policy_of_the_four_visited(algorit
     loaded = load_policy(tmp_path / "policy.pt")
     actions = [int(loaded.act(torch.tensor([min(step, 3) * gap]), step)[0]) for step in range(5)]
     assert actions == [0, 1, 0, 1, 1]
+    module, states = loaded.export(), torch.tensor([[0], [1], [gap]])
+    assert sum(each.nbytes for each in module.buffers()) < 9 * 4 * gap  # One index of the states.
+    assert torch.allclose(
+        module(states, torch.ones(3).long()).float(), loaded.action_values(states, 1).float()
+    )
+
+
+@pytest.mark.parametrize("algorithm", [LassoFQI, EpochLasso, PublishedPOEM])
+def test_learners_that_read_every_indicator_refuse_too_many(algorithm):
+    env = GymEnvironment(Ladder, {"gap": 2_500_000}, 5)
+    with pytest.raises(InputError, match="20,000,000 features needs about"):
+        algorithm(env, OneHot(env.spec.observation), 1_000_000)

@@ -176,10 +176,15 @@ class Algorithm(ABC):
             "or algo=poem or an LSVI algorithm.",
         )
 
-    def _require_room(self, frames: float, rows: float) -> None:
-        """Refuse a job whose episodes each take so many observations and rows of features."""
+    def _require_room(self, frames: float, rows: float, visited_only: bool = False) -> None:
+        """Refuse a job whose episodes each take so many observations and rows of features.
+
+        With `visited_only`, the learner reads no indicators but those of the states that it met.
+        """
         budget, featurizer = self.sampler.budget, self.featurizer
-        width = min(featurizer.width, budget) if indicators_of(featurizer) else featurizer.width
+        narrow = visited_only and indicators_of(featurizer)
+        width = min(featurizer.width, budget) if narrow else featurizer.width
+        width += 2 * self.spec.num_actions  # A row's action values, in float64.
         require_memory(
             budget * (frames * self.spec.observation.stored_bytes + 4 * rows * width),
             f"episodes={budget} with {featurizer.dim:,} features",

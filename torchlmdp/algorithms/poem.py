@@ -377,7 +377,7 @@ class POEM(Algorithm):
         kept = min(_MOST_STEPS_KEPT, int(_ROLL_IN_BYTES / step_bytes))
         # Selection holds about three copies of one step's features, and planning sees every step
         # that was kept.
-        self._require_room(kept + 3, 3 * max(4, kept + 2) / self.spec.horizon)
+        self._require_room(kept + 3, 3 * max(4, kept + 2) / self.spec.horizon, visited_only=True)
         return kept
 
 

@@ -57,6 +57,8 @@ class PublishedPOEM(Algorithm):
             f"on fresh episodes, so it needs at least {2 * self.spec.num_actions * fits}, and "
             "usually 50 times that. Raise episodes, or use algo=poem.",
         )
+        # Only one fit's episodes are held at a time, but its Lasso builds every block.
+        self._require_room(3 * (self.spec.horizon + 1) / fits, 6 * self.featurizer.blocks / fits)
         uniform = UniformPolicy(self.spec)
         self._covers: list[Policy] = [uniform, uniform]
         self._policy: Policy = uniform

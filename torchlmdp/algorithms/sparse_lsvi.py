@@ -117,7 +117,7 @@ class SparseLSVI(LSVIUCB):
         return _Patient(self._scale, self.beta, self.sampler.episodes, needed=needed)
 
     def _new_store(self) -> Store:
-        self._require_room(self.spec.horizon + 1, 7)
+        self._require_room(self.spec.horizon + 1, 7, visited_only=True)
         return FeatureStore(self.experience, self.ridge, self.featurizer, columns=self._columns)
 
     def _greedy(self, heads: Sequence[nn.Module], **options: Any) -> ValuePolicy:
