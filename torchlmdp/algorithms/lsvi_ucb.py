@@ -6,6 +6,7 @@ from torchlmdp.algorithms.lsvi import LSVI, plan_scalars
 from torchlmdp.envs.base import Environment
 from torchlmdp.errors import require
 from torchlmdp.features.base import Encoder, Featurizer
+from torchlmdp.planning.alike import most_shared
 from torchlmdp.planning.bonuses import Bonus, Caution, Estimate, Optimism, TheoremBonus
 from torchlmdp.planning.loops import plan_backward
 from torchlmdp.planning.regressors import Linear
@@ -72,7 +73,10 @@ class LSVIUCB(LSVI):
 
     def _new_store(self) -> Store:
         experience, horizon = self.experience, self.spec.horizon
-        self._require_memory(horizon, self.sampler.budget * horizon)
+        featurizer, states = self.featurizer, self.sampler.budget * horizon
+        per_state = featurizer.width * featurizer.num_actions // featurizer.blocks
+        shared = min(states, most_shared(horizon) / per_state) if self.share_steps else 0
+        self._require_memory(horizon, states + 5 * shared)
         if self._table is not None:
             return TableStore(experience, self.ridge, self._table, self.spec.num_actions, horizon)
         return FeatureStore(experience, self.ridge, self.featurizer, self.schedule == "scaled")

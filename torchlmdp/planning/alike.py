@@ -65,11 +65,16 @@ def pooling_predicts(pairs: Tensor, after: Tensor, steps: Tensor) -> bool:
     return recur and score(pairs) >= max(score(cells), score(steps))
 
 
+def most_shared(steps: int) -> int:
+    """The most feature values that `shared_ridge` takes on. It holds about five copies of them."""
+    return _SHARED_ENTRIES // max(steps, 32)
+
+
 def shared_ridge(regressors: Sequence[Ridge], shared: Ridge) -> Ridge | None:
     """The empty `shared`, filled with all steps' rows, if that predicts left-out ones no worse."""
     sizes, actions = [each.shape[0] for each in regressors], shared.shape[1]
     entries = sum(sizes) * regressors[0].q.bonus.dim * actions // regressors[0].q.bonus.blocks
-    if len(sizes) < 2 or entries * max(len(sizes), 32) > _SHARED_ENTRIES:
+    if len(sizes) < 2 or entries > most_shared(len(sizes)):
         return None
     states = torch.cat([each.states for each in regressors])
     masks = [each.options.legal for each in regressors if each.options.legal is not None]
