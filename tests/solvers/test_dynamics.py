@@ -34,6 +34,19 @@ def test_a_column_that_was_moved_earlier_is_followed():
     assert sorted(found.moved.tolist()) == [1, 2, 4]
 
 
+def test_a_weak_column_needs_less_evidence_if_it_was_moved_earlier():
+    """Column 4 has a z-score of 4.2 on what the action moves: between the two bars."""
+    before, after, actions = transitions(0)
+    after[:, 2], noise = 0, torch.randn(600, generator=torch.Generator().manual_seed(1))
+    weak = before[:, 4] - before[:, 4].mean()
+    noise -= weak * (noise @ weak) / (weak @ weak)
+    after[:, 1] = actions + noise + 4.2 * weak / weak.norm()
+    before[:, 6] = actions
+    for seeds, kept in (NO_SEEDS, [6]), (torch.tensor([4]), [4, 6]):
+        found = find_dynamics(before, after[:, :4], actions, None, seeds)
+        assert sorted(found.columns.tolist()) == kept
+
+
 def test_a_switch_is_found_though_its_action_has_no_mean_effect():
     before, after, actions = transitions(1)
     coins = 2.0 * actions - 1

@@ -67,8 +67,11 @@ def find_dynamics(
     if not len(found.moved) and not len(seeds) and nudges is not None:
         torch.maximum(margins, _nudged(nudges, features, arrivals), out=margins)
         found = explained_by(seeds)
+    # Actions are known to bear on the seeds, so one of those that enters by chance does no harm.
+    doubts = (CERTAIN - 1) * ~torch.isin(x.indices, seeds)
     for _ in range(_TURNS if len(found.moved) else 0):
-        known, found = found.moved, explained_by(choose_columns(x, y[found.moved], CERTAIN)[0])
+        known = found.moved
+        found = explained_by(choose_columns(x, y[known], doubts=doubts)[0])
         if torch.isin(found.moved, known).all():
             break
     return found

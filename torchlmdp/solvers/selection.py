@@ -100,10 +100,11 @@ def choose_columns(
     targets: Standardised,
     strictness: float = 1.0,
     keep: Tensor | None = None,
+    doubts: Tensor | float = 0.0,
 ) -> tuple[Tensor, bool]:
-    """The `columns` and `converged` of `select`."""
+    """The `columns` and `converged` of `select`. Each column needs its `doubts` [d] more nats."""
     nothing, kept = features.indices[:0], [] if keep is None else keep.tolist()
-    if not (parts := _blocks(features, targets, strictness)):
+    if not (parts := _blocks(features, targets, strictness, doubts)):
         return nothing.new_tensor(kept), True
     chosen, converged = list(kept), False
     pool = targets.indices
@@ -155,18 +156,20 @@ def ranked(margins: Tensor, strictness: float) -> Tensor:
     return order[margins[order] > strictness]
 
 
-def _blocks(features: Standardised, targets: Standardised, strictness: float) -> list["_Block"]:
+def _blocks(
+    features: Standardised, targets: Standardised, strictness: float, doubts: Tensor | float = 0.0
+) -> list["_Block"]:
     sides = list(zip(features.units, targets.units, strict=False))
     # Each block is one more chance for noise to pass.
-    return [_Block(*each, math.log(len(sides)) + strictness) for each in sides]
+    return [_Block(*each, math.log(len(sides)) + strictness, doubts) for each in sides]
 
 
 class _Block:
     """One regression's standardised features `x` and targets `y`, with each column's bar."""
 
-    def __init__(self, x: Units, y: Units, bar: float) -> None:
+    def __init__(self, x: Units, y: Units, bar: float, doubts: Tensor | float) -> None:
         self.rows, self.x, self.spikes, self.y, self.y_spikes = x.rows, x, x.spikes, y, y.spikes
-        self.x_bar, self.y_bar = multiplicity(x.spikes), multiplicity(y.spikes) + bar
+        self.x_bar, self.y_bar = multiplicity(x.spikes) + doubts, multiplicity(y.spikes) + bar
         self._basis: tuple[list[int], Tensor] = ([], x[[]])
 
     def basis(self, chosen: list[int]) -> Tensor:
