@@ -74,6 +74,7 @@ PARTS = {
         [(emulator, "emulator_program", least_squares_alone)],
         ["lock, POEM", "signed lock, POEM", "room, POEM", "room, POEM, unpooled"],
     ),
+    "legs": ([(POEM, "_roll_ins", lambda it, step, n: [(it.cover(step), n)])], ["lock, POEM"]),
     "pooling": ([(poem, "can_share", lambda _: False)], ["room, POEM"]),
     "newest anchors first": ([(poem, "_novelty", lambda *_: 1)], ["room, POEM, unpooled"]),
     "given states": (

@@ -32,6 +32,16 @@ def explored():
     return env, poem
 
 
+def test_every_route_into_the_last_step_gets_more_than_uniform_samples(explored):
+    """Uniform actions give each about 35, and a cover adds to only one route to each state."""
+    env, poem = explored
+    step = env.spec.horizon - 2
+    taken = poem.experience.gather(step, lambda x: x.observations[range(len(x)), x.actions])
+    counts = taken[:, env.true_support()[step]].sum(0)
+    routes = env.model.transitions[step, ..., -1].flatten() == 0
+    assert routes.sum() == 6 and counts[routes].min() > 70
+
+
 def test_it_solves_the_lock_on_true_features(explored):
     env, poem = explored
     assert share_of_optimal(env, poem.policy) > 0.95

@@ -26,7 +26,7 @@ from torchlmdp.planning.loops import plan_backward
 from torchlmdp.planning.pooled import SharedTable, can_share, shared_table
 from torchlmdp.planning.reach import ReachPlanner, beats_uniform
 from torchlmdp.planning.selected import Selected
-from torchlmdp.policies.base import Mixture, Policy, RollIn, UniformPolicy
+from torchlmdp.policies.base import Mixture, Policy, Relay, RollIn, UniformPolicy
 from torchlmdp.policies.greedy import linear_policy
 from torchlmdp.recipes import describe, rebuild
 from torchlmdp.solvers._inputs import Backend, checked_backend
@@ -35,6 +35,7 @@ from torchlmdp.training.encoders import next_state_summary, train_encoders, trai
 
 Reward = Callable[[Tensor, Tensor, int], Tensor]
 
+_LEGS = 2  # The steps before the last over which the final episodes spread out.
 _MOST_STEPS_KEPT = 4  # Of each roll-in, before the step that it explores.
 _ROLL_IN_BYTES = 1.25e9
 _MOST_LISTED, _GROWN_WIDTH = 2**19, 2048  # More conjunctions than the first grow, into this room.
@@ -56,6 +57,8 @@ class POEM(Algorithm):
     probability that any policy does. `max_policies` caps each cover, by default at what its
     episodes can sample. `backend` solves the emulator's program.
     """
+
+    _legs: dict[int, list[Tensor]]  # The latest steps' anchors, and the weight of each.
 
     def __init__(
         self,
@@ -108,10 +111,9 @@ class POEM(Algorithm):
             # Acting uniformly at step + 1 too gives that step the samples of the published method,
             # which rolls in two steps ahead, at no cost in episodes.
             first = step - self._steps_kept
-            rollout = self.sampler.rollout(
-                self.cover(step), episodes, stop=step + 2, keep_from=first
-            )
-            self.experience.extend(rollout.pieces)
+            for policy, share in self._roll_ins(step, episodes):
+                rollout = self.sampler.rollout(policy, share, stop=step + 2, keep_from=first)
+                self.experience.extend(rollout.pieces)
             if step == 0:
                 self._start_sweep()
             losses, histograms = self._train_encoders(step)
@@ -186,6 +188,7 @@ class POEM(Algorithm):
         return super().state_dict() | {
             "modules": describe([self._features, self._covers]),
             "moved": dict(self._moved),
+            "legs": dict(self._legs),
             "columns": dict(self._planner.columns),
             "squares": self._squares,
             "step": self._step,
@@ -201,6 +204,8 @@ class POEM(Algorithm):
         self._features = features.to(device)
         self._covers = {step: cover.to(device) for step, cover in covers.items()}
         self._moved = {step: columns.to(device) for step, columns in state["moved"].items()}
+        legs = state.get("legs", {})
+        self._legs = {step: [each.to(device) for each in leg] for step, leg in legs.items()}
         self._planner = ReachPlanner(self.experience, self._features)
         for step, columns in state["columns"].items():
             self._planner.use(step, columns.to(device))
@@ -214,6 +219,29 @@ class POEM(Algorithm):
         for encoder in learned_parts(self._features):
             encoder.unshare(self.spec.horizon)
         self._planner = ReachPlanner(self.experience, self._features)
+        self._legs = {}
+
+    def _roll_ins(self, step: int, episodes: int) -> list[tuple[Policy, int]]:
+        """The policies that explore `step`, each with its share of the episodes.
+
+        A cover takes one route to each state. That leaves the other routes through the last steps
+        with too few samples to rank them, since no later covers pass there. So the budget's final
+        episodes also start from earlier covers, and head for a random anchor at each step.
+        """
+        policies, legs = [self.cover(step)], {}
+        while (
+            episodes == self.sampler.remaining and (earlier := step - len(policies)) in self._legs
+        ):
+            objectives, weights = self._legs[earlier]
+            columns = [self._planner.columns[earlier]] * (earlier + 1)
+            members = [
+                linear_policy(self.spec, self._features, columns, [own] * (earlier + 1))
+                for own in objectives.unbind(-1)
+            ]
+            legs[earlier] = Mixture(members, weights.float())
+            policies.append(Relay(self.cover(earlier), legs))
+        shares = map(len, torch.arange(episodes).tensor_split(len(policies)))
+        return [pair for pair in zip(policies, shares, strict=True) if pair[1]]
 
     def _train_encoders(self, step: int) -> tuple[dict[str, float], dict[str, Tensor]]:
         actions = self.spec.num_actions
@@ -239,6 +267,7 @@ class POEM(Algorithm):
         self._pooling, self._kept = table is not None, table.kept if table else []
         if table is None:
             return None
+        self._legs = {}  # Every step's data serves the last ones.
         self._moved[step + 1] = torch.tensor(table.kept, device=self.featurizer.device)
         self._planner.use(step, self._moved[step + 1])
         cover = table.cover(step + 1, self._share, 1 / (1 + episodes), self._most(episodes))
@@ -278,15 +307,19 @@ class POEM(Algorithm):
         many = len(emulator.anchors) > most
         worth = _novelty(emulator.anchors, self._squares[following]) if many else 1
         vectors = emulator.vectors
-        best = planner.best(step, vectors.T.reshape(featurizer.blocks, -1, len(vectors)))
+        objectives = vectors.T.reshape(featurizer.blocks, -1, len(vectors))
+        best = planner.best(step, objectives)
         # This step's own episodes went on to sample the next one.
         already = emulator(features[-episodes:], blocks if blocks is None else blocks[-episodes:])
+        already = already.mean(0).clamp(min=0)
+        self._legs = {each: leg for each, leg in self._legs.items() if step - each < _LEGS}
+        self._legs[step] = [objectives, (best + 1e-6) / (already + 1 / len(best))]
         greedy = GreedyCover(vectors.shape[1], 1 / (1 + episodes), most).to(featurizer.device)
         cover = greedy.fit(
             (vectors.T * worth).T,
             lambda direction: planner.solve(step, direction.view(featurizer.blocks, -1)),
             self._share * best * worth,
-            already.mean(0).clamp(min=0) * worth,
+            already * worth,
         )
         if cover.policies and (len(vectors) > 1 or data.ended.any()):
             columns = [planner.columns[each] for each in range(step + 1)]

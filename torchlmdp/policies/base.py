@@ -244,6 +244,31 @@ class RollIn(MaskedPolicy, kind="roll_in"):
         return choose(policy, observations, step, generator, None, legal)
 
 
+class Relay(MaskedPolicy):
+    """Follows `first`, but at each step in `legs` a member that is drawn afresh from that leg."""
+
+    def __init__(self, first: Policy, legs: dict[int, Mixture]) -> None:
+        super().__init__(first.spec)
+        self.first, self._legs = first, dict(legs)
+
+    def start(self, episodes: int, generator: torch.Generator | None = None) -> Tensor | None:
+        return self.first.start(episodes, generator)
+
+    def forward(
+        self,
+        observations: Tensor,
+        step: int,
+        generator: torch.Generator,
+        state: Tensor | None,
+        legal: Tensor | None = None,
+    ) -> Tensor:
+        if (leg := self._legs.get(step)) is not None:
+            return leg(
+                observations, step, generator, leg.start(len(observations), generator), legal
+            )
+        return choose(self.first, observations, step, generator, state, legal)
+
+
 def require_same_spaces(policy: Policy, observation: ObservationSpec, actions: int) -> None:
     """Refuse a policy that was learned for other observations or actions."""
     own = list(policy.spec.observation.shape), policy.spec.num_actions
