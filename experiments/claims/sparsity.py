@@ -1,6 +1,6 @@
 """Sparsity pays: episodes to 0.95 of optimal on the sparse lock, against the features offered.
 
-It takes about two hours, and goes on from wherever it is stopped. --stored draws what it has.
+It takes over an hour, and goes on from wherever it is stopped. --stored draws what it has.
 """
 
 from contextlib import suppress
@@ -55,6 +55,9 @@ def main(arguments=None):
     draw(f"dense LSVI-UCB, β = {beta:g}", sweep("LSVI-UCB", beta, dims[:3], 320, 3))
     draw("sparse LSVI", sweep("sparse LSVI", None, dims[:4], 640))
     draw("POEM", sweep("POEM", None, dims, 1280))
+    for axes in left, right:  # Room for the legend.
+        low, high = axes.get_ylim()
+        axes.set_ylim(low, high * (high / low) ** 0.4)
     return study.save()
 
 

@@ -183,7 +183,7 @@ class Study:
             axes.grid(alpha=0.25)
             axes.xaxis.set_minor_formatter(NullFormatter())
             if axes.get_legend_handles_labels()[0]:
-                axes.legend(fontsize=8)
+                axes.legend(fontsize=8, framealpha=0.6)
         self._figure.savefig(self._picture, dpi=100)
         print(f"Figure: {self._picture}")
         return self.results
