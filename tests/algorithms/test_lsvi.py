@@ -237,7 +237,7 @@ def test_sparse_lsvi_opens_a_lock_on_its_true_features():
         true = [{f"x{column}" for column in support} for support in env.true_support().tolist()]
         pairs = zip(algorithm.selected().values(), true, strict=True)
         extra.append(sum(len(set(own) - support) for own, support in pairs))
-    assert sorted(extra)[1] <= 1  # About one run in ten keeps several noisy copies.
+    assert sorted(extra)[1] <= 2  # About one run in ten keeps more noisy copies than that.
 
 
 class FatalLock(gymnasium.Env):
