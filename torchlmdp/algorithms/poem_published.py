@@ -58,7 +58,7 @@ class PublishedPOEM(Algorithm):
             "usually 50 times that. Raise episodes, or use algo=poem.",
         )
         # Only one fit's episodes are held at a time, but its Lasso builds every block.
-        self._require_room(3 * (self.spec.horizon + 1) / fits, 6 * self.featurizer.blocks / fits)
+        self._require_room(3 * (self.spec.horizon + 1) / fits, 16 * self.featurizer.blocks / fits)
         uniform = UniformPolicy(self.spec)
         self._covers: list[Policy] = [uniform, uniform]
         self._policy: Policy = uniform
