@@ -121,7 +121,8 @@ def test_auto_solves_a_minigrid_room_from_its_view_and_exports_the_policy(tmp_pa
     assert isinstance(learner, algorithms.GrownLSVI) and mean_return(env, policy, 5) > 0.9
     inputs = algorithms.collect(env, policy, 1).observations, torch.zeros(1).long()
     inputs = inputs[0], inputs[1].expand(len(inputs[0]))
-    torch.onnx.export(policy.export(), inputs, tmp_path / "policy.onnx", verbose=False)
+    program = torch.export.export(policy.export(), inputs)
+    torch.onnx.export(program, (), tmp_path / "policy.onnx", verbose=False)
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     named = {own.name: x.numpy() for own, x in zip(session.get_inputs(), inputs, strict=False)}
     assert session.run(None, named)[0] == pytest.approx(policy.action_values(*inputs), abs=1e-5)
