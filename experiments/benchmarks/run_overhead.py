@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+from experiments.common import FIRST_SEED
 from torchlmdp import train
 from torchlmdp.cli.launch import launch
 from torchlmdp.runs import run, storage
@@ -21,13 +22,14 @@ from torchlmdp.runs.run import Run
 # Each part's time excludes the parts that it calls.
 PARTS = {
     "learning": [(Run, "execute")],
-    "evaluation": [(run, "mean_return"), (run, "sample_codes"), (run, "optimal_return")],
+    "evaluation": [(run, "measure"), (run, "sample_codes"), (run, "optimal_return")],
     "planning for the curve": [(Run, "_add_curve_point")],
     "logging": [
         (Run, "_log"),
         (Dashboard, "__init__"),
-        (Dashboard, "settings"),
         (Dashboard, "text"),
+        (Dashboard, "figures"),
+        (Dashboard, "codes"),
     ],
     "checkpoints": [(Run, "_save"), (Run, "_write_checkpoint")],
     "policy and covers": [(storage, "save_policy"), (storage, "save_covers")],
@@ -70,7 +72,7 @@ if __name__ == "__main__":
     small = ["env.dim=256", "episodes=1000"] * given.quick
     runs = [
         measure([*small, *given.overrides, f"seed={seed}"])
-        for seed in range(1 if given.quick else 3)
+        for seed in range(FIRST_SEED, FIRST_SEED + (1 if given.quick else 3))
     ]
     means = {part: np.mean([each[part] for each in runs], 0) for part in PARTS}
     total = sum(means.values())
