@@ -27,7 +27,7 @@ from torchlmdp.errors import checked_seed, require, whole
 from torchlmdp.evaluation.exact import optimal_return
 from torchlmdp.evaluation.film import record
 from torchlmdp.evaluation.returns import cut_warnings
-from torchlmdp.policies.base import MaskedPolicy, Policy, choose, require_same_spaces
+from torchlmdp.policies.base import Follower, Policy, choose, require_same_spaces
 from torchlmdp.runs import storage
 from torchlmdp.runs.checkpoint import Checkpoint
 from torchlmdp.runs.comparison import interval
@@ -145,15 +145,8 @@ def _checkpoint_policy(folder: Path, config: dict[str, Any]) -> Policy:
         return algorithm.policy
 
 
-class _AsActed(MaskedPolicy):
+class _AsActed(Follower):
     """Keeps to the last step's rule when episodes outlast the horizon, as `act` does."""
-
-    def __init__(self, policy: Policy) -> None:
-        super().__init__(policy.spec)
-        self.policy = policy
-
-    def start(self, episodes: int, generator: torch.Generator | None = None) -> Tensor | None:
-        return self.policy.start(episodes, generator)
 
     def forward(
         self,
@@ -164,7 +157,7 @@ class _AsActed(MaskedPolicy):
         legal: Tensor | None = None,
     ) -> Tensor:
         step = min(step, self.spec.horizon - 1)
-        return choose(self.policy, observations, step, generator, state, legal)
+        return choose(self.first, observations, step, generator, state, legal)
 
 
 def _summary(result: dict[str, Any]) -> str:

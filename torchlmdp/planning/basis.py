@@ -72,8 +72,8 @@ class Basis:
         elif self._by_action:
             self._use(kept, PerAction(real_space(self._spec.num_actions, len(kept))))
         else:
-            lone = {"bandwidth": _LONE_BANDWIDTH} if len(kept) == 1 else {}
-            self._use(kept, Fourier(real_space(len(kept)), 256, **lone, seed=self._seed))
+            lone: dict[str, Any] = {"bandwidth": _LONE_BANDWIDTH} if len(kept) == 1 else {}
+            self._use(kept, Fourier(real_space(len(kept)), seed=self._seed, **lone))
         self.follow()
         return True
 

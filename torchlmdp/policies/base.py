@@ -213,22 +213,30 @@ class Mixture(MaskedPolicy, kind="mixture"):
         return actions
 
 
-class RollIn(MaskedPolicy, kind="roll_in"):
+class Follower(MaskedPolicy):
+    """A policy that is built on `first`, and keeps no state for an episode but that one's."""
+
+    def __init__(self, first: Policy) -> None:
+        super().__init__(first.spec)
+        self.first = first
+
+    def start(self, episodes: int, generator: torch.Generator | None = None) -> Tensor | None:
+        return self.first.start(episodes, generator)
+
+
+class RollIn(Follower, kind="roll_in"):
     """Follows `first` for `steps` steps, acts uniformly once, and then follows `then`.
 
     Without `then`, it goes on acting uniformly.
     """
 
     def __init__(self, first: Policy, steps: int, then: Policy | None = None) -> None:
-        super().__init__(first.spec)
-        self.first, self.steps, self.then = first, steps, then
+        super().__init__(first)
+        self.steps, self.then = steps, then
         self._uniform = UniformPolicy(first.spec)
 
     def _arguments(self) -> dict[str, Any]:
         return {"first": self.first, "steps": self.steps, "then": self.then}
-
-    def start(self, episodes: int, generator: torch.Generator | None = None) -> Tensor | None:
-        return self.first.start(episodes, generator)
 
     def forward(
         self,
@@ -244,15 +252,12 @@ class RollIn(MaskedPolicy, kind="roll_in"):
         return choose(policy, observations, step, generator, None, legal)
 
 
-class Relay(MaskedPolicy):
+class Relay(Follower):
     """Follows `first`, but at each step in `legs` a member that is drawn afresh from that leg."""
 
     def __init__(self, first: Policy, legs: dict[int, Mixture]) -> None:
-        super().__init__(first.spec)
-        self.first, self._legs = first, dict(legs)
-
-    def start(self, episodes: int, generator: torch.Generator | None = None) -> Tensor | None:
-        return self.first.start(episodes, generator)
+        super().__init__(first)
+        self._legs = dict(legs)
 
     def forward(
         self,

@@ -14,6 +14,7 @@ from torchlmdp.features.declared import reads_the_step
 from torchlmdp.features.selected import fingerprints
 from torchlmdp.heads.values import StepwiseQ
 from torchlmdp.policies.base import (
+    Follower,
     MaskedPolicy,
     Policy,
     best_actions,
@@ -153,15 +154,12 @@ class Restless(MaskedPolicy):
         return actions
 
 
-class Dithered(MaskedPolicy):
-    """Follows `policy`, but acts uniformly with probability `chance` at each step."""
+class Dithered(Follower):
+    """Follows `first`, but acts uniformly with probability `chance` at each step."""
 
-    def __init__(self, policy: Policy, chance: float) -> None:
-        super().__init__(policy.spec)
-        self.policy, self.chance = policy, chance
-
-    def start(self, episodes: int, generator: torch.Generator | None = None) -> Tensor | None:
-        return self.policy.start(episodes, generator)
+    def __init__(self, first: Policy, chance: float) -> None:
+        super().__init__(first)
+        self.chance = chance
 
     def forward(
         self,
@@ -171,13 +169,13 @@ class Dithered(MaskedPolicy):
         state: Tensor | None,
         legal: Tensor | None = None,
     ) -> Tensor:
-        actions = choose(self.policy, observations, step, generator, state, legal)
+        actions = choose(self.first, observations, step, generator, state, legal)
         uniform = uniform_actions(len(actions), self.spec.num_actions, generator, legal)
         strays = torch.rand(len(actions), generator=generator) < self.chance
         return torch.where(strays, uniform, actions)
 
     def _chances(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor | None:
-        own = known_chances(self.policy, observations, step, legal)
+        own = known_chances(self.first, observations, step, legal)
         if own is None:
             return None
         uniform = best_chances(torch.zeros_like(own), legal)
