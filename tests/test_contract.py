@@ -20,7 +20,7 @@ from torchlmdp.envs import EnvSpec, ObservationSpec
 from torchlmdp.integrations import sb3, torchrl
 from torchlmdp.policies.base import Mixture, RollIn, UniformPolicy
 from torchlmdp.policies.greedy import linear_policy as greedy_on
-from torchlmdp.solvers.conjoining import Literal
+from torchlmdp.selection.conjunction_search import Literal
 
 BOX, BITS = spaces.Box(-1, 1, (4,)), spaces.MultiBinary(4)
 IMAGE = spaces.Box(-1, 1, (12, 12, 3))

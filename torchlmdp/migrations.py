@@ -5,7 +5,7 @@ from typing import Any
 from torchlmdp.files import FORMAT_VERSION, require_known_format
 from torchlmdp.heads.values import StepwiseQ
 from torchlmdp.policies.greedy import ValuePolicy
-from torchlmdp.recipes import RETIRED
+from torchlmdp.serialization import RETIRED
 
 
 def _linear_policy(spec: Any, featurizer: Any, columns: Any, weights: Any, offsets: Any) -> Any:

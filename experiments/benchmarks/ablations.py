@@ -18,7 +18,8 @@ from torchlmdp.algorithms import LSVIUCB, POEM, DiscountedLSVI, SparseLSVI, poem
 from torchlmdp.evaluation import mean_return, optimal_return
 from torchlmdp.heads import emulator
 from torchlmdp.planning import batches, bonuses, stores
-from torchlmdp.solvers import anchors, dynamics, emulator_program
+from torchlmdp.selection import anchors, dynamics
+from torchlmdp.solvers import emulator_program
 
 
 def lake(slippery, horizon):

@@ -29,16 +29,16 @@ class Task:
         )
         self._onward = csr_array((moves * ~ends).reshape(-1, self.states))
 
-    def value(self, chances, discount=1.0, steps=None):
-        """The return of the policy `chances(step)` [S, A], or of the best one for None."""
+    def value(self, probabilities, discount=1.0, steps=None):
+        """The return of the policy `probabilities(step)` [S, A], or of the best one for None."""
         self.last_values, values = None, np.zeros(self.states)
         for step in reversed(range(steps or self.horizon)):
             later = self._onward @ values
             self.last_values = self._means + discount * later.reshape(self._means.shape)
-            if chances is None:
+            if probabilities is None:
                 values = self.last_values.max(1)
             else:
-                values = (self.last_values * chances(step)).sum(1)
+                values = (self.last_values * probabilities(step)).sum(1)
         return float(self.start @ values)
 
     def best(self):
@@ -50,17 +50,17 @@ class Task:
         """The return of a greedy policy that sees each state as its row of `observations`."""
         seen = np.arange(self.states) if observations is None else observations
 
-        def chances(step):
+        def probabilities(step):
             values = policy.action_values(seen, step).numpy()
             best = values == values.max(1, keepdims=True)
             return best / best.sum(1, keepdims=True)
 
-        return self.value(chances)
+        return self.value(probabilities)
 
-    def rows(self, chances, episodes, seed):
-        """The steps, states, actions and arrivals of episodes of the policy `chances` [S, A]."""
+    def rows(self, probabilities, episodes, seed):
+        """The steps, states, actions and arrivals of episodes played with `probabilities`."""
         random, rows = np.random.default_rng(seed), []
-        choices = _cumulative(chances)
+        choices = _cumulative(probabilities)
         owners, states = np.arange(episodes), random.choice(self.states, episodes, p=self.start)
         for step in range(self.horizon):
             actions = _draw(choices, states, random)
@@ -71,8 +71,8 @@ class Task:
         rows = np.concatenate(rows, 1)
         return rows[1:, rows[0].argsort(stable=True)]
 
-    def log(self, chances, episodes, seed, observations=None, propensities=True):
-        steps, states, actions, arrivals = self.rows(chances, episodes, seed)
+    def log(self, probabilities, episodes, seed, observations=None, propensities=True):
+        steps, states, actions, arrivals = self.rows(probabilities, episodes, seed)
         seen = np.arange(self.states) if observations is None else observations
         return LoggedData(
             seen[states],
@@ -81,15 +81,15 @@ class Task:
             seen[arrivals],
             self.ends[arrivals],
             steps == self.horizon - 1,
-            propensities=chances[states, actions] if propensities else None,
+            propensities=probabilities[states, actions] if propensities else None,
             horizon=self.horizon,
         )
 
 
-def _cumulative(chances):
+def _cumulative(probabilities):
     """Row i's cumulative probabilities, plus i, so that one search draws from many rows."""
-    sums = chances.cumsum(1)
-    return sums / sums[:, -1:].clip(1e-300) + np.arange(len(chances))[:, None]
+    sums = probabilities.cumsum(1)
+    return sums / sums[:, -1:].clip(1e-300) + np.arange(len(probabilities))[:, None]
 
 
 def _draw(cumulative, rows, random):
@@ -99,14 +99,14 @@ def _draw(cumulative, rows, random):
 
 
 class Tabled(Policy):
-    """Takes each action with `chances` [S, A]."""
+    """Takes each action with `probabilities` [S, A]."""
 
-    def __init__(self, spec, chances):
+    def __init__(self, spec, probabilities):
         super().__init__(spec)
-        self.chances = torch.as_tensor(chances)
+        self.probabilities = torch.as_tensor(probabilities)
 
     def forward(self, observations, step, generator, state):
-        cumulative = self.chances.cumsum(1)[observations[:, 0].long()]
+        cumulative = self.probabilities.cumsum(1)[observations[:, 0].long()]
         draws = torch.rand(len(cumulative), 1, generator=generator) * cumulative[:, -1:]
         return (cumulative <= draws).sum(1)
 
@@ -136,9 +136,9 @@ def frozen_lake():
     )
 
 
-def mixed(chances, share):
-    """The policy `chances`, with a uniform action in a `share` of the steps."""
-    return (1 - share) * chances + share / chances.shape[1]
+def mixed(probabilities, share):
+    """The policy `probabilities`, with a uniform action in a `share` of the steps."""
+    return (1 - share) * probabilities + share / probabilities.shape[1]
 
 
 def sepsis():

@@ -49,15 +49,26 @@ def run(chance, main_prize, copies, episodes, seed):
 
 def main(arguments=None):
     study = Study("reachability", __doc__, arguments, seeds=10)
-    chances, sizes, episodes = (1, 0.3, 0.1, 0.03, 0.01, 0.001), (1, 10, 100, 1000, 10_000), 3000
+    probabilities, sizes, episodes = (
+        (1, 0.3, 0.1, 0.03, 0.01, 0.001),
+        (1, 10, 100, 1000, 10_000),
+        3000,
+    )
     if study.quick:
-        chances, sizes, episodes = (0.1,), (10,), 200
+        probabilities, sizes, episodes = (0.1,), (10,), 200
     left, right = study.panels(2)
     log_axes(
-        left, "A rare road", "chance that the door opens", "share of optimal", chances, "linear"
+        left,
+        "A rare road",
+        "chance that the door opens",
+        "share of optimal",
+        probabilities,
+        "linear",
     )
     for label, prize in {"the main road pays 0.5": 0.5, "only the rare road pays": 0}.items():
-        shares = {each: study.mean("share", run, each, prize, 100, episodes) for each in chances}
+        shares = {
+            each: study.mean("share", run, each, prize, 100, episodes) for each in probabilities
+        }
         study.plot(left, label, shares)
     log_axes(
         right,

@@ -56,7 +56,7 @@ def test_the_lasso_baselines_fail_the_lock(algorithm):
 
 def test_the_last_steps_values_are_scikit_learns_lasso():
     _, learner = at_home(LassoFQI)
-    head, data = learner.learn().heads[-1], StepData(learner.experience, learner.featurizer, 4)
+    head, data = learner.learn().heads[-1], StepData(learner.dataset, learner.featurizer, 4)
     features, rewards = data.features().double(), data.rows.rewards
     standard = (features - features.mean(0)) / features.std(0)
     alpha = 0.5 * float(rewards.std() * (2 * torch.tensor(100).log() / 2000).sqrt())
@@ -68,7 +68,7 @@ def test_the_last_steps_values_are_scikit_learns_lasso():
 def test_lasso_fqi_commits_after_its_one_fit():
     env, learner = at_home(LassoFQI, explore=0.5)
     returns = [float(progress.whole_episodes.returns.mean()) for progress in learner.run()]
-    assert learner.experience.count(0) == 1000 and learner.sampler.episodes == 2000
+    assert learner.dataset.count(0) == 1000 and learner.sampler.episodes == 2000
     assert max(returns[:4]) < 0.85 * env.optimal_return() < min(returns[4:])
 
 

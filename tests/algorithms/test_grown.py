@@ -17,10 +17,10 @@ from torchlmdp.evaluation import mean_return
 from torchlmdp.features import Conjunctions, GrownConjunctions, Identity, PerAction
 from torchlmdp.features.centred import centred
 from torchlmdp.planning.grown import GrownRidge, Term
-from torchlmdp.planning.regressors import Options
+from torchlmdp.planning.regressors import NextActions
 from torchlmdp.planning.states import Seen
 from torchlmdp.policies import UniformPolicy
-from torchlmdp.solvers.conjoining import Literal, best_products
+from torchlmdp.selection.conjunction_search import Literal, best_products
 
 
 def test_the_best_product_is_the_one_that_listing_them_all_finds():
@@ -43,7 +43,7 @@ def test_the_fit_is_ridge_on_the_terms_and_an_indicator_of_each_pair():
     pairs, targets = torch.tensor(random.integers(14, size=60)), torch.tensor(random.random(60))
     ends, ones = torch.full((60,), -1), torch.ones(60).double()
     rows = Rows(pairs, ends, ones, targets, 0 * ones)
-    seen = Seen(sparse.csr_array(inputs), torch.arange(8), 3, 2, rows, Options(), ends)
+    seen = Seen(sparse.csr_array(inputs), torch.arange(8), 3, 2, rows, NextActions(), ends)
     terms = [Term((Literal(0, 1, 1),), -1), Term((Literal(1, 0, 0), Literal(2, 1, 1)), 1)]
     fit = GrownRidge(seen, terms, 0.9).fit(targets)
 

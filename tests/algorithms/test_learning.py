@@ -27,7 +27,7 @@ from torchlmdp.evaluation import mean_return
 from torchlmdp.features import CNN, MLP, Conjunctions, Identity, Learned, Softmax, concat
 from torchlmdp.heads import RidgeQ
 from torchlmdp.policies import UniformPolicy
-from torchlmdp.recipes import describe, rebuild
+from torchlmdp.serialization import describe, rebuild
 from torchlmdp.training.encoders import train_encoders
 from torchlmdp.training.prediction import predicted
 
@@ -119,7 +119,7 @@ def test_after_the_last_step_a_shared_encoder_trains_for_every_step():
 
     def trained(step):
         encoder = Softmax(env.spec.observation, 3, shared=True, updates=20)
-        train_encoders(encoder, poem.experience, env.spec.num_actions, torch.Generator(), step)
+        train_encoders(encoder, poem.dataset, env.spec.num_actions, torch.Generator(), step)
         return nn.utils.parameters_to_vector(encoder.parameters())
 
     assert trained(2).equal(trained(None)) and not trained(1).equal(trained(None))

@@ -14,7 +14,7 @@ from torchlmdp.envs import DeepSea, FiniteLinearMDP, GymEnvironment, SparseLock
 from torchlmdp.errors import InputError
 from torchlmdp.evaluation.exact import exact_return, optimal_return
 from torchlmdp.features import Fourier, Identity, OneHot, PerAction
-from torchlmdp.recipes import describe, rebuild
+from torchlmdp.serialization import describe, rebuild
 
 ALGORITHMS = [LSVIUCB, DiscountedLSVI, LSVIUCBPlusPlus, SparseLSVI]
 
@@ -104,7 +104,7 @@ def test_the_planner_equals_the_papers_recursion():
 
     def action_values(states, step):
         def read(column):
-            return algorithm.experience.gather(step, column).double()
+            return algorithm.dataset.gather(step, column).double()
 
         rows = read(lambda part: part.observations[torch.arange(len(part)), part.actions])
         targets = read(lambda part: part.rewards)
@@ -162,7 +162,7 @@ def test_a_resumed_run_ends_with_the_same_policy(algorithm, task):
     for _ in unbroken.run():
         torch.save(unbroken.state_dict(), file := io.BytesIO())
         checkpoints.append(file.getvalue())
-    observations = unbroken.experience.pieces[-1].observations
+    observations = unbroken.dataset.pieces[-1].observations
     expected = unbroken.policy.action_values(observations, 0)
     for checkpoint in checkpoints[len(checkpoints) // 2], checkpoints[-2]:
         resumed = make()

@@ -171,9 +171,9 @@ def test_a_shorter_life_than_the_logs_is_warned_of_though_every_reward_is_equal(
         ends = np.arange(1 + lucky) == lucky
         episodes.append((states[:-1], actions, ends * 0 + 1.0, states[1:], ends))
     columns = [np.concatenate(each) for each in zip(*episodes, strict=True)]
-    chances = np.where(columns[0] == columns[1], 0.9, 0.1)
+    probabilities = np.where(columns[0] == columns[1], 0.9, 0.1)
     firsts = np.roll(columns[4], 1)
-    data = LoggedData(*columns, propensities=np.where(firsts, chances, 1))
+    data = LoggedData(*columns, propensities=np.where(firsts, probabilities, 1))
     with pytest.warns(UserWarning, match="worse than the log"):
         assert fit_offline(data, Blind(1)).estimate.value == pytest.approx(1.5, abs=0.1)
 

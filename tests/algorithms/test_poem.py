@@ -36,7 +36,7 @@ def test_every_route_into_the_last_step_gets_more_than_uniform_samples(explored)
     """Uniform actions give each about 35, and a cover adds to only one route to each state."""
     env, poem = explored
     step = env.spec.horizon - 2
-    taken = poem.experience.gather(step, lambda x: x.observations[range(len(x)), x.actions])
+    taken = poem.dataset.gather(step, lambda x: x.observations[range(len(x)), x.actions])
     counts = taken[:, env.true_support()[step]].sum(0)
     routes = env.model.transitions[step, ..., -1].flatten() == 0
     assert routes.sum() == 6 and counts[routes].min() > 70
@@ -53,7 +53,7 @@ def test_it_solves_the_lock_on_true_features(explored):
 def test_uniform_exploration_with_the_same_planner_fails(explored):
     env, _ = explored
     ablated = learner(env, 5000)
-    ablated.experience.extend(ablated.sampler.rollout(UniformPolicy(env.spec), 5000).pieces)
+    ablated.dataset.extend(ablated.sampler.rollout(UniformPolicy(env.spec), 5000).pieces)
     assert share_of_optimal(env, ablated.plan()) < 0.2
 
 
@@ -85,7 +85,7 @@ def test_exploration_does_not_read_the_reward():
         env.model.rewards.mul_(scale)
         poem = learner(env, 800)
         poem.explore()
-        actions.append(torch.cat([piece.actions for piece in poem.experience.pieces]))
+        actions.append(torch.cat([piece.actions for piece in poem.dataset.pieces]))
     assert actions[0].equal(actions[1])
 
 

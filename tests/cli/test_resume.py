@@ -111,11 +111,11 @@ def test_a_run_is_never_overwritten_changed_or_shared(cli):
 
 def test_unusable_checkpoints_are_refused_by_name(cli):
     cli.train(*cli.lock)
-    experience, state = "checkpoint/experience-00000.pt", "checkpoint/state.pt"
+    dataset, state = "checkpoint/experience-00000.pt", "checkpoint/state.pt"
     cases = [
         (state, lambda file: os.truncate(file, 900), "damaged"),
-        (experience, lambda file: file.write_bytes(b""), "damaged"),
-        (experience, Path.unlink, "does not exist"),
+        (dataset, lambda file: file.write_bytes(b""), "damaged"),
+        (dataset, Path.unlink, "does not exist"),
         (state, lambda file: torch.save({"format_version": 99}, file), "Upgrade"),
     ]
     for index, (name, spoil, reason) in enumerate(cases):

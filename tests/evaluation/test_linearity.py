@@ -83,13 +83,13 @@ def test_a_tree_needs_conjunctions_and_a_roll_in_reaches_its_late_steps():
 
 def test_stored_experience_takes_its_floor_from_repeated_observations():
     env = FiniteLinearMDP.random(states=6, actions=3, horizon=2, dim=3)
-    experience = stored(env, 3000)
-    report = check_linearity(experience, PerAction(env.spec.observation))
+    dataset = stored(env, 3000)
+    report = check_linearity(dataset, PerAction(env.spec.observation))
     backup = report.steps[0].next_state
     assert report.verdict == "linear"
     assert backup.error == pytest.approx(backup.floor, abs=0.02)
     fewer = Columns(env, torch.tensor([[0, 1], [0, 1]]))
-    assert check_linearity(experience, fewer).verdict == "not linear"
+    assert check_linearity(dataset, fewer).verdict == "not linear"
 
 
 def test_without_a_floor_noise_is_never_blamed_on_the_features():

@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary
 
 from torchlmdp.errors import InputError
 from torchlmdp.features import Conjunctions
-from torchlmdp.recipes import describe, rebuild
+from torchlmdp.serialization import describe, rebuild
 
 CUBE = torch.tensor(list(itertools.product([0, 1], repeat=5)), dtype=torch.int8)
 

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from torchlmdp.errors import InputError
 from torchlmdp.features import Fourier, Polynomial, RadialBasis, Tiles
-from torchlmdp.recipes import describe, rebuild
+from torchlmdp.serialization import describe, rebuild
 
 ENCODERS = [Fourier, RadialBasis, Tiles, Polynomial]
 SQUARE = spaces.Box(-1, 1, (2,))

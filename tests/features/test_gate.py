@@ -19,7 +19,7 @@ from torchlmdp.features import (
     PerAction,
     SparseGroupLasso,
 )
-from torchlmdp.recipes import describe, rebuild
+from torchlmdp.serialization import describe, rebuild
 
 
 def draw(*shape, seed=0):

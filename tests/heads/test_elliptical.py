@@ -9,7 +9,7 @@ from torch import nn
 from torchlmdp.errors import InputError
 from torchlmdp.heads.elliptical import EllipticalBonus, EpisodicBonus
 from torchlmdp.heads.ridge import RidgeQ
-from torchlmdp.recipes import describe, rebuild
+from torchlmdp.serialization import describe, rebuild
 
 
 def normal(*shape, seed=0):

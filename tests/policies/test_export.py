@@ -56,8 +56,8 @@ def seen_states():
 def listed_by_step():
     """A table of some of the states seen, in which the step is part of the state."""
     seen = sample(BOX, 9)
-    prints = fingerprints(torch.cat([seen[:, :1], torch.arange(9)[:, None] % 3], 1)).sort().values
-    encoder = Selected(F.Identity(BOX), [0], Distinct(prints), clock=True)
+    hashes = fingerprints(torch.cat([seen[:, :1], torch.arange(9)[:, None] % 3], 1)).sort().values
+    encoder = Selected(F.Identity(BOX), [0], Distinct(hashes), clock=True)
     head = ListedQ(torch.tensor([0, 2, 3, 5, 8]), torch.arange(18.0).view(6, 3).sin())
     return ValuePolicy(EnvSpec(ObservationSpec.of(BOX), 3, 3), encoder, [head] * 3), seen
 

@@ -9,7 +9,10 @@ import pytest
 import torch
 
 from torchlmdp.errors import ConvergenceWarning, InputError
-from torchlmdp.solvers import _lasso, _lasso_design, _lasso_working_set, lasso
+from torchlmdp.solvers import lasso
+from torchlmdp.solvers._lasso import design as _lasso_design
+from torchlmdp.solvers._lasso import solve as _lasso
+from torchlmdp.solvers._lasso import working_set as _lasso_working_set
 
 pytestmark = pytest.mark.filterwarnings("error::torchlmdp.errors.ConvergenceWarning")
 

@@ -9,8 +9,8 @@ from scipy import sparse
 from sklearn.linear_model import Lasso
 
 from torchlmdp import InputError
+from torchlmdp.selection.units import units_of
 from torchlmdp.solvers import lasso, select
-from torchlmdp.solvers.units import units_of
 
 FORMS = {
     "csr": sparse.csr_matrix,

@@ -16,7 +16,7 @@ from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import require
 from torchlmdp.features.centred import coded_image
 from torchlmdp.features.observed import Identity, OneHot, PerAction
-from torchlmdp.solvers.relevance import SHORT_HORIZON
+from torchlmdp.selection.sequential import SHORT_HORIZON
 
 _MOST_STATES = 4096  # With more, it pays to select entries, and to hold only the values seen.
 _MOST_FEATURES = 256  # That a head for each step can afford to fit without selecting.

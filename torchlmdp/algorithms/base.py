@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.algorithms.rules import decision_lists
-from torchlmdp.data.experience import Experience
+from torchlmdp.data.dataset import Dataset
 from torchlmdp.data.limits import limit_warnings
 from torchlmdp.data.rounding import rounding_warnings
 from torchlmdp.data.sampler import Rollout, Sampler
@@ -78,7 +78,7 @@ class Algorithm(ABC):
             if not self._paced:
                 episodes = min(episodes or steps, steps // self.spec.horizon)
         self.sampler = Sampler(env, episodes, self.generator, steps, cuts=self._one_head)
-        self.experience = Experience()
+        self.dataset = Dataset()
 
     @abstractmethod
     def run(self) -> Iterator[Progress]:
@@ -115,7 +115,7 @@ class Algorithm(ABC):
     def rules(self) -> list[str]:
         """With conjunctions as features, the policy as a decision list for each step."""
         parts = [part for part in self.featurizer.modules() if isinstance(part, Conjunctions)]
-        return decision_lists(self.policy, parts[0], self.experience) if parts else []
+        return decision_lists(self.policy, parts[0], self.dataset) if parts else []
 
     def covers(self) -> dict[int, Policy]:
         """A policy that explores each step, for an algorithm that builds covers."""
@@ -134,7 +134,7 @@ class Algorithm(ABC):
         for part in grown_parts(self.featurizer):
             if len(part._held()) == part.width:
                 return [f"All {part.width} conjunctions are taken. Raise featurizer.width."]
-        pieces = self.experience.pieces
+        pieces = self.dataset.pieces
         seen = (chunk for piece in pieces for chunk in piece.frames.chunks())
         read = seen if declared_space(self.featurizer) else ()  # A user's module may centre them.
         found = rounding_warnings(read, self.spec.observation) + self.sampler.warnings(pieces)
@@ -156,13 +156,13 @@ class Algorithm(ABC):
             "format_version": FORMAT_VERSION,
             "sampler": self.sampler.state(),
             "featurizer": self.featurizer.state_dict(),
-            "experience": self.experience.state(),
+            "experience": self.dataset.state(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.sampler.restore(state["sampler"])
         self.featurizer.load_state_dict(state["featurizer"])
-        self.experience.restore(state["experience"])
+        self.dataset.restore(state["experience"])
 
     @property
     def _features_ready(self) -> bool:
@@ -194,7 +194,7 @@ class Algorithm(ABC):
     def _require_storage(self) -> None:
         """Refuse a budget whose observations would not fit, judging by the episodes so far."""
         sampler = self.sampler
-        stored = sum(piece.frames.data.nbytes for piece in self.experience.pieces)
+        stored = sum(piece.frames.data.nbytes for piece in self.dataset.pieces)
         # Without a time limit, the first episodes can be a hundred times as long as later ones.
         unknown = self.spec.open_ended and sampler.most_steps is None
         require_memory(
@@ -209,7 +209,7 @@ class Algorithm(ABC):
             return None
         episodes = min(20, max(1, self.sampler.remaining // 20))
         rollout = self.sampler.rollout(UniformPolicy(self.spec), episodes)
-        self.experience.extend(rollout.pieces)
+        self.dataset.extend(rollout.pieces)
         seen = [
             x for piece in rollout.pieces for x in (piece.observations, piece.next_observations)
         ]

@@ -25,8 +25,8 @@ from torchlmdp.planning.reward_scale import RewardScale
 from torchlmdp.planning.states import SeenStates
 from torchlmdp.policies.base import Policy, UniformPolicy
 from torchlmdp.policies.greedy import Dithered, Restless, ValuePolicy
-from torchlmdp.recipes import describe, rebuild
-from torchlmdp.solvers.conjoining import Literal
+from torchlmdp.selection.conjunction_search import Literal
+from torchlmdp.serialization import describe, rebuild
 
 _LEAST_SHARE, _MOST_SHARE = 0.01, 0.04  # Of the budget, for one round. Rounds grow as it is spent.
 _TURNS, _SWEEPS = 2, 8  # Of growth in a round, and of value iteration before each and after.
@@ -121,7 +121,7 @@ class GrownLSVI(Algorithm):
             count = sampler.episodes - first
             size = min(4 * size, math.floor(count * share / (sampler.spent - spent)) - count)
         rollout = Rollout.joined(played)
-        self.experience.extend(rollout.pieces)
+        self.dataset.extend(rollout.pieces)
         self._scale.update(rollout)
         self._require_storage()
         return rollout
@@ -135,7 +135,7 @@ class GrownLSVI(Algorithm):
     def policy(self) -> Policy:
         if self._race.candidates:
             return copy.deepcopy(self._race.ranked()[0].policy)
-        if not self.experience.pieces:
+        if not self.dataset.pieces:
             return self._greedy()
         return self._greedy(self._head_of(self._plan(ScaledBonus(self._scale), 0)))
 
@@ -145,10 +145,10 @@ class GrownLSVI(Algorithm):
 
     def _look_through(self, view: Encoder) -> None:
         self._view = view
-        self._states = SeenStates(self.experience, view, self.spec.num_actions)
+        self._states = SeenStates(self.dataset, view, self.spec.num_actions)
 
     def _first_observations(self) -> torch.Tensor:
-        return torch.cat([piece.observations for piece in self.experience.pieces])
+        return torch.cat([piece.observations for piece in self.dataset.pieces])
 
     def _head_of(self, plan: Estimate) -> Any:
         return plan.head().to(self.featurizer.device)

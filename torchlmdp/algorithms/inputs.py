@@ -9,7 +9,7 @@ from torchlmdp.errors import require
 from torchlmdp.features.base import Crossed, Encoder, FeatureMap
 from torchlmdp.features.observed import Identity
 from torchlmdp.features.selected import Selected, real_space
-from torchlmdp.solvers.relevance import STEP, Reason, Relevance, relevant_inputs
+from torchlmdp.selection.sequential import STEP, Reason, Relevance, relevant_inputs
 
 WHOLE = Reason("whole")
 _WORDS = {

@@ -28,7 +28,7 @@ from torchlmdp.planning.reward_scale import RewardScale
 from torchlmdp.planning.stores import Store
 from torchlmdp.policies.base import Policy, UniformPolicy
 from torchlmdp.policies.greedy import ValuePolicy
-from torchlmdp.solvers.relevance import SHORT_HORIZON
+from torchlmdp.selection.sequential import SHORT_HORIZON
 from torchlmdp.training.encoders import train_encoders, training_figures
 
 _RETRAIN_GROWTH = 2  # Learned encoders are trained again when the episodes multiply by this.
@@ -84,7 +84,7 @@ class LSVI(Algorithm):
 
     def _round(self) -> Progress:
         """Plan once, and play a batch."""
-        policy, scalars = self._explorer() if self.experience.pieces else (self._greedy([]), {})
+        policy, scalars = self._explorer() if self.dataset.pieces else (self._greedy([]), {})
         size = self._batches.size()
         rollout, fresh = self._play(policy, size)
         self._batches.update(size, fresh)
@@ -92,8 +92,8 @@ class LSVI(Algorithm):
 
     def _play(self, policy: Policy, episodes: int) -> tuple[Rollout, float]:
         """Run and store episodes. Also returns the share of their information that is fresh."""
-        rollout, first = self.sampler.rollout(policy, episodes), len(self.experience.pieces)
-        self.experience.extend(rollout.pieces)
+        rollout, first = self.sampler.rollout(policy, episodes), len(self.dataset.pieces)
+        self.dataset.extend(rollout.pieces)
         self._scale.update(rollout)
         self._require_storage()
         if self._rescale_featurizer():
@@ -116,7 +116,7 @@ class LSVI(Algorithm):
         if self.sampler.episodes < _RETRAIN_GROWTH * self._trained_on:
             return {}, {}
         self._trained_on, actions = self.sampler.episodes, self.spec.num_actions
-        paths = train_encoders(self.featurizer, self.experience, actions, self.generator)
+        paths = train_encoders(self.featurizer, self.dataset, actions, self.generator)
         for part in grown_parts(self.featurizer):
             self._grow(part)
         if paths or grown_parts(self.featurizer):
@@ -124,12 +124,12 @@ class LSVI(Algorithm):
         return training_figures(paths)
 
     def _grow(self, part: GrownConjunctions) -> None:
-        experience, actions = self.experience, self.spec.num_actions
-        if self._one_head or experience.depth > SHORT_HORIZON:
-            return grow_pooled(part, experience, actions)
-        grow_by_step(part, experience, actions)
-        for step in range(experience.depth - 1):  # A bonus can seek only what the features show.
-            grow_for_dynamics(part, StepData(experience, self.featurizer, step))
+        dataset, actions = self.dataset, self.spec.num_actions
+        if self._one_head or dataset.depth > SHORT_HORIZON:
+            return grow_pooled(part, dataset, actions)
+        grow_by_step(part, dataset, actions)
+        for step in range(dataset.depth - 1):  # A bonus can seek only what the features show.
+            grow_for_dynamics(part, StepData(dataset, self.featurizer, step))
 
     def _rescale_featurizer(self) -> bool:
         """Let encoders follow the data, whose range grows as the policy learns to go further."""
@@ -137,14 +137,12 @@ class LSVI(Algorithm):
         if not encoders:
             return False
         stride = 1 + self.sampler.steps * self.spec.observation.size // _SAMPLED_ENTRIES
-        seen = torch.cat(
-            [x for piece in self.experience.pieces for x in piece.frames.chunks(stride)]
-        )
+        seen = torch.cat([x for piece in self.dataset.pieces for x in piece.frames.chunks(stride)])
         return any([encoder.rescale(seen.to(encoder.device)) for encoder in encoders])
 
     def _rebuild(self) -> None:
         """Recompute the cached features and Gram matrices. Call it when the features change."""
-        self._rebuilt_from = len(self.experience.pieces)
+        self._rebuilt_from = len(self.dataset.pieces)
         self._replay()
 
     def _replay(self) -> None:
@@ -154,7 +152,7 @@ class LSVI(Algorithm):
         self._add_from(self._rebuilt_from)
 
     def _add_from(self, first: int) -> float:
-        pieces = range(first, len(self.experience.pieces))
+        pieces = range(first, len(self.dataset.pieces))
         return sum(self._store.add(range(index, index + 1)) for index in pieces)
 
     def _require_memory(self, heads: int, states: float) -> None:

@@ -14,12 +14,12 @@ from torchlmdp.errors import number, require
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
 from torchlmdp.features.learned import learned_parts
 from torchlmdp.features.observed import indicators_of
-from torchlmdp.planning.bonuses import Caution, Estimate, Optimism, ScaledBonus
+from torchlmdp.planning.bonuses import Estimate, Optimism, Pessimism, ScaledBonus
 from torchlmdp.planning.loops import plan_discounted
 from torchlmdp.planning.race import Race
 from torchlmdp.planning.stores import PooledStore, Store, TableStore
 from torchlmdp.policies.base import Policy
-from torchlmdp.recipes import describe, rebuild
+from torchlmdp.serialization import describe, rebuild
 
 # Iterating amplifies the values that a fit invents away from the data. How firmly a plan must shun
 # those places depends on the task, so the candidates take turns among these.
@@ -88,7 +88,7 @@ class DiscountedLSVI(LSVI):
         elif turn == len(_CAUTIONS):
             return super()._round()
         else:
-            plan = self._plan(Caution(self._scale, _CAUTIONS[turn]))
+            plan = self._plan(Pessimism(self._scale, _CAUTIONS[turn]))
             self._starts[False], scalars = plan.head(), plan_scalars([plan])
             candidate = race.enter(self._greedy([self._starts[False]], frozen=True))
             episodes = self._batches.largest()
@@ -107,8 +107,8 @@ class DiscountedLSVI(LSVI):
     def policy(self) -> Policy:
         if self._race.candidates:
             return copy.deepcopy(self._race.ranked()[0].policy)
-        caution = Caution(self._scale, _CAUTIONS[0] if self._table is None else 1)
-        heads = [self._plan(caution, thorough=True).head()] if self.experience.pieces else []
+        caution = Pessimism(self._scale, _CAUTIONS[0] if self._table is None else 1)
+        heads = [self._plan(caution, thorough=True).head()] if self.dataset.pieces else []
         return self._greedy(heads, frozen=True)
 
     def _plan(self, bonus: ScaledBonus, thorough: bool = False) -> Estimate:
@@ -122,8 +122,8 @@ class DiscountedLSVI(LSVI):
     def _new_store(self) -> Store:
         self._require_memory(2 + Race.size // 2, 0)
         if self._table is not None:
-            return TableStore(self.experience, self.ridge, self._table, self.spec.num_actions, 0)
-        return PooledStore(self.experience, self.ridge, self.featurizer)
+            return TableStore(self.dataset, self.ridge, self._table, self.spec.num_actions, 0)
+        return PooledStore(self.dataset, self.ridge, self.featurizer)
 
     def _rebuild(self) -> None:
         super()._rebuild()

@@ -7,7 +7,7 @@ from torchlmdp.envs.base import Environment
 from torchlmdp.errors import require
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.planning.alike import most_shared
-from torchlmdp.planning.bonuses import Bonus, Caution, Estimate, Optimism, TheoremBonus
+from torchlmdp.planning.bonuses import Bonus, Estimate, Optimism, Pessimism, TheoremBonus
 from torchlmdp.planning.loops import plan_backward
 from torchlmdp.planning.regressors import Linear
 from torchlmdp.planning.stores import FeatureStore, Store, TableStore
@@ -53,7 +53,7 @@ class LSVIUCB(LSVI):
 
     @property
     def policy(self) -> Policy:
-        plan = self._plan(Caution(self._scale), share=True)
+        plan = self._plan(Pessimism(self._scale), share=True)
         return self._greedy([each.head() for each in plan], frozen=True)
 
     def _plan(self, bonus: Bonus, share: bool) -> list[Estimate]:
@@ -61,7 +61,7 @@ class LSVIUCB(LSVI):
         return list(plan_backward(self._regressors(share), bonus))[::-1]
 
     def _regressors(self, share: bool) -> Sequence[Linear]:
-        if not self.experience.pieces:
+        if not self.dataset.pieces:
             return []
         shared = self._store.shared() if share and self.share_steps else None
         return self._store.regressors() if shared is None else [shared] * self.spec.horizon
@@ -72,11 +72,11 @@ class LSVIUCB(LSVI):
         return Optimism(self._scale, self.beta, self.sampler.episodes)
 
     def _new_store(self) -> Store:
-        experience, horizon = self.experience, self.spec.horizon
+        dataset, horizon = self.dataset, self.spec.horizon
         featurizer, states = self.featurizer, self.sampler.budget * horizon
         per_state = featurizer.width * featurizer.num_actions // featurizer.blocks
         shared = min(states, most_shared(horizon) / per_state) if self.share_steps else 0
         self._require_memory(horizon, states + 5 * shared)
         if self._table is not None:
-            return TableStore(experience, self.ridge, self._table, self.spec.num_actions, horizon)
-        return FeatureStore(experience, self.ridge, self.featurizer, self.schedule == "scaled")
+            return TableStore(dataset, self.ridge, self._table, self.spec.num_actions, horizon)
+        return FeatureStore(dataset, self.ridge, self.featurizer, self.schedule == "scaled")

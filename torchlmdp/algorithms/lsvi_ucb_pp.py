@@ -17,7 +17,7 @@ from torchlmdp.planning.bonuses import Estimate
 from torchlmdp.planning.loops import plan_backward
 from torchlmdp.planning.regressors import Linear
 from torchlmdp.policies.base import Policy
-from torchlmdp.recipes import describe, rebuild
+from torchlmdp.serialization import describe, rebuild
 
 # The quietest rows count this many times as much as the noisiest.
 _MOST_WEIGHT = 16

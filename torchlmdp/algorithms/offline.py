@@ -12,11 +12,11 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from torchlmdp.data.experience import Experience
+from torchlmdp.data.dataset import Dataset
 from torchlmdp.data.logged import (
     LoggedData,
     action_numbers,
-    as_experience,
+    as_dataset,
     checked_discount,
     episode_steps,
     layout_of,
@@ -36,9 +36,9 @@ from torchlmdp.planning.logs import Log, Stage, compacted
 from torchlmdp.planning.loops import legal_values
 from torchlmdp.planning.regressors import Fit, Regressor
 from torchlmdp.planning.sharing import LOOK_AHEAD, reads_alike, steps_agree
-from torchlmdp.policies.base import best_chances
+from torchlmdp.policies.base import greedy_probabilities
 from torchlmdp.policies.greedy import ValuePolicy
-from torchlmdp.solvers.relevance import SHORT_HORIZON
+from torchlmdp.selection.sequential import SHORT_HORIZON
 
 # The penalties to choose from, mildest first, as multiples of u and of u², for the bonus u. The
 # last of the u² counts an untried action as the worst outcome, and one tried n times as if that
@@ -95,7 +95,7 @@ def fit_offline(
     numbers = action_numbers(data, spec)
     if not all(part.trained for part in grown_parts(featurizer)):
         featurizer = _grown(
-            featurizer, as_experience(data, spec.observation, steps, numbers), spec, rate
+            featurizer, as_dataset(data, spec.observation, steps, numbers), spec, rate
         )
     log = Log(data, featurizer, spec, numbers, steps, rate)
     name_entries(log.featurizer, spec.observation)
@@ -154,12 +154,12 @@ def fit_offline(
     return fit
 
 
-def _grown(featurizer: Any, experience: Experience, spec: EnvSpec, rate: float | None) -> Any:
+def _grown(featurizer: Any, dataset: Dataset, spec: EnvSpec, rate: float | None) -> Any:
     """A copy, with the conjunctions that the log's action values need."""
     featurizer = copy.deepcopy(featurizer)
-    grow = grow_by_step if rate is None and experience.depth <= SHORT_HORIZON else grow_pooled
+    grow = grow_by_step if rate is None and dataset.depth <= SHORT_HORIZON else grow_pooled
     for part in grown_parts(featurizer):
-        grow(part, experience, spec.num_actions)
+        grow(part, dataset, spec.num_actions)
     return featurizer
 
 
@@ -250,11 +250,11 @@ def _shared(log: Log, options: dict[str, bool]) -> list[Stage] | None:
 def _greedy(stages: Sequence[Stage], rows: Tensor, penalty: Any) -> list[Tensor]:
     """For each step, the chances of the policy that is fitted to `rows`, at its stage's views."""
     plan = _plan(stages, compacted(on_rows(stages, rows)), penalty)
-    chances = {
-        key: best_chances(legal_values(each.action_values, each.fit.regressor.options))
+    probabilities = {
+        key: greedy_probabilities(legal_values(each.action_values, each.fit.regressor.options))
         for key, each in {id(each): each for each in plan}.items()
     }
-    return [chances[id(each)] for each in plan]
+    return [probabilities[id(each)] for each in plan]
 
 
 def _best_penalty(stages: Sequence[Stage]) -> int:

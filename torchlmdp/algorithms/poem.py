@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.algorithms.base import Algorithm, Progress
-from torchlmdp.data.experience import Rewards, Transitions
+from torchlmdp.data.dataset import Rewards, Transitions
 from torchlmdp.data.steps import StepData
 from torchlmdp.envs.base import Environment
 from torchlmdp.errors import number, require, whole
@@ -19,6 +19,8 @@ from torchlmdp.features.grown import GrownConjunctions, grown_parts
 from torchlmdp.features.learned import learned_parts
 from torchlmdp.heads.cover import Cover, GreedyCover
 from torchlmdp.heads.emulator import Emulator, EmulatorQuality
+from torchlmdp.matrices.checks import Backend, checked_backend
+from torchlmdp.matrices.columns import slabs
 from torchlmdp.migrations import current_state
 from torchlmdp.planning.bonuses import Bonus
 from torchlmdp.planning.growth import grow_by_step, grow_for_dynamics
@@ -28,9 +30,7 @@ from torchlmdp.planning.reach import ReachPlanner, beats_uniform
 from torchlmdp.planning.selected import Selected
 from torchlmdp.policies.base import Mixture, Policy, Relay, RollIn, UniformPolicy
 from torchlmdp.policies.greedy import linear_policy
-from torchlmdp.recipes import describe, rebuild
-from torchlmdp.solvers._inputs import Backend, checked_backend
-from torchlmdp.solvers.columns import slabs
+from torchlmdp.serialization import describe, rebuild
 from torchlmdp.training.encoders import next_state_summary, train_encoders, training_figures
 
 Reward = Callable[[Tensor, Tensor, int], Tensor]
@@ -113,11 +113,11 @@ class POEM(Algorithm):
             first = step - self._steps_kept
             for policy, share in self._roll_ins(step, episodes):
                 rollout = self.sampler.rollout(policy, share, stop=step + 2, keep_from=first)
-                self.experience.extend(rollout.pieces)
+                self.dataset.extend(rollout.pieces)
             if step == 0:
                 self._start_sweep()
             losses, histograms = self._train_encoders(step)
-            data = StepData(self.experience, self._features, step)
+            data = StepData(self.dataset, self._features, step)
             self._grow(data)
             if step + 1 < horizon and len(data) and not data.ended.all():
                 scalars = self._cover_pooled(episodes) or self._cover_next_step(data, episodes)
@@ -151,7 +151,7 @@ class POEM(Algorithm):
     @property
     def draft_policy(self) -> Policy:
         if self._kept:
-            return SharedTable(self.spec, self.featurizer, self.experience, self._kept).plan()[0]
+            return SharedTable(self.spec, self.featurizer, self.dataset, self._kept).plan()[0]
         return self._fitted(self._features, self._planner.columns, search=False).policy
 
     def choices(self) -> list[str]:
@@ -206,7 +206,7 @@ class POEM(Algorithm):
         self._moved = {step: columns.to(device) for step, columns in state["moved"].items()}
         legs = state.get("legs", {})
         self._legs = {step: [each.to(device) for each in leg] for step, leg in legs.items()}
-        self._planner = ReachPlanner(self.experience, self._features)
+        self._planner = ReachPlanner(self.dataset, self._features)
         for step, columns in state["columns"].items():
             self._planner.use(step, columns.to(device))
         self._step, self._depths = state["step"], list(state["depths"])
@@ -218,7 +218,7 @@ class POEM(Algorithm):
         self._features = copy.deepcopy(self.featurizer).eval()
         for encoder in learned_parts(self._features):
             encoder.unshare(self.spec.horizon)
-        self._planner = ReachPlanner(self.experience, self._features)
+        self._planner = ReachPlanner(self.dataset, self._features)
         self._legs = {}
 
     def _roll_ins(self, step: int, episodes: int) -> list[tuple[Policy, int]]:
@@ -245,7 +245,7 @@ class POEM(Algorithm):
 
     def _train_encoders(self, step: int) -> tuple[dict[str, float], dict[str, Tensor]]:
         actions = self.spec.num_actions
-        paths = train_encoders(self.featurizer, self.experience, actions, self.generator, step)
+        paths = train_encoders(self.featurizer, self.dataset, actions, self.generator, step)
         pairs = zip(learned_parts(self._features), learned_parts(self.featurizer), strict=True)
         for frozen, encoder in pairs:
             frozen.adopt(encoder, step)
@@ -263,7 +263,7 @@ class POEM(Algorithm):
         step = self._step
         if not self._pooling or (step < _FIRST_POOLED and not self._kept):
             return None
-        table = shared_table(self.spec, self.featurizer, self.experience, self._kept, None)
+        table = shared_table(self.spec, self.featurizer, self.dataset, self._kept, None)
         self._pooling, self._kept = table is not None, table.kept if table else []
         if table is None:
             return None
@@ -288,7 +288,7 @@ class POEM(Algorithm):
         # Learned and grown features were made to matter, and are not those of the step before.
         made = learned_parts(featurizer) or grown_parts(featurizer)
         seeds = None if made else candidates.places(moved)
-        summary = next_state_summary(self.featurizer, self.experience, step) if made else None
+        summary = next_state_summary(self.featurizer, self.dataset, step) if made else None
         _, arrivals, _, dynamics = data.dynamics(features, seeds, summary)
         # A summary has columns of its own, which seed nothing.
         following = torch.arange(arrivals.shape[1]).to(moved) if made else candidates.columns
@@ -355,20 +355,18 @@ class POEM(Algorithm):
             )
             return values
 
-        require(self.experience.count(0), "There is nothing to plan on. Call explore() first.")
+        require(self.dataset.count(0), "There is nothing to plan on. Call explore() first.")
         featurizer, known = copy.deepcopy(self.featurizer).eval(), self._planner.columns
-        experience, kept = self.experience, self._kept
-        if kept and (table := shared_table(self.spec, featurizer, experience, kept, given)):
+        dataset, kept = self.dataset, self._kept
+        if kept and (table := shared_table(self.spec, featurizer, dataset, kept, given)):
             policy, promising = table.plan(given if reward else None)
-            return _Plan(
-                policy, featurizer, [torch.tensor(table.kept)] * experience.depth, promising
-            )
+            return _Plan(policy, featurizer, [torch.tensor(table.kept)] * dataset.depth, promising)
         for part in grown_parts(featurizer):
-            grow_by_step(part, experience, self.spec.num_actions, given)
+            grow_by_step(part, dataset, self.spec.num_actions, given)
         encoders = learned_parts(featurizer)
         if encoders and reward is not None:  # Codes merge states that only this reward tells apart.
             generator, actions = torch.Generator().manual_seed(0), self.spec.num_actions
-            train_encoders(featurizer, self.experience, actions, generator, rewards=given)
+            train_encoders(featurizer, self.dataset, actions, generator, rewards=given)
         if any(encoder.shared or reward is not None for encoder in encoders):
             known = {}  # The columns have changed their meaning since they were selected.
         return self._fitted(featurizer, known, search=True, rewards=given if reward else None)
@@ -381,13 +379,11 @@ class POEM(Algorithm):
         rewards: Rewards | None = None,
     ) -> _Plan:
         """Fitted Q-iteration on the `known` columns and, with `search`, on any that matter."""
-        experience, regressors = self.experience, []
-        for step in range(experience.depth):
-            own = (
-                None if rewards is None else experience.gather(step, rewards).to(featurizer.device)
-            )
+        dataset, regressors = self.dataset, []
+        for step in range(dataset.depth):
+            own = None if rewards is None else dataset.gather(step, rewards).to(featurizer.device)
             regressors.append(
-                Selected(StepData(experience, featurizer, step), known.get(step), search, own)
+                Selected(StepData(dataset, featurizer, step), known.get(step), search, own)
             )
         if not regressors:
             return _Plan(UniformPolicy(self.spec), featurizer, [], True)
@@ -398,7 +394,7 @@ class POEM(Algorithm):
         return _Plan(policy, featurizer, columns, not search or beats_uniform(plan))
 
     def _own_plan(self) -> _Plan:
-        if not self.experience.pieces:
+        if not self.dataset.pieces:
             return self._fitted(self.featurizer, {}, search=False)
         if self._planned is None or self._planned[0] != self.sampler.episodes:
             self._planned = self.sampler.episodes, self._plan(None)

@@ -9,19 +9,19 @@ from torch import Tensor
 
 from torchlmdp.algorithms.base import Algorithm, Progress
 from torchlmdp.algorithms.poem import exploration_scalars
-from torchlmdp.data.experience import Rewards, Transitions
+from torchlmdp.data.dataset import Rewards, Transitions
 from torchlmdp.data.steps import StepData, step_data
 from torchlmdp.envs.base import Environment
 from torchlmdp.errors import number, require, whole
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.heads.cover import GreedyCover
 from torchlmdp.heads.emulator import Emulator
+from torchlmdp.matrices.checks import Backend, checked_backend
+from torchlmdp.matrices.columns import in_blocks
 from torchlmdp.policies.base import Mixture, Policy, RollIn, UniformPolicy
 from torchlmdp.policies.greedy import linear_policy
-from torchlmdp.recipes import describe, rebuild
+from torchlmdp.serialization import describe, rebuild
 from torchlmdp.solvers import lasso
-from torchlmdp.solvers._inputs import Backend, checked_backend
-from torchlmdp.solvers.columns import in_blocks
 
 
 class PublishedPOEM(Algorithm):

@@ -4,7 +4,7 @@ from itertools import islice
 
 import torch
 
-from torchlmdp.data.experience import Experience
+from torchlmdp.data.dataset import Dataset
 from torchlmdp.features.conjunctions import Conjunctions
 from torchlmdp.policies.base import Policy
 
@@ -14,13 +14,13 @@ _PURE = 0.98
 
 
 @torch.no_grad()
-def decision_lists(policy: Policy, conjunctions: Conjunctions, experience: Experience) -> list[str]:
+def decision_lists(policy: Policy, conjunctions: Conjunctions, dataset: Dataset) -> list[str]:
     """The widest conjunctions on which the policy takes one action, on the stored observations."""
     lines = []
     generator = torch.Generator().manual_seed(0)
     labels = policy.spec.own_actions(torch.arange(policy.spec.num_actions)).tolist()
-    for step in range(experience.depth):
-        seen = torch.cat([chunk.observations for chunk in islice(experience.chunks(step), 64)])
+    for step in range(dataset.depth):
+        seen = torch.cat([chunk.observations for chunk in islice(dataset.chunks(step), 64)])
         seen = seen[torch.randperm(len(seen), generator=generator)]
         seen = seen[: max(256, _MOST_ENTRIES // conjunctions.width)]
         chosen = torch.nn.functional.one_hot(policy(seen, step, generator, None)).float()

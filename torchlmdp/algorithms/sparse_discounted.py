@@ -19,7 +19,7 @@ from torchlmdp.planning.reward_scale import RewardScale
 from torchlmdp.planning.stores import Store
 from torchlmdp.policies.base import UniformPolicy
 from torchlmdp.policies.greedy import Dithered, ValuePolicy
-from torchlmdp.solvers.relevance import STEP, Episodes, Reason, Relevance, relevant_inputs
+from torchlmdp.selection.sequential import STEP, Episodes, Reason, Relevance, relevant_inputs
 
 _FEW = 4  # So few inputs are all kept: a needless one costs less than a missing one.
 # The most episodes, and share of the budget, before the first selection. Whole observations that
@@ -104,7 +104,7 @@ class SparseDiscountedLSVI(DiscountedLSVI):
         return self.sampler.episodes >= growth * self._selected_at or not self._found.any_input
 
     def _select(self) -> None:
-        episodes, former = stored_episodes(self.experience.pieces, self.featurizer), self._found
+        episodes, former = stored_episodes(self.dataset.pieces, self.featurizer), self._found
         self._selected_at, self._found = self.sampler.episodes, self._relevant(episodes)
         kept = self._found.kept
         if STEP not in kept and self._basis.steps_differ(sorted(kept), episodes):
@@ -138,7 +138,7 @@ class SparseDiscountedLSVI(DiscountedLSVI):
     def _new_store(self) -> Store:
         if self._basis is None:
             seed = self.generator.initial_seed()
-            self._basis = Basis(self.spec, self.featurizer, self.experience, seed)
+            self._basis = Basis(self.spec, self.featurizer, self.dataset, seed)
         return self._basis.store(self.ridge)
 
     def _greedy(

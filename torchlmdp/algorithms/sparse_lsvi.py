@@ -16,15 +16,15 @@ from torchlmdp.errors import number
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.heads.ridge import least_squares
 from torchlmdp.heads.values import Confidence
+from torchlmdp.matrices.columns import in_blocks, unit_columns, with_intercept
 from torchlmdp.migrations import current_state
-from torchlmdp.planning.bonuses import Bonus, Caution, Optimism
+from torchlmdp.planning.bonuses import Bonus, Optimism, Pessimism
 from torchlmdp.planning.loops import state_values
 from torchlmdp.planning.regressors import Fit
 from torchlmdp.planning.stores import FeatureStore, Store
 from torchlmdp.policies.base import Policy
 from torchlmdp.policies.greedy import Dithered, ValuePolicy
-from torchlmdp.solvers.columns import in_blocks, unit_columns, with_intercept
-from torchlmdp.solvers.selection import select
+from torchlmdp.selection.stepwise import select
 
 # Columns are selected again each time that the episodes multiply by one of these.
 _SELECT_GROWTH = 1.05  # At the steps where exploration has just arrived.
@@ -74,13 +74,13 @@ class SparseLSVI(LSVIUCB):
 
     def _select(self, sweep: bool) -> None:
         """Add to the columns of every step, or only of those where exploration has just arrived."""
-        plan, self._columns = self._plan(Caution(self._scale), share=False), list(self._columns)
+        plan, self._columns = self._plan(Pessimism(self._scale), share=False), list(self._columns)
         frontier = max((step for step, moved in self._moved.items() if len(moved)), default=0)
         steps = range(len(plan)) if sweep else range(max(0, frontier - 1), len(plan))
         for step in steps:
             if min(map(len, self._columns[step : step + 2])) < self.featurizer.width:
                 values = state_values(plan[step + 1]) if step + 1 < len(plan) else None
-                self._select_at(StepData(self.experience, self.featurizer, step), values)
+                self._select_at(StepData(self.dataset, self.featurizer, step), values)
             if not sweep and step >= frontier and not len(self._moved.get(step + 1, ())):
                 break
 
@@ -109,7 +109,7 @@ class SparseLSVI(LSVIUCB):
 
     def _explorer(self) -> tuple[Policy, dict[str, float]]:
         policy, scalars = super()._explorer()
-        scalars["lsvi/selected_features"] = sum(map(len, self._columns)) / self.experience.depth
+        scalars["lsvi/selected_features"] = sum(map(len, self._columns)) / self.dataset.depth
         return Dithered(policy, self.uniform / self.spec.horizon), scalars
 
     def _optimism(self) -> Bonus:
@@ -118,7 +118,7 @@ class SparseLSVI(LSVIUCB):
 
     def _new_store(self) -> Store:
         self._require_room(self.spec.horizon + 1, 7, visited_only=True)
-        return FeatureStore(self.experience, self.ridge, self.featurizer, columns=self._columns)
+        return FeatureStore(self.dataset, self.ridge, self.featurizer, columns=self._columns)
 
     def _greedy(self, heads: Sequence[nn.Module], **options: Any) -> ValuePolicy:
         return super()._greedy(heads, columns=self._columns, **options)
@@ -126,7 +126,7 @@ class SparseLSVI(LSVIUCB):
     def selected(self) -> dict[int, list[str]]:
         return {
             step: [self.featurizer.name(column) for column in columns.tolist()]
-            for step, columns in enumerate(self._columns[: self.experience.depth])
+            for step, columns in enumerate(self._columns[: self.dataset.depth])
         }
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchlmdp.data.experience import Transitions
+from torchlmdp.data.dataset import Transitions
 from torchlmdp.data.logged import LoggedData, by_episode, episode_steps
 from torchlmdp.data.matching import rows_of
 from torchlmdp.errors import require
 from torchlmdp.features.base import Featurizer, finite, row_of
-from torchlmdp.solvers.relevance import Episodes
+from torchlmdp.selection.sequential import Episodes
 
 # Beyond these, evenly spaced episodes stand for the rest. The entries take a gigabyte.
 _MOST_STEPS, _MOST_ENTRIES = 2**15, 2**28

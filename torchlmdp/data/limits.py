@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from torchlmdp.data.experience import Transitions
+from torchlmdp.data.dataset import Transitions
 from torchlmdp.data.matching import keys
-from torchlmdp.solvers.relevance import SHORT_HORIZON
+from torchlmdp.selection.sequential import SHORT_HORIZON
 
 _FEWEST_EPISODES = 5
 

@@ -11,10 +11,10 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from torchlmdp.data import arrays
-from torchlmdp.data.experience import Experience, Frames, Transitions
-from torchlmdp.data.frames import column_layout, read_frame
+from torchlmdp.data.dataset import Dataset, Frames, Transitions
 from torchlmdp.data.matching import keys
+from torchlmdp.data.readers import arrays
+from torchlmdp.data.readers.dataframe import column_layout, read_frame
 from torchlmdp.data.rounding import rounding_warnings
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs.base import Environment, spec_of
@@ -23,7 +23,7 @@ from torchlmdp.envs.outcomes import MASK, observed_mask
 from torchlmdp.envs.spec import EnvSpec, ObservationSpec, Space
 from torchlmdp.errors import InputError, number, require, whole
 from torchlmdp.features.declared import declared_space
-from torchlmdp.policies.base import Policy, known_chances, require_same_spaces
+from torchlmdp.policies.base import Policy, known_probabilities, require_same_spaces
 
 _EPISODE_FIELDS = "observations", "actions", "rewards", "terminations"
 _TRANSITION = "observations", "actions", "rewards", "next_observations", "terminated", "truncated"
@@ -251,15 +251,13 @@ def episode_steps(data: LoggedData) -> Tensor:
     return rows - (rows * torch.nn.functional.pad(ended, (1, 0))).cummax(0).values
 
 
-def as_experience(
-    data: LoggedData, space: ObservationSpec, steps: Tensor, actions: Tensor
-) -> Experience:
+def as_dataset(data: LoggedData, space: ObservationSpec, steps: Tensor, actions: Tensor) -> Dataset:
     """The log as a learner stores it, with these `actions`, which count from 0."""
     seen = (recoded(x, data.space, space) for x in (data.observations, data.next_observations))
     frames = Frames.of([space.batch(each) for each in seen])
     rows = torch.arange(len(data))
     columns = steps, actions, data.rewards, data.terminated, data.truncated
-    return Experience([Transitions(frames, rows, rows + len(data), *columns)])
+    return Dataset([Transitions(frames, rows, rows + len(data), *columns)])
 
 
 def layout_of(data: LoggedData, featurizer: nn.Module) -> ObservationSpec:
@@ -327,15 +325,15 @@ def collect(env: Environment, policy: Policy, episodes: int, seed: int = 0) -> L
 @torch.no_grad()
 def _propensities(policy: Policy, log: Mapping[str, Tensor]) -> Tensor | None:
     steps = log["steps"]
-    chances = torch.empty(len(steps), dtype=torch.float64)
+    probabilities = torch.empty(len(steps), dtype=torch.float64)
     for step, rows in enumerate(steps.argsort().split(steps.bincount().tolist())):
         legal = log["masks"][rows] if "masks" in log else None
-        known = known_chances(policy, log["observations"][rows], step, legal)
+        known = known_probabilities(policy, log["observations"][rows], step, legal)
         if known is None:
             return None
-        chances[rows] = known.gather(1, log["actions"][rows, None])[:, 0]
+        probabilities[rows] = known.gather(1, log["actions"][rows, None])[:, 0]
     # Rounding in a batch of another size may have turned a near tie the other way.
-    return chances if chances.all() else None
+    return probabilities if probabilities.all() else None
 
 
 def by_episode(piece: Transitions) -> Transitions:

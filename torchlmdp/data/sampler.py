@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchlmdp.data.experience import Frames, Transitions
+from torchlmdp.data.dataset import Frames, Transitions
 from torchlmdp.envs.base import Environment, Step, spec_of
 from torchlmdp.errors import InputError
 from torchlmdp.policies.base import Policy, choose

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from torchlmdp.data.candidates import Candidates
-from torchlmdp.data.experience import Experience, Part, Transitions, joined, observations
+from torchlmdp.data.dataset import Dataset, Part, Transitions, joined, observations
 from torchlmdp.features.base import Featurizer, finite, row_of
 from torchlmdp.features.declared import passes_entries
-from torchlmdp.solvers.columns import unit_columns
-from torchlmdp.solvers.dynamics import Dynamics, find_dynamics
+from torchlmdp.matrices.columns import unit_columns
+from torchlmdp.selection.dynamics import Dynamics, find_dynamics
 
 _CHEAP_SEARCH = 2**28  # Products of a feature and a next feature.
 
@@ -49,10 +49,10 @@ class StepData:
     """
 
     def __init__(
-        self, experience: Experience, featurizer: Featurizer, step: int, pieces: range | None = None
+        self, dataset: Dataset, featurizer: Featurizer, step: int, pieces: range | None = None
     ) -> None:
-        self.experience, self.featurizer, self.step = experience, featurizer, step
-        self._parts, self._device = experience.parts(step, pieces), featurizer.device
+        self.dataset, self.featurizer, self.step = dataset, featurizer, step
+        self._parts, self._device = dataset.parts(step, pieces), featurizer.device
 
     def __len__(self) -> int:
         return sum(len(part.rows) for part in self._parts)
@@ -190,4 +190,4 @@ class StepData:
 
 def step_data(pieces: Sequence[Transitions], featurizer: Featurizer, step: int) -> StepData:
     """The transitions at `step` of episodes that are used once, and not stored."""
-    return StepData(Experience(pieces), featurizer, step)
+    return StepData(Dataset(pieces), featurizer, step)

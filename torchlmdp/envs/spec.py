@@ -15,7 +15,7 @@ from torch import Tensor
 from torchlmdp.envs.columns import Label, as_array, by_name, column_names, is_frame
 from torchlmdp.envs.texts import BUCKETS, text_codes
 from torchlmdp.errors import InputError, require
-from torchlmdp.recipes import Rebuildable
+from torchlmdp.serialization import Rebuildable
 
 Path = Sequence[str | int]
 

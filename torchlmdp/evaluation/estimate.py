@@ -22,10 +22,10 @@ from torchlmdp.data.logged import (
 from torchlmdp.data.matching import repeats, rows_of
 from torchlmdp.errors import require
 from torchlmdp.features.base import Encoder, Featurizer
-from torchlmdp.planning.judging import Following, ValueEstimate, judge
+from torchlmdp.planning.judging import PolicyBackup, ValueEstimate, judge
 from torchlmdp.planning.logs import Log, Stage
 from torchlmdp.planning.sharing import reads_alike, steps_agree
-from torchlmdp.policies.base import Policy, choose, known_chances
+from torchlmdp.policies.base import Policy, choose, known_probabilities
 from torchlmdp.policies.greedy import ValuePolicy
 
 # Where a policy does not state its probabilities, it is asked for so many actions at the first
@@ -70,13 +70,13 @@ def estimate_value(
         stages = [log.pooled()] * log.sweeps(log.limit or max(log.longest, policy.spec.horizon))
         shared = reads_alike(log)
         if shared:
-            chances = _chances(policy, seen, stages)
-            shared = steps_agree(_searching(stages), Following(chances), exactly=True)
+            probabilities = _probabilities(policy, seen, stages)
+            shared = steps_agree(_searching(stages), PolicyBackup(probabilities), exactly=True)
         if not shared:
             stages = log.by_step()
-            chances = _chances(policy, seen, stages)
-            deque(log.plan(_searching(stages), Following(chances)), 0)
-        estimate = judge(stages, chances)
+            probabilities = _probabilities(policy, seen, stages)
+            deque(log.plan(_searching(stages), PolicyBackup(probabilities)), 0)
+        estimate = judge(stages, probabilities)
     fitted = getattr(policy, "fitted_on", None)
     if fitted is not None and repeats(fitted.cpu(), log.fingerprints(seen)):
         estimate.warnings.append(
@@ -102,30 +102,33 @@ def _searching(stages: list[Stage]) -> list[Stage]:
     return stages
 
 
-def _chances(policy: Policy, seen: Tensor, stages: Sequence[Stage]) -> list[Tensor]:
+def _probabilities(policy: Policy, seen: Tensor, stages: Sequence[Stage]) -> list[Tensor]:
     """For each step, the probability of each action at each of its stage's views."""
     generator, alive = torch.Generator().manual_seed(0), stages[0].log.steps.bincount()
-    chances: list[Tensor] = []
+    probabilities: list[Tensor] = []
     for step, stage in enumerate(stages):
         own = min(step, policy.spec.horizon - 1)
         same = step > 0 and stage is stages[step - 1]
         if same and (own < step or (type(policy) is ValuePolicy and policy.repeats(step))):
-            chances.append(chances[-1])
+            probabilities.append(probabilities[-1])
             continue
         if not same:
             views, legal = rows_of(seen, stage.views), stage.options.legal
         parts = [
-            known_chances(policy, part, own, allowed) for part, allowed in _chunks(views, legal)
+            known_probabilities(policy, part, own, allowed)
+            for part, allowed in _chunks(views, legal)
         ]
         if parts[0] is not None:
             found = torch.cat(parts)  # type: ignore[arg-type]
         else:
             found = _drawn(policy, views, own, legal, 2 * len(views), generator)
-            if not (same and torch.equal(found, chances[-1])):
+            if not (same and torch.equal(found, probabilities[-1])):
                 draws = _DRAWS * float(alive[min(step, len(alive) - 1)] / alive[0])
                 found = _drawn(policy, views, own, legal, draws, generator)
-        chances.append(chances[-1] if same and torch.equal(found, chances[-1]) else found)
-    return chances
+        probabilities.append(
+            probabilities[-1] if same and torch.equal(found, probabilities[-1]) else found
+        )
+    return probabilities
 
 
 def _drawn(

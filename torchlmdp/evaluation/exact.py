@@ -81,10 +81,10 @@ def _start_value(env: Environment, choose: Callable[[Tensor, int], Tensor]) -> f
         for action, outcomes in by_action.items()
         for outcome in outcomes
     ]
-    pairs, chances, successors, rewards, ends = torch.tensor(entries, dtype=torch.float64).T
+    pairs, probabilities, successors, rewards, ends = torch.tensor(entries, dtype=torch.float64).T
     start = torch.tensor(core.initial_state_distrib, dtype=torch.float64)
     values = torch.zeros_like(start)
     for step in reversed(range(min([env.spec.horizon, *limits]))):
-        gains = chances * (rewards + (1 - ends) * values[successors.long()])
+        gains = probabilities * (rewards + (1 - ends) * values[successors.long()])
         values = choose(pairs.long().bincount(gains, len(start) * actions).view(-1, actions), step)
     return float(start @ values)

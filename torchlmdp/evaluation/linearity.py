@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlmdp.data.experience import Experience
-from torchlmdp.data.logged import LoggedData, as_experience, episode_steps, layout_of
+from torchlmdp.data.dataset import Dataset
+from torchlmdp.data.logged import LoggedData, as_dataset, episode_steps, layout_of
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.data.steps import StepData
 from torchlmdp.envs.base import Environment, Step
@@ -20,10 +20,10 @@ from torchlmdp.evaluation.noise_floor import noise_floor
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
 from torchlmdp.features.declared import require_reads
 from torchlmdp.heads.ridge import RidgeQ
+from torchlmdp.matrices.columns import centre_and_spread
 from torchlmdp.memory import require_memory
 from torchlmdp.policies.base import Policy, RollIn, UniformPolicy
-from torchlmdp.solvers.columns import centre_and_spread
-from torchlmdp.solvers.selection import select
+from torchlmdp.selection.stepwise import select
 
 LINEAR, NOT_LINEAR, UNDECIDED = "linear", "not linear", "undecided"
 
@@ -121,7 +121,7 @@ def check_linearity(
     """
     tolerance = number("tolerance", tolerance, 0, 1)
     generator = torch.Generator().manual_seed(checked_seed("seed", seed))
-    samples: Iterator[tuple[int, Experience, Tensor | None]]
+    samples: Iterator[tuple[int, Dataset, Tensor | None]]
     if isinstance(source, Environment):
         episodes = whole("episodes", episodes, _FEWEST_ROWS)
         require_reads(featurizer, source.spec.observation)
@@ -134,7 +134,7 @@ def check_linearity(
         count = getattr(featurizer, "num_actions", last - first + 1)
         features, logged_steps = as_featurizer(featurizer, count), episode_steps(source)
         first = 0 if first >= 0 and last < count else first
-        stored = as_experience(
+        stored = as_dataset(
             source, layout_of(source, featurizer), logged_steps, source.actions - first
         )
         chosen = _chosen_steps(steps, int(logged_steps.max()) + 1)
@@ -151,9 +151,9 @@ def check_linearity(
         "Use fewer of either.",
     )
     checks = {
-        step: _check_step(experience, latent, step, features, tolerance, intercept, generator)
-        for step, experience, latent in samples
-        if experience.count(step) >= _FEWEST_ROWS
+        step: _check_step(dataset, latent, step, features, tolerance, intercept, generator)
+        for step, dataset, latent in samples
+        if dataset.count(step) >= _FEWEST_ROWS
     }
     require(checks, f"steps {chosen} have under {_FEWEST_ROWS} transitions each. Gather more.")
     return LinearityReport(checks)
@@ -197,7 +197,7 @@ def _sampled(
     steps: list[int],
     episodes: int,
     generator: torch.Generator,
-) -> Iterator[tuple[int, Experience, Tensor | None]]:
+) -> Iterator[tuple[int, Dataset, Tensor | None]]:
     entries = episodes * (steps[-1] - steps[0] + 2) * env.spec.observation.size
     one_pass = policy is None and entries <= _ONE_PASS_ENTRIES
     for served in [steps] if one_pass else [[step] for step in steps]:
@@ -206,12 +206,12 @@ def _sampled(
         rollout = Sampler(watched, episodes, generator).rollout(
             roll_in, episodes, stop=served[-1] + 1, keep_from=served[0]
         )
-        experience = Experience(rollout.pieces)
-        yield from ((step, experience, watched.moves(step)) for step in served)
+        dataset = Dataset(rollout.pieces)
+        yield from ((step, dataset, watched.moves(step)) for step in served)
 
 
 def _check_step(
-    experience: Experience,
+    dataset: Dataset,
     latent: Tensor | None,
     step: int,
     featurizer: Featurizer,
@@ -222,13 +222,13 @@ def _check_step(
     device = featurizer.device
     if not featurizer.calibrated:
         featurizer = copy.deepcopy(featurizer)
-        featurizer.calibrate(experience.gather(step, lambda chunk: chunk.observations).to(device))
-    features = StepData(experience, featurizer, step).features().cpu()
-    actions = experience.gather(step, lambda chunk: chunk.actions)
-    rewards = experience.gather(step, lambda chunk: chunk.rewards).double()
-    terminated = experience.gather(step, lambda chunk: chunk.terminated)
+        featurizer.calibrate(dataset.gather(step, lambda chunk: chunk.observations).to(device))
+    features = StepData(dataset, featurizer, step).features().cpu()
+    actions = dataset.gather(step, lambda chunk: chunk.actions)
+    rewards = dataset.gather(step, lambda chunk: chunk.rewards).double()
+    terminated = dataset.gather(step, lambda chunk: chunk.terminated)
     if latent is None:
-        points, successors = _points(experience, step, generator)
+        points, successors = _points(dataset, step, generator)
         weights = torch.randn(points.shape[1], _FUNCTIONS, generator=generator)
         phases = 2 * math.pi * torch.rand(_FUNCTIONS, generator=generator)
         values = (successors @ weights / math.sqrt(len(weights)) + phases).cos().double()
@@ -257,9 +257,9 @@ def _check_step(
     return StepCheck(len(targets), next_state, reward)
 
 
-def _points(experience: Experience, step: int, generator: torch.Generator) -> list[Tensor]:
+def _points(dataset: Dataset, step: int, generator: torch.Generator) -> list[Tensor]:
     """The observations before and after the step, as standardised vectors [n, c]."""
-    size = math.prod(experience.pieces[0].frames.shape)
+    size = math.prod(dataset.pieces[0].frames.shape)
     sketch = torch.randn(size, _SKETCH, generator=generator) if size > _SKETCH else None
 
     def vectors(observations: Tensor) -> Tensor:
@@ -267,8 +267,8 @@ def _points(experience: Experience, step: int, generator: torch.Generator) -> li
         return flat if sketch is None else flat @ sketch
 
     both = [
-        experience.gather(step, lambda chunk: vectors(chunk.observations)),
-        experience.gather(step, lambda chunk: vectors(chunk.next_observations)),
+        dataset.gather(step, lambda chunk: vectors(chunk.observations)),
+        dataset.gather(step, lambda chunk: vectors(chunk.next_observations)),
     ]
     return [(points - points[:1]) / centre_and_spread(points)[1] for points in both]
 

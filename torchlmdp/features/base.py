@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchlmdp.errors import InputError, require, whole
-from torchlmdp.recipes import Rebuildable
+from torchlmdp.serialization import Rebuildable
 
 
 class FeatureMap(Rebuildable, nn.Module):

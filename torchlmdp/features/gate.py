@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchlmdp.errors import InputError, require, whole
 from torchlmdp.features.base import Crossed, Encoder, FeatureMap, Featurizer
 from torchlmdp.features.narrowing import first_linear, keep_inputs, keep_outputs, last_linear
-from torchlmdp.recipes import Rebuildable
+from torchlmdp.serialization import Rebuildable
 
 Side = Literal["inputs", "outputs"]
 

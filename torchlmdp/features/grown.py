@@ -12,7 +12,7 @@ from torchlmdp.errors import whole
 from torchlmdp.features.base import Encoder
 from torchlmdp.features.declared import declared_space
 from torchlmdp.features.observed import Identity
-from torchlmdp.solvers.conjoining import Conjunction, Literal
+from torchlmdp.selection.conjunction_search import Conjunction, Literal
 
 _ALWAYS, _NEVER = Literal(0, -math.inf, math.inf), Literal(0, math.inf, math.inf)
 

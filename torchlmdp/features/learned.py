@@ -14,7 +14,7 @@ from torchlmdp.features.gate import Gate, Grouping
 from torchlmdp.features.networks import Convolutions, Perceptron
 from torchlmdp.features.observed import Identity
 from torchlmdp.features.penalties import GroupLasso, GroupMCP, SparseGroupLasso
-from torchlmdp.solvers.columns import centre_and_spread
+from torchlmdp.matrices.columns import centre_and_spread
 
 PENALTIES = {"group_lasso": GroupLasso, "sparse_group_lasso": SparseGroupLasso, "mcp": GroupMCP}
 _SETTINGS = "space", "inputs", "penalty", "strength", "updates", "learning_rate", "weight_decay"

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchlmdp.recipes import Rebuildable
+from torchlmdp.serialization import Rebuildable
 
 _ENTRYWISE = (
     nn.Identity, nn.Dropout, nn.ReLU, nn.LeakyReLU, nn.ELU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid,

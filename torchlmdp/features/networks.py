@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from torchlmdp.errors import checked_seed, require
-from torchlmdp.recipes import Rebuildable
+from torchlmdp.serialization import Rebuildable
 
 Layer = TypeVar("Layer", nn.Linear, nn.Conv2d)
 

@@ -86,8 +86,8 @@ class Distinct(Encoder, kind="distinct"):
         """[..., k] → [...]: the column that is 1."""
         return self.place(fingerprints(observations))
 
-    def place(self, prints: Tensor) -> Tensor:
-        return place_among(self.seen, prints)
+    def place(self, hashes: Tensor) -> Tensor:
+        return place_among(self.seen, hashes)
 
     def forward(self, observations: Tensor, step: int = 0) -> Tensor:
         return torch.nn.functional.one_hot(self.index(observations), self.width).to(self._like)

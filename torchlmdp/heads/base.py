@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from torchlmdp.recipes import Rebuildable
+from torchlmdp.serialization import Rebuildable
 
 
 class Head(Rebuildable, nn.Module):

@@ -9,12 +9,12 @@ from torch import Tensor
 from torchlmdp.errors import number, require, whole
 from torchlmdp.heads.base import Head
 from torchlmdp.heads.ridge import least_squares
+from torchlmdp.matrices.checks import Backend
+from torchlmdp.matrices.columns import in_blocks, magnitudes, slabs, with_intercept
+from torchlmdp.selection.anchors import group_anchors
+from torchlmdp.selection.dynamics import Dynamics, find_dynamics
+from torchlmdp.selection.stepwise import select
 from torchlmdp.solvers import emulator_program, lasso
-from torchlmdp.solvers._inputs import Backend
-from torchlmdp.solvers.anchors import group_anchors
-from torchlmdp.solvers.columns import in_blocks, magnitudes, slabs, with_intercept
-from torchlmdp.solvers.dynamics import Dynamics, find_dynamics
-from torchlmdp.solvers.selection import select
 
 _MOST_COORDINATES = 128  # The program constrains the best predicted coordinates.
 _SPARE_MASS = 1.25

@@ -7,7 +7,7 @@ from torch import Tensor
 from torchlmdp.features.grown import held, truths
 from torchlmdp.features.selected import Distinct
 from torchlmdp.heads.base import Head
-from torchlmdp.solvers.conjoining import Conjunction
+from torchlmdp.selection.conjunction_search import Conjunction
 
 
 class GrownQ(Head, kind="grown_q"):

@@ -9,7 +9,7 @@ from torchlmdp.errors import require
 from torchlmdp.heads.base import Head
 from torchlmdp.heads.elliptical import EllipticalBonus, as_input_dtype, checked_rows
 from torchlmdp.heads.values import Standardizer
-from torchlmdp.solvers.columns import in_blocks
+from torchlmdp.matrices.columns import in_blocks
 
 
 class RidgeQ(Head, kind="ridge_q"):

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torchlmdp.features.selected import place_among
 from torchlmdp.heads.base import Head
 from torchlmdp.heads.elliptical import whiten
-from torchlmdp.recipes import Rebuildable
-from torchlmdp.solvers.columns import centre_and_spread
+from torchlmdp.matrices.columns import centre_and_spread
+from torchlmdp.serialization import Rebuildable
 
 _CHUNK_ENTRIES = 2**20
 _FINEST = 1e-8  # No column's scale is a smaller share than this of the largest.

@@ -23,7 +23,7 @@ from torchlmdp.features.fourier import Fourier
 from torchlmdp.features.observed import Identity, OneHot, PerAction
 from torchlmdp.heads.base import Head
 from torchlmdp.heads.elliptical import EllipticalBonus, EpisodicBonus
-from torchlmdp.solvers.columns import in_blocks
+from torchlmdp.matrices.columns import in_blocks
 
 _DEFAULT_WIDTH = 64
 _CALIBRATION_STEPS, _CALIBRATION_ENVS = 256, 4

@@ -12,7 +12,7 @@ from torchlmdp.errors import InputError, require
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.files import load, save
 from torchlmdp.integrations.bonus import BonusOptions, RewardBonus
-from torchlmdp.recipes import describe, rebuild
+from torchlmdp.serialization import describe, rebuild
 
 
 class VecEllipticalBonus(VecEnvWrapper):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchlmdp.data.experience import Experience, Frames, Transitions
+from torchlmdp.data.dataset import Dataset, Frames, Transitions
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.features.base import Crossed, Featurizer, as_featurizer
 from torchlmdp.features.fourier import Fourier
@@ -17,8 +17,8 @@ from torchlmdp.features.observed import PerAction
 from torchlmdp.features.selected import Distinct, Selected, fingerprints, real_space
 from torchlmdp.planning.stores import PooledStore, Store, TableStore
 from torchlmdp.policies.greedy import ValuePolicy
-from torchlmdp.recipes import describe, rebuild
-from torchlmdp.solvers.relevance import SHORT_HORIZON, STEP, Episodes
+from torchlmdp.selection.sequential import SHORT_HORIZON, STEP, Episodes
+from torchlmdp.serialization import describe, rebuild
 
 _CHUNK_ENTRIES = 2**20
 _MOST_SMOOTH = 10  # Inputs. Beyond this, one width of Fourier features is spread thin.
@@ -30,16 +30,14 @@ class Basis:
     """A table where the kept inputs' values recur, and otherwise Fourier features of them.
 
     Columns that differ by action are features already, and are used as they are. Planning reads a
-    copy of `experience` with the kept inputs alone, so its cost does not depend on the others.
+    copy of `dataset` with the kept inputs alone, so its cost does not depend on the others.
     """
 
     _features: Distinct | Fourier | PerAction
-    _narrow: Experience
+    _narrow: Dataset
 
-    def __init__(
-        self, spec: EnvSpec, inputs: Featurizer, experience: Experience, seed: int
-    ) -> None:
-        self._spec, self._inputs, self._source, self._seed = spec, inputs, experience, seed
+    def __init__(self, spec: EnvSpec, inputs: Featurizer, dataset: Dataset, seed: int) -> None:
+        self._spec, self._inputs, self._source, self._seed = spec, inputs, dataset, seed
         self._by_action = not isinstance(inputs, Crossed)
         self._use([], Distinct(torch.zeros(1, dtype=torch.long)))
 
@@ -142,7 +140,7 @@ class Basis:
     def _use(self, kept: list[int], features: Any) -> None:
         self._kept, self._features = kept, features.to(self._inputs.device)
         self._columns, self._clock = [each for each in kept if each != STEP], STEP in kept
-        self._narrow = Experience()
+        self._narrow = Dataset()
 
     def _catch_up(self) -> None:
         fresh = self._source.pieces[len(self._narrow.pieces) :]
@@ -173,7 +171,7 @@ def values_recur(kept: Sequence[int], episodes: Episodes) -> bool:
     """Whether most values that an episode gives the `kept` inputs turn up in another too."""
     columns = torch.tensor([column for column in kept if column != STEP]).long()
     parts = episodes.inputs.split(max(1, _CHUNK_ENTRIES // episodes.inputs.shape[1]))
-    prints = torch.cat([fingerprints(part[:, columns]) for part in parts])
-    states = (prints + episodes.steps * (STEP in kept)).unique(return_inverse=True)[1]
+    hashes = torch.cat([fingerprints(part[:, columns]) for part in parts])
+    states = (hashes + episodes.steps * (STEP in kept)).unique(return_inverse=True)[1]
     visits = (states * len(states) + (episodes.steps == 0).cumsum(0) - 1).unique()
     return bool(((visits // len(states)).bincount() == 1).sum() < len(visits) / 2)

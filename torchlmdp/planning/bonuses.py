@@ -119,7 +119,7 @@ class TheoremBonus(ScaledBonus):
 
 
 @dataclass
-class Caution(ScaledBonus):
+class Pessimism(ScaledBonus):
     """What has never been tried is worth less than anything that has, `times` over."""
 
     times: float = 1.0

@@ -15,7 +15,7 @@ from torchlmdp.heads.values import Confidence
 from torchlmdp.planning.loops import best_values
 from torchlmdp.planning.regressors import Fit, Linear
 from torchlmdp.planning.states import Seen
-from torchlmdp.solvers.conjoining import Conjunction, Truths, best_products, joined
+from torchlmdp.selection.conjunction_search import Conjunction, Truths, best_products, joined
 
 # A sample of at most so many pairs, and nonzero inputs, finds candidates. All the data judges them.
 _SCORED_PAIRS, _SCORED_ENTRIES = 2**13, 2**20
@@ -43,7 +43,7 @@ class GrownRidge(Linear):
     def __init__(self, seen: Seen, terms: list[Term], discount: float) -> None:
         self.rows, self.options = seen.rows, seen.options
         self._seen, self._discount = seen, discount
-        self.shape = states, actions = len(seen.prints), seen.actions
+        self.shape = states, actions = len(seen.hashes), seen.actions
         self._truths = Truths(seen.inputs)
         self._visits = self.rows.pairs.bincount(self.rows.counts, states * actions)
         self._pairs = self._visits.nonzero()[:, 0].numpy()
@@ -95,19 +95,19 @@ class GrownRidge(Linear):
         return (sums - visits * general) * (_TRUST * self.leverages)
 
     def head(self, fit: Fit, confidence: Confidence) -> nn.Module:
-        prints, order = self._seen.prints.sort()
+        hashes, order = self._seen.hashes.sort()
         own = self.corrections(fit.weights, self.general(fit.weights))[order]
         leverages = nn.functional.pad(self.leverages[order], (0, 0, 0, 1), value=1)
         table = nn.functional.pad(own, (0, 0, 0, 1)) + confidence.bonus(leverages) + fit.offset
         conjunctions = [term.conjunction for term in self.terms]
         tests = listed(conjunctions, max(map(len, conjunctions), default=0))
         weights = self.by_action(fit.weights).float()
-        return GrownQ(tests, weights, Distinct(prints), table.float(), self._seen.known_by)
+        return GrownQ(tests, weights, Distinct(hashes), table.float(), self._seen.known_by)
 
     def evaluate(self, head: nn.Module) -> Tensor:
         """`head` must have this regressor's terms."""
         assert isinstance(head, GrownQ)
-        own = head.table[head.seen.place(self._seen.prints.to(head.table.device))].cpu()
+        own = head.table[head.seen.place(self._seen.hashes.to(head.table.device))].cpu()
         return (own + torch.from_numpy(self._on_states @ head.weights.cpu().numpy())).double()
 
     def grow(
@@ -157,8 +157,8 @@ class GrownRidge(Linear):
         sizes = np.abs(residuals) + np.abs(residuals).mean()
         inputs = self._seen.inputs
         wanted = min(_SCORED_PAIRS, _SCORED_ENTRIES * inputs.shape[0] / max(inputs.nnz, 1))
-        chances = np.minimum(1, wanted * sizes / sizes.sum())
-        rows = np.flatnonzero(random.random(len(chances)) < chances)
+        probabilities = np.minimum(1, wanted * sizes / sizes.sum())
+        rows = np.flatnonzero(random.random(len(probabilities)) < probabilities)
         places = {own: index for index, (own, _) in enumerate(self.terms) if len(own) < depth}
         parents, states = [(), *places], self._states[rows]
         always = sparse.csr_array(np.ones((len(rows), 1), np.float32))
@@ -167,7 +167,7 @@ class GrownRidge(Linear):
             sparse.hstack([always, self._on_states[states][:, list(places.values())]], "csr"),
             sample.of(sample.literals),
             residuals[rows],
-            (self._shares / chances)[rows],
+            (self._shares / probabilities)[rows],
             self._actions[rows],
             _CANDIDATES,
         )

@@ -7,14 +7,14 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from torchlmdp.data.experience import Experience, Transitions
+from torchlmdp.data.dataset import Dataset, Transitions
 from torchlmdp.data.steps import Rows, StepData
 from torchlmdp.features.base import Crossed
 from torchlmdp.features.grown import GrownConjunctions
 from torchlmdp.planning.bonuses import ScaledBonus
 from torchlmdp.planning.grown import GrownRidge
 from torchlmdp.planning.loops import best_values, plan_discounted
-from torchlmdp.planning.regressors import Options
+from torchlmdp.planning.regressors import NextActions
 from torchlmdp.planning.reward_scale import RewardScale
 from torchlmdp.planning.states import Seen, SeenStates, as_sparse
 
@@ -50,27 +50,27 @@ def grow_for_dynamics(part: GrownConjunctions, data: StepData) -> None:
 
 def grow_by_step(
     part: GrownConjunctions,
-    experience: Experience,
+    dataset: Dataset,
     actions: int,
     rewards: Callable[[Transitions], Tensor] = lambda part: part.rewards,
 ) -> None:
     """Add the conjunctions that each step's action values need, from the last step back."""
     values = torch.zeros(0)
-    for step in reversed(range(experience.depth)):
-        data = StepData(experience, Crossed(part.inputs, actions), step)
+    for step in reversed(range(dataset.depth)):
+        data = StepData(dataset, Crossed(part.inputs, actions), step)
         if not len(data):
             continue
         after = data.rows.after.cpu()
         following = torch.nn.functional.pad(values, (0, 1))[after if len(values) else 0 * after]
-        targets = experience.gather(step, rewards).double().cpu() + following
+        targets = dataset.gather(step, rewards).double().cpu() + following
         states, legal = as_sparse(data.states()[:, 0].cpu()), data.legal()
         table = _explain(part, states, data, targets, pairs=data.rows.pairs.cpu())
-        values = best_values(table, Options(None if legal is None else legal.cpu()))
+        values = best_values(table, NextActions(None if legal is None else legal.cpu()))
 
 
-def grow_pooled(part: GrownConjunctions, experience: Experience, actions: int) -> None:
+def grow_pooled(part: GrownConjunctions, dataset: Dataset, actions: int) -> None:
     """Add the conjunctions that one discounted head needs, as far as half of the room left."""
-    seen = SeenStates(experience, part.inputs, actions).read()
+    seen = SeenStates(dataset, part.inputs, actions).read()
     regressor, random, start = GrownRidge(seen, [], _DISCOUNT), np.random.default_rng(0), None
     rewards = seen.rows.rewards
     bonus = ScaledBonus(RewardScale(1, [float(rewards.min()), float(rewards.max())], _DISCOUNT))
@@ -83,7 +83,7 @@ def grow_pooled(part: GrownConjunctions, experience: Experience, actions: int) -
 
 
 def _on_inputs(part: GrownConjunctions, data: StepData) -> StepData:
-    return StepData(data.experience, Crossed(part.inputs, data.featurizer.num_actions), data.step)
+    return StepData(data.dataset, Crossed(part.inputs, data.featurizer.num_actions), data.step)
 
 
 def _explain(
@@ -102,8 +102,8 @@ def _explain(
     if pairs is None:
         pairs = places if data is None else places * actions + data.actions.cpu()
     ends = torch.full_like(places, -1)
-    rows, prints = Rows.single(pairs, ends, targets), torch.arange(states.shape[0])
-    regressor = GrownRidge(Seen(states, prints, 0, actions, rows, Options(), ends), [], 0)
+    rows, hashes = Rows.single(pairs, ends, targets), torch.arange(states.shape[0])
+    regressor = GrownRidge(Seen(states, hashes, 0, actions, rows, NextActions(), ends), [], 0)
     random, fit = np.random.default_rng(0), regressor.fit(targets)
     for _ in range(2 * part.depth):
         former = regressor.terms

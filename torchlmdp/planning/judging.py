@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from torchlmdp.heads.ridge import least_squares
+from torchlmdp.matrices.columns import with_intercept
 from torchlmdp.planning.bonuses import Bonus, Estimate
 from torchlmdp.planning.logs import Log, Stage, compacted
 from torchlmdp.planning.loops import best_values, state_values
 from torchlmdp.planning.regressors import Linear, Regressor
 from torchlmdp.planning.residuals import predictable
-from torchlmdp.solvers.columns import with_intercept
 
 _UNTRIED = 0.75  # A leverage. For indicators it is 1 before the first visit, and ½ after it.
 _FEWEST_EPISODES = 30  # Below this, a mean is too far from normal for its interval.
@@ -45,16 +45,16 @@ class ValueEstimate:
         return "\n".join([figures, *self.warnings])
 
 
-class Following(Bonus):
-    """Backs up the policy that takes each action with `chances[step]`, [views, A, ...]."""
+class PolicyBackup(Bonus):
+    """Backs up the policy that takes each action with `probabilities[step]`, [views, A, ...]."""
 
-    def __init__(self, chances: Sequence[Tensor]) -> None:
-        self._chances = chances
+    def __init__(self, probabilities: Sequence[Tensor]) -> None:
+        self._probabilities = probabilities
 
     def __call__(self, regressor: Regressor, targets: Tensor, step: int) -> Estimate:
         fit = regressor.fit(targets)
         following = copy.copy(fit.regressor)
-        following.options = following.options._replace(chances=self._chances[step])
+        following.options = following.options._replace(probabilities=self._probabilities[step])
         return self.estimate(fit._replace(regressor=following), step)
 
 
@@ -69,16 +69,18 @@ def logged_return(log: Log) -> float:
     return float((log.rewards * weights).sum() / (log.steps == 0).sum())
 
 
-def quick_values(stages: Sequence[Stage], chances: Sequence[Tensor], rows: Tensor) -> Tensor:
+def quick_values(stages: Sequence[Stage], probabilities: Sequence[Tensor], rows: Tensor) -> Tensor:
     """[K]: fitted Q evaluation of K policies on `rows`, less a little for what was never tried."""
     log, first = stages[0].log, stages[0]
     regressors = on_rows(stages, rows)
-    ends = chances[-1].new_zeros(len(stages[-1].views), chances[-1].shape[-1])
-    (last,) = deque(log.plan(compacted(regressors), _Doubting(chances), ends, chances), 1)
+    ends = probabilities[-1].new_zeros(len(stages[-1].views), probabilities[-1].shape[-1])
+    (last,) = deque(
+        log.plan(compacted(regressors), _Doubting(probabilities), ends, probabilities), 1
+    )
     return state_values(last)[first.start[(rows & (log.steps == 0))[first.own]]].mean(0)
 
 
-class _Doubting(Following):
+class _Doubting(PolicyBackup):
     def estimate(self, fit: Any, step: int) -> Estimate:
         estimate = super().estimate(fit, step)
         untried = (fit.regressor.leverages > _UNTRIED)[..., None]
@@ -89,9 +91,9 @@ class _Doubting(Following):
 
 
 def judge(
-    stages: Sequence[Stage], chances: Sequence[Tensor], rows: Tensor | None = None
+    stages: Sequence[Stage], probabilities: Sequence[Tensor], rows: Tensor | None = None
 ) -> ValueEstimate:
-    """The value of the policy with `chances[step]`, from all episodes or those of `rows` [n].
+    """The value of the policy with `probabilities[step]`, from all episodes or those of `rows` [n].
 
     It is V̂ at the starts plus a weighted sum of Bellman residuals. A row's weight is the product of
     its episode's probability ratios, for as long as those leave enough episodes, plus the row's
@@ -100,10 +102,10 @@ def judge(
     """
     log, regressors = stages[0].log, on_rows(stages, rows)
     rows = torch.ones_like(log.terminated) if rows is None else rows
-    starts, wanted = rows & (log.steps == 0), _wanted(stages, chances)
+    starts, wanted = rows & (log.steps == 0), _wanted(stages, probabilities)
     single = wanted / (_estimated(stages) if log.propensities is None else log.propensities)
     ratios, whole = _ratios(log, single, rows)
-    trace = _trace(stages, regressors, chances, starts, ratios)
+    trace = _trace(stages, regressors, probabilities, starts, ratios)
 
     least, most = _feasible(log, len(stages))
     direct, correction = float(trace.direct.mean()), float(trace.terms.sum())
@@ -171,14 +173,14 @@ class _Trace(NamedTuple):
 def _trace(
     stages: Sequence[Stage],
     regressors: Sequence[Linear],
-    chances: Sequence[Tensor],
+    probabilities: Sequence[Tensor],
     starts: Tensor,
     ratios: Tensor,
 ) -> _Trace:
     """Back the values up, and then carry the policy's visits forward through the same fits."""
     log, count = stages[0].log, int(starts.sum())
     discount = 1.0 if log.discount is None else log.discount
-    estimates = log.plan(compacted(regressors), Following(chances), None, chances)
+    estimates = log.plan(compacted(regressors), PolicyBackup(probabilities), None, probabilities)
     # Only weights are kept, as a long horizon's values would fill the memory.
     plan = [(e.fit.regressor, e.fit.weights, e.fit.offset, e.bounds) for e in estimates][::-1]
 
@@ -198,7 +200,7 @@ def _trace(
     for step, (stage, regressor) in enumerate(zip(stages, regressors, strict=True)):
         own = stage.own if len(stage.own) < len(starts) else slice(None)
         visits = torch.zeros_like(action_values)
-        visits.index_add_(0, regressor.options.states, arriving[:, None] * chances[step])  # type: ignore[arg-type]
+        visits.index_add_(0, regressor.options.states, arriving[:, None] * probabilities[step])  # type: ignore[arg-type]
         untried += abs(float(visits[regressor.leverages > _UNTRIED].sum()))
         if step <= weighted:
             known = ratios[own] * (log.steps[own] == step) * (discount**step / count)
@@ -246,28 +248,28 @@ def _quantile(squares: Tensor) -> float:
     return float(stdtrit(max(freedom, 1), 0.975)) if squares.any() else 0.0
 
 
-def _wanted(stages: Sequence[Stage], chances: Sequence[Tensor]) -> Tensor:
+def _wanted(stages: Sequence[Stage], probabilities: Sequence[Tensor]) -> Tensor:
     """[n]: the probability that the policy gives each logged action, at its step."""
     log = stages[0].log
     wanted = torch.zeros_like(log.rewards)
     steps = log.steps.clamp(max=len(stages) - 1)
     for step, rows in enumerate(steps.argsort(stable=True).split(steps.bincount().tolist())):
         places = torch.searchsorted(stages[step].views, log.before[rows])
-        wanted[rows] = chances[step][places, log.actions[rows]]
+        wanted[rows] = probabilities[step][places, log.actions[rows]]
     return wanted
 
 
 def _estimated(stages: Sequence[Stage]) -> Tensor:
     """[n]: the propensities, by counting where observations recur, and otherwise by regression."""
     log, actions = stages[0].log, stages[0].log.spec.num_actions
-    chances = torch.ones_like(log.rewards)
+    probabilities = torch.ones_like(log.rewards)
     for stage in set(stages):
         index = stage.start
         if stage.tabular and len(stage.views) * 10 > len(index):
             index = stage.regressor.rows.pairs // actions
         if stage.tabular or len(stage.views) * 10 <= len(index):
             pairs = index * actions + stage.actions
-            chances[stage.own] = pairs.bincount()[pairs].double() / index.bincount()[index]
+            probabilities[stage.own] = pairs.bincount()[pairs].double() / index.bincount()[index]
             continue
         regressor: Any = stage.regressor
         inputs = regressor.states.flatten(1)[regressor.rows.pairs // actions].double()
@@ -276,8 +278,8 @@ def _estimated(stages: Sequence[Stage]) -> Tensor:
         guesses = guesses.clamp(min=len(inputs) ** -0.5 / actions)
         if stage.options.legal is not None:
             guesses = guesses * (stage.options.legal[index] | taken.bool())
-        chances[stage.own] = (guesses * taken).sum(1) / guesses.sum(1)
-    return chances
+        probabilities[stage.own] = (guesses * taken).sum(1) / guesses.sum(1)
+    return probabilities
 
 
 def _ratios(log: Log, single: Tensor, rows: Tensor) -> tuple[Tensor, bool]:

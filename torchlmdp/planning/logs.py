@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from torchlmdp.data.experience import joined
+from torchlmdp.data.dataset import joined
 from torchlmdp.data.logged import LoggedData, recoded, shaped
 from torchlmdp.data.matching import distinct, first_rows, keys, rows_of
 from torchlmdp.data.steps import Rows
@@ -25,10 +25,10 @@ from torchlmdp.memory import require_memory
 from torchlmdp.planning.bonuses import Estimate
 from torchlmdp.planning.indicators import binary, exclusive, extent, relatives, variance_and_mean
 from torchlmdp.planning.loops import Backup, plan_backward, state_values
-from torchlmdp.planning.regressors import Fit, Linear, Options, Regressor, Table
+from torchlmdp.planning.regressors import Fit, Linear, NextActions, Regressor, Table
 from torchlmdp.planning.ridge import Ridge
 from torchlmdp.planning.selected import parts_of
-from torchlmdp.solvers.selection import select
+from torchlmdp.selection.stepwise import select
 
 _CHUNK_ENTRIES = 2**22
 _MOST_CALIBRATED = 2**26  # Entries of a sparse log. Evenly spaced rows stand for the rest.
@@ -255,7 +255,7 @@ class Stage(Regressor):
         self.search, self._cautious, self._tables, self._fits = search, cautious, tables, 0
         self._taken: Tensor | None = None
         self.columns: Tensor = None  # type: ignore[assignment]
-        self.options = Options(None if log.legal is None else log.legal[self.views])
+        self.options = NextActions(None if log.legal is None else log.legal[self.views])
 
     def lead_to(self, following: "Stage") -> None:
         after = torch.searchsorted(following.views, self.log.after[self.own])
@@ -330,7 +330,7 @@ class Stage(Regressor):
             # Where the states outgrow the cache, a backup's time is that of reading them.
             states = states.double() if states.numel() <= _MOST_EXACT else states
         rows = self.rows._replace(pairs=index[self.start] * actions + self.actions)
-        options = Options(self.options.legal, index)
+        options = NextActions(self.options.legal, index)
         if self.tabular:
             self._whole: _Counts | Ridge = _Counts(rows, (size, actions), 1.0, options)
         else:

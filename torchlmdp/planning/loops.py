@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.planning.bonuses import Estimate, ScaledBonus
-from torchlmdp.planning.regressors import Linear, Options, Regressor
+from torchlmdp.planning.regressors import Linear, NextActions, Regressor
 
 _BONUS_EVERY = 10  # Sweeps. A bonus follows the residuals, which change slowly.
 
@@ -56,16 +56,18 @@ def state_values(estimate: Estimate) -> Tensor:
     return best_values(estimate.action_values, options).clamp(*estimate.bounds)
 
 
-def best_values(action_values: Tensor, options: Options) -> Tensor:
+def best_values(action_values: Tensor, options: NextActions) -> Tensor:
     """[m, A, ...] → [m, ...]: the highest value of a legal action, or that of a given policy."""
-    if options.chances is not None:
-        return (legal_values(action_values, options._replace(legal=None)) * options.chances).sum(1)
+    if options.probabilities is not None:
+        return (
+            legal_values(action_values, options._replace(legal=None)) * options.probabilities
+        ).sum(1)
     if options.legal is None and options.states is not None:
         return action_values.amax(1)[options.states]
     return legal_values(action_values, options).amax(1)
 
 
-def legal_values(action_values: Tensor, options: Options) -> Tensor:
+def legal_values(action_values: Tensor, options: NextActions) -> Tensor:
     """The action values, with −∞ for each illegal action."""
     values = action_values if options.states is None else action_values[options.states]
     if options.legal is None:

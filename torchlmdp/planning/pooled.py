@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from torchlmdp.data.candidates import Candidates
+from torchlmdp.data.dataset import Dataset, Rewards
 from torchlmdp.data.episodes import stored_episodes
-from torchlmdp.data.experience import Experience, Rewards
 from torchlmdp.data.steps import Rows
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.features.base import Crossed, Featurizer
@@ -26,10 +26,10 @@ from torchlmdp.planning.basis import values_recur
 from torchlmdp.planning.bonuses import Bonus, Estimate
 from torchlmdp.planning.loops import best_values, plan_backward
 from torchlmdp.planning.reach import beats_uniform, occupancy
-from torchlmdp.planning.regressors import KnownTable, Options
+from torchlmdp.planning.regressors import KnownTable, NextActions
 from torchlmdp.policies.base import Policy
 from torchlmdp.policies.greedy import ValuePolicy
-from torchlmdp.solvers.relevance import STEP, Reason, relevant_inputs
+from torchlmdp.selection.sequential import STEP, Reason, relevant_inputs
 
 _MOST_ANCHORS = 256  # Of a cover that has fewer policies. The least tried states come first.
 _SAMPLES = 16  # Of each state and action, on which a given reward is asked for at every step.
@@ -43,17 +43,15 @@ class SharedTable:
     """
 
     @torch.no_grad()
-    def __init__(
-        self, spec: EnvSpec, featurizer: Any, experience: Experience, kept: list[int]
-    ) -> None:
-        self.kept, self._spec, self._pieces = kept, spec, experience.pieces
-        device, pieces = featurizer.device, experience.pieces
+    def __init__(self, spec: EnvSpec, featurizer: Any, dataset: Dataset, kept: list[int]) -> None:
+        self.kept, self._spec, self._pieces = kept, spec, dataset.pieces
+        device, pieces = featurizer.device, dataset.pieces
         narrow = Selected(copy.deepcopy(featurizer.encoder).eval(), kept).to(device)
         chunks = (seen.to(device) for piece in pieces for seen in piece.frames.chunks())
-        prints = torch.cat([fingerprints(narrow(seen)).cpu() for seen in chunks])
-        prints, states = prints.unique(return_inverse=True)
-        self._encoder = Selected(narrow.inputs, kept, Distinct(prints)).to(device)
-        self._shape = len(prints) + 1, spec.num_actions  # The last state stands for the unseen.
+        hashes = torch.cat([fingerprints(narrow(seen)).cpu() for seen in chunks])
+        hashes, states = hashes.unique(return_inverse=True)
+        self._encoder = Selected(narrow.inputs, kept, Distinct(hashes)).to(device)
+        self._shape = len(hashes) + 1, spec.num_actions  # The last state stands for the unseen.
         frames = states.split([len(piece.frames.data) for piece in pieces])
         columns = [
             (
@@ -69,11 +67,14 @@ class SharedTable:
         self._rows = Rows.single(before * spec.num_actions + actions, after, rewards.double())
         starts = before[self._steps == 0]
         self._starts = starts.bincount(minlength=self._shape[0]).double() / len(starts)
-        self._options, self._one_mask_each = Options(), True
+        self._options, self._one_mask_each = NextActions(), True
         if spec.masked:
             masks = torch.cat([x.frames.legal[x.before] for x in pieces])  # type: ignore[index]
             legal = torch.ones(self._shape, dtype=torch.bool).index_put_((before,), masks)
-            self._options, self._one_mask_each = Options(legal), torch.equal(legal[before], masks)
+            self._options, self._one_mask_each = (
+                NextActions(legal),
+                torch.equal(legal[before], masks),
+            )
         # The clock may have ended the last step's episodes, so those rows tell only of rewards.
         self._inner = self._steps < spec.horizon - 1
 
@@ -183,7 +184,7 @@ def can_share(featurizer: Featurizer) -> bool:
 def shared_table(
     spec: EnvSpec,
     featurizer: Featurizer,
-    experience: Experience,
+    dataset: Dataset,
     former: list[int],
     rewards: Rewards | None,
 ) -> SharedTable | None:
@@ -192,7 +193,7 @@ def shared_table(
     `former` columns stay. With `rewards`, those that bear on the reward matter too.
     """
     pieces = []
-    for piece in experience.pieces:
+    for piece in dataset.pieces:
         own = torch.zeros(len(piece), dtype=torch.float64)
         for step in piece.steps.unique() if rewards else ():
             own[piece.steps == step] = rewards(piece[piece.steps == step]).to(own)  # type: ignore
@@ -208,7 +209,7 @@ def shared_table(
         kept = sorted(relevant_inputs(episodes, given=given).kept.keys() - {STEP})
         if not kept or not values_recur(kept, episodes):
             return None
-    table = SharedTable(spec, featurizer, experience, candidates.columns[kept].tolist())
+    table = SharedTable(spec, featurizer, dataset, candidates.columns[kept].tolist())
     return table if table.pays else None
 
 

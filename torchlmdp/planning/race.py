@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from torchlmdp.policies.base import Policy
-from torchlmdp.recipes import describe, rebuild
+from torchlmdp.serialization import describe, rebuild
 
 
 class Candidate(NamedTuple):

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchlmdp.data.experience import Experience
+from torchlmdp.data.dataset import Dataset
 from torchlmdp.data.steps import StepData
 from torchlmdp.features.base import Featurizer
 from torchlmdp.heads.values import fitted
+from torchlmdp.matrices.columns import with_intercept
 from torchlmdp.planning.bonuses import Bonus, Estimate
 from torchlmdp.planning.loops import best_values, legal_values, plan_backward
 from torchlmdp.planning.regressors import Fit, Linear
 from torchlmdp.planning.ridge import Ridge
 from torchlmdp.planning.selected import least_squares_on
-from torchlmdp.solvers.columns import with_intercept
 
 
 class _Probability(Bonus):
@@ -32,8 +32,8 @@ class _Step(NamedTuple):
 class ReachPlanner:
     """Plans for probabilities that are linear in one step's `columns`, spending no episodes."""
 
-    def __init__(self, experience: Experience, featurizer: Featurizer) -> None:
-        self._experience, self._featurizer = experience, featurizer
+    def __init__(self, dataset: Dataset, featurizer: Featurizer) -> None:
+        self._dataset, self._featurizer = dataset, featurizer
         self.columns: dict[int, Tensor] = {}
         self._steps: dict[int, _Step] = {}
 
@@ -72,18 +72,18 @@ class ReachPlanner:
 
     def _step(self, step: int) -> _Step:
         """Brings a step up to date. Each piece is featurized once, and always on its own."""
-        experience, featurizer, columns = self._experience, self._featurizer, self.columns[step]
-        known, pieces = self._steps.get(step), len(experience.pieces)
+        dataset, featurizer, columns = self._dataset, self._featurizer, self.columns[step]
+        known, pieces = self._steps.get(step), len(dataset.pieces)
         if known is not None and known.pieces == pieces:
             return known
         fresh = range(known.pieces if known else 0, pieces)
-        own = (StepData(experience, featurizer, step, range(i, i + 1)) for i in fresh)
+        own = (StepData(dataset, featurizer, step, range(i, i + 1)) for i in fresh)
         added = [data.states(columns) for data in own if not data.empty]
         if known is not None and not added:
             self._steps[step] = known._replace(pieces=pieces)
         else:
             states = torch.cat([known.states, *added] if known else added)
-            data = StepData(experience, featurizer, step)
+            data = StepData(dataset, featurizer, step)
             rows = data.rows._replace(rewards=torch.zeros_like(data.rows.rewards))
             self._steps[step] = _Step(pieces, states, least_squares_on(data, columns, states, rows))
         return self._steps[step]

@@ -11,16 +11,16 @@ from torchlmdp.data.steps import Rows
 from torchlmdp.heads.values import Confidence, ListedQ, TableQ
 
 
-class Options(NamedTuple):
+class NextActions(NamedTuple):
     """Where the rows of the step before arrive: at `states` [k], with `legal` [k, A] actions.
 
-    None stands for each state in turn, and for every action. To evaluate a policy, `chances`
+    None stands for each state in turn, and for every action. To evaluate a policy, `probabilities`
     [k, A, ...] are its probabilities, which then take the place of the best action.
     """
 
     legal: Tensor | None = None
     states: Tensor | None = None
-    chances: Tensor | None = None
+    probabilities: Tensor | None = None
 
 
 class Fit(NamedTuple):
@@ -44,7 +44,7 @@ class Regressor(ABC):
     """n `rows` that start from m states. A row's `after` indexes the next regressor's `options`."""
 
     rows: Rows
-    options = Options()
+    options = NextActions()
 
     def targets(self, next_values: Tensor | None, ending: float = 0.0) -> Tensor:
         """[n, ...]: the reward plus the next state's value, which is `ending` after an end."""
@@ -149,7 +149,9 @@ class Linear(Regressor):
 class Table(Linear):
     """One-hot features, whose Gram matrix is the diagonal of visit counts."""
 
-    def __init__(self, rows: Rows, shape: tuple[int, int], ridge: float, options: Options) -> None:
+    def __init__(
+        self, rows: Rows, shape: tuple[int, int], ridge: float, options: NextActions
+    ) -> None:
         self.rows, self.shape, self.ridge, self.options = rows, shape, ridge, options
 
     @cached_property
@@ -175,7 +177,7 @@ class ListedTable(Table):
     """A table of the sorted `states` that were seen, and a last one that stands for all others."""
 
     def __init__(
-        self, rows: Rows, states: Tensor, actions: int, ridge: float, options: Options
+        self, rows: Rows, states: Tensor, actions: int, ridge: float, options: NextActions
     ) -> None:
         super().__init__(rows, (len(states) + 1, actions), ridge, options)
         self._states = states
@@ -196,7 +198,7 @@ class ListedTable(Table):
 class KnownTable(Table):
     """A table that does not shrink. What was never tried is worth the lowest target."""
 
-    def __init__(self, rows: Rows, shape: tuple[int, int], options: Options) -> None:
+    def __init__(self, rows: Rows, shape: tuple[int, int], options: NextActions) -> None:
         super().__init__(rows, shape, 1e-30, options)
 
     def mean(self, targets: Tensor) -> Any:

@@ -14,7 +14,7 @@ from torchlmdp.features.observed import Identity
 from torchlmdp.heads.values import Standardizer
 from torchlmdp.planning.logs import Log, Stage
 from torchlmdp.planning.ridge import Ridge
-from torchlmdp.solvers.selection import select
+from torchlmdp.selection.stepwise import select
 
 _SIGNIFICANT = 3.0  # Standard deviations. The tests together raise about 1 false alarm in 100.
 _ROUNDING = 1e-3  # A smaller share of the values' range is not held against the features.

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torchlmdp.data.steps import Rows
 from torchlmdp.heads.ridge import RidgeQ
 from torchlmdp.heads.values import Confidence, LinearQ, Standardizer, fitted, leverages
-from torchlmdp.planning.regressors import Fit, Linear, Options
-from torchlmdp.solvers.columns import magnitudes
+from torchlmdp.matrices.columns import magnitudes
+from torchlmdp.planning.regressors import Fit, Linear, NextActions
 
 # Column scales are chosen again when the states have multiplied by this, or a feature exceeds that.
 _RESCALE_GROWTH = 4
@@ -65,7 +65,7 @@ class Ridge(Linear):
             vars(self)["leverages"] = (stale - leverages(self._states, fall)).clamp(min=0)
         if legal is not None:
             earlier = self.options.legal
-            self.options = Options(legal if earlier is None else torch.cat([earlier, legal]))
+            self.options = NextActions(legal if earlier is None else torch.cat([earlier, legal]))
         return float(before.take(rows.pairs - known * actions).log1p().sum())
 
     @property

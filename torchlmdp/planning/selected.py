@@ -5,9 +5,9 @@ from torch import Tensor
 
 from torchlmdp.data.steps import Rows, StepData
 from torchlmdp.heads.values import Standardizer
-from torchlmdp.planning.regressors import Fit, Options, Regressor
+from torchlmdp.planning.regressors import Fit, NextActions, Regressor
 from torchlmdp.planning.ridge import Ridge
-from torchlmdp.solvers.selection import select
+from torchlmdp.selection.stepwise import select
 
 
 class Selected(Regressor):
@@ -23,7 +23,7 @@ class Selected(Regressor):
         search: bool = True,
         rewards: Tensor | None = None,
     ) -> None:
-        self.data, self._search, self.options = data, search, Options(data.legal())
+        self.data, self._search, self.options = data, search, NextActions(data.legal())
         self.rows = data.rows if rewards is None else data.rows._replace(rewards=rewards)
         self.known = self.rows.pairs[:0] if known is None else known
 

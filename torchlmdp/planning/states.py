@@ -6,43 +6,43 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from torchlmdp.data.experience import Experience
+from torchlmdp.data.dataset import Dataset
 from torchlmdp.data.steps import Rows
 from torchlmdp.features.base import Encoder, finite
 from torchlmdp.features.centred import Centred
 from torchlmdp.features.selected import fingerprints
-from torchlmdp.planning.regressors import Options
+from torchlmdp.planning.regressors import NextActions
 
 _CHUNK = 256  # Observations. A view of each may be many times its size.
 
 
 class Seen(NamedTuple):
-    """m states, as their `inputs` [m, d] and the `prints` [m] of the first `known_by` of those.
+    """m states, as their `inputs` [m, d] and the `hashes` [m] of the first `known_by` of those.
 
     The n `rows` look past time limits. `follows` [n] is each one's next in its episode, or −1.
     """
 
     inputs: sparse.csr_array
-    prints: Tensor
+    hashes: Tensor
     known_by: int
     actions: int
     rows: Rows
-    options: Options
+    options: NextActions
     follows: Tensor
 
 
 class SeenStates:
     """Numbers the distinct outputs of `view` as they first appear, and keeps each once."""
 
-    def __init__(self, experience: Experience, view: Encoder, actions: int) -> None:
-        self._experience, self._view, self._actions = experience, view, actions
+    def __init__(self, dataset: Dataset, view: Encoder, actions: int) -> None:
+        self._dataset, self._view, self._actions = dataset, view, actions
         self._encoder = view.inputs if isinstance(view, Centred) else view
         self._numbers: dict[int, int] = {}
         self._inputs: list[sparse.csr_array] = []
         self._frames: list[Tensor] = []  # For each piece, the state of each of its frames.
 
     def read(self) -> Seen:
-        pieces, actions = self._experience.pieces, self._actions
+        pieces, actions = self._dataset.pieces, self._actions
         for piece in pieces[len(self._frames) :]:
             parts = (part for seen in piece.frames.chunks() for part in seen.split(_CHUNK))
             self._frames.append(torch.cat([self._numbered(part) for part in parts]))
@@ -56,18 +56,18 @@ class SeenStates:
         follows = torch.full_like(states, -1).index_put((before,), torch.arange(len(before)))[after]
         masks = [piece.frames.legal for piece in pieces if piece.frames.legal is not None]
         # One state may come with several masks, so a row then arrives at a frame.
-        options = Options(torch.cat(masks), states) if masks else Options()
+        options = NextActions(torch.cat(masks), states) if masks else NextActions()
         after = torch.where(terminated, -1, after if masks else states[after])
         rows = Rows.single(states[before] * actions + taken, after, rewards)
-        prints = torch.tensor(list(self._numbers))
-        return Seen(self._inputs[0], prints, self._encoder.width, actions, rows, options, follows)
+        hashes = torch.tensor(list(self._numbers))
+        return Seen(self._inputs[0], hashes, self._encoder.width, actions, rows, options, follows)
 
     @torch.no_grad()
     def _numbered(self, observations: Tensor) -> Tensor:
         vectors = finite(self._encoder(observations.to(self._encoder.device), 0).float())
         known, numbers = len(self._numbers), self._numbers
-        prints = fingerprints(vectors).tolist()
-        states = [numbers.setdefault(own, len(numbers)) for own in prints]
+        hashes = fingerprints(vectors).tolist()
+        states = [numbers.setdefault(own, len(numbers)) for own in hashes]
         fresh = {state: row for row, state in enumerate(states) if state >= known}
         if fresh:
             inputs = vectors[list(fresh.values())]

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlmdp.data.experience import Experience, Transitions
+from torchlmdp.data.dataset import Dataset, Transitions
 from torchlmdp.data.steps import Rows, StepData
 from torchlmdp.errors import require
 from torchlmdp.features.base import Crossed, Featurizer
 from torchlmdp.features.scaled import KernelEncoder
 from torchlmdp.heads.values import Standardizer
 from torchlmdp.planning.alike import counts_agree, shared_ridge
-from torchlmdp.planning.regressors import Linear, ListedTable, Options
+from torchlmdp.planning.regressors import Linear, ListedTable, NextActions
 from torchlmdp.planning.ridge import Ridge
 
 _OUTCOMES = 2**31  # More than the next states that a table can hold.
@@ -25,10 +25,10 @@ _KEPT_ROWS = 8192
 
 
 class Store(ABC):
-    """Turns the whole episodes of `experience` into a regressor for each step, or one for all."""
+    """Turns the whole episodes of `dataset` into a regressor for each step, or one for all."""
 
-    def __init__(self, experience: Experience, ridge: float) -> None:
-        self._experience, self._ridge = experience, ridge
+    def __init__(self, dataset: Dataset, ridge: float) -> None:
+        self._dataset, self._ridge = dataset, ridge
 
     @abstractmethod
     def add(self, pieces: range) -> float:
@@ -58,9 +58,9 @@ class TableStore(Store):
     """
 
     def __init__(
-        self, experience: Experience, ridge: float, encoder: Any, actions: int, steps: int
+        self, dataset: Dataset, ridge: float, encoder: Any, actions: int, steps: int
     ) -> None:
-        super().__init__(experience, ridge)
+        super().__init__(dataset, ridge)
         self._encoder, self._steps = encoder, steps
         self._actions, self._pairs = actions, encoder.width * actions
         most = (2**63 // _OUTCOMES - 1) // max(steps, 1)
@@ -73,11 +73,11 @@ class TableStore(Store):
         # A key is (step, pair, outcome + 1). Its moments are Σ1, Σr and Σr², for r less the
         # first reward, so that a large offset does not round the variance away.
         self._keys, self._moments, self._origin = like.long(), like.new_zeros(0, 3), 0.0
-        self._states, self._log_determinant, self._options = like.long(), 0.0, Options()
+        self._states, self._log_determinant, self._options = like.long(), 0.0, NextActions()
         self._arrivals: dict[tuple[int, ...], int] = {}  # With masks, an outcome is one of these.
 
     def add(self, pieces: range) -> float:
-        return sum(self._add(self._experience.pieces[index]) for index in pieces)
+        return sum(self._add(self._dataset.pieces[index]) for index in pieces)
 
     def _add(self, piece: Transitions) -> float:
         device = self._encoder.device
@@ -116,7 +116,7 @@ class TableStore(Store):
         known = self._arrivals
         numbers = [known.setdefault(tuple(row), len(known)) for row in distinct.tolist()]
         table = states.new_tensor(list(known))
-        self._options = Options(table[:, 1:].bool(), self._places(table[:, 0].contiguous()))
+        self._options = NextActions(table[:, 1:].bool(), self._places(table[:, 0].contiguous()))
         return states.new_tensor(numbers)[index]
 
     def regressors(self) -> list[Linear]:
@@ -157,13 +157,13 @@ class FeatureStore(Store):
 
     def __init__(
         self,
-        experience: Experience,
+        dataset: Dataset,
         ridge: float,
         featurizer: Featurizer,
         standardize: bool = True,
         columns: Sequence[Tensor] | None = None,
     ) -> None:
-        super().__init__(experience, ridge)
+        super().__init__(dataset, ridge)
         self._featurizer, self._columns = featurizer, columns
         kernel = isinstance(featurizer, Crossed) and isinstance(featurizer.encoder, KernelEncoder)
         # A few chosen columns need an intercept, which standardising adds.
@@ -173,8 +173,8 @@ class FeatureStore(Store):
 
     def add(self, pieces: range) -> float:
         alone = 0.0
-        for step in range(self._experience.depth):
-            data = StepData(self._experience, self._featurizer, step, pieces)
+        for step in range(self._dataset.depth):
+            data = StepData(self._dataset, self._featurizer, step, pieces)
             if not data.empty:
                 columns = None if self._columns is None else self._columns[step]
                 if step == len(self._regressors):
@@ -205,26 +205,26 @@ class PooledStore(FeatureStore):
 
     def __init__(
         self,
-        experience: Experience,
+        dataset: Dataset,
         ridge: float,
         featurizer: Featurizer,
         columns: Tensor | None = None,
     ) -> None:
         chosen = None if columns is None else [columns]
-        super().__init__(Experience(pooled=True), ridge, featurizer, columns=chosen)
-        self._source = experience
+        super().__init__(Dataset(pooled=True), ridge, featurizer, columns=chosen)
+        self._source = dataset
 
     def add(self, pieces: range) -> float:
         alone = 0.0
         for index in pieces:
             piece = self._source.pieces[index]
-            self._experience.extend([piece[self._informative(piece)] if index else piece])
+            self._dataset.extend([piece[self._informative(piece)] if index else piece])
             alone += super().add(range(index, index + 1))
         return alone
 
     def _informative(self, piece: Transitions) -> Tensor:
         (regressor,) = self._regressors
-        data = StepData(Experience([piece], pooled=True), self._featurizer, 0)
+        data = StepData(Dataset([piece], pooled=True), self._featurizer, 0)
         leverages = regressor.leverages_of(data.states(regressor.columns, "before")).cpu()
         own = leverages[torch.arange(len(piece)), piece.actions]
         features = regressor.q.weights.numel()

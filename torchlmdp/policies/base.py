@@ -12,7 +12,7 @@ from torchlmdp.envs.columns import as_array, by_name, column_names
 from torchlmdp.envs.outcomes import listed_mask, observed_mask
 from torchlmdp.envs.spec import EnvSpec, ObservationSpec
 from torchlmdp.errors import InputError, require
-from torchlmdp.recipes import Rebuildable
+from torchlmdp.serialization import Rebuildable
 
 
 class Policy(Rebuildable, nn.Module):
@@ -46,7 +46,9 @@ class Policy(Rebuildable, nn.Module):
             "such as a learner's or a member of a cover."
         )
 
-    def _chances(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor | None:
+    def _probabilities(
+        self, observations: Tensor, step: int, legal: Tensor | None
+    ) -> Tensor | None:
         """Float64 [B, A] on the CPU: each action's probability, if that is known."""
         return None
 
@@ -151,8 +153,8 @@ class UniformPolicy(MaskedPolicy, kind="uniform_policy"):
     ) -> Tensor:
         return uniform_actions(len(observations), self.spec.num_actions, generator, legal)
 
-    def _chances(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor:
-        return best_chances(torch.zeros(len(observations), self.spec.num_actions), legal)
+    def _probabilities(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor:
+        return greedy_probabilities(torch.zeros(len(observations), self.spec.num_actions), legal)
 
 
 class Mixture(MaskedPolicy, kind="mixture"):
@@ -295,13 +297,13 @@ def checked_steps(step: Any, count: int, horizon: int) -> Tensor:
     return steps.long().expand(count).clamp(max=horizon - 1)
 
 
-def known_chances(
+def known_probabilities(
     policy: Policy, observations: Tensor, step: int, legal: Tensor | None
 ) -> Tensor | None:
     """[B, A]: each action's probability, unless a subclass has since changed how it is chosen."""
     for owner in type(policy).__mro__:
-        if "_chances" in vars(owner):
-            return policy._chances(observations, step, legal)
+        if "_probabilities" in vars(owner):
+            return policy._probabilities(observations, step, legal)
         if "forward" in vars(owner):
             break
     return None
@@ -342,7 +344,7 @@ def best_actions(
     return (best + torch.rand(best.shape, generator=generator) / 2).argmax(-1)
 
 
-def best_chances(action_values: Tensor, legal: Tensor | None = None) -> Tensor:
+def greedy_probabilities(action_values: Tensor, legal: Tensor | None = None) -> Tensor:
     """[B, A] → float64 [B, A] on the CPU: the probability that `best_actions` gives each."""
     best = _is_best(action_values, legal).double()
     return best / best.sum(1, keepdim=True)

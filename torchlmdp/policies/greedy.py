@@ -18,10 +18,10 @@ from torchlmdp.policies.base import (
     MaskedPolicy,
     Policy,
     best_actions,
-    best_chances,
     checked_steps,
     choose,
-    known_chances,
+    greedy_probabilities,
+    known_probabilities,
     uniform_actions,
 )
 from torchlmdp.policies.exported import ActionValues, demoted
@@ -111,8 +111,8 @@ class ValuePolicy(MaskedPolicy, kind="value_policy"):
         batch = self.spec.observation.batch(observations)
         return best_actions(self._values(batch, step), generator, legal)
 
-    def _chances(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor:
-        return best_chances(self._values(observations, step), legal)
+    def _probabilities(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor:
+        return greedy_probabilities(self._values(observations, step), legal)
 
 
 def linear_policy(
@@ -174,9 +174,11 @@ class Dithered(Follower):
         strays = torch.rand(len(actions), generator=generator) < self.chance
         return torch.where(strays, uniform, actions)
 
-    def _chances(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor | None:
-        own = known_chances(self.first, observations, step, legal)
+    def _probabilities(
+        self, observations: Tensor, step: int, legal: Tensor | None
+    ) -> Tensor | None:
+        own = known_probabilities(self.first, observations, step, legal)
         if own is None:
             return None
-        uniform = best_chances(torch.zeros_like(own), legal)
+        uniform = greedy_probabilities(torch.zeros_like(own), legal)
         return own.lerp(uniform, self.chance)

@@ -12,8 +12,8 @@ from torch import nn
 from torchlmdp.errors import InputError, require
 from torchlmdp.files import DAMAGED, load, require_file, require_known_format, save
 from torchlmdp.policies.base import Policy
-from torchlmdp.recipes import describe, rebuild
 from torchlmdp.runs.summary import resume_command
+from torchlmdp.serialization import describe, rebuild
 
 POLICY = "policy.pt"
 COVERS = "covers.pt"

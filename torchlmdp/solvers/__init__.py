@@ -1,8 +1,8 @@
 """Solvers and feature selection: tensors in, tensors and a report out."""
 
-from torchlmdp.solvers._emulator import EmulatorFit, EmulatorReport, emulator_program
-from torchlmdp.solvers._lasso import LassoFit, LassoReport, lasso
-from torchlmdp.solvers.selection import Selection, select
+from torchlmdp.selection.stepwise import Selection, select
+from torchlmdp.solvers._emulator.solve import EmulatorFit, EmulatorReport, emulator_program
+from torchlmdp.solvers._lasso.solve import LassoFit, LassoReport, lasso
 
 __all__ = [
     "EmulatorFit",

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlmdp.solvers._emulator_problem import WIDENING_STEP, Problem, Solution
+from torchlmdp.solvers._emulator.problem import WIDENING_STEP, Problem, Solution
 
 
 def solve_lasso(

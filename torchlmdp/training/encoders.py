@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from torchlmdp.data.experience import Experience, Rewards
-from torchlmdp.data.logged import LoggedData, as_experience, episode_steps, layout_of, require_log
+from torchlmdp.data.dataset import Dataset, Rewards
+from torchlmdp.data.logged import LoggedData, as_dataset, episode_steps, layout_of, require_log
 from torchlmdp.data.steps import StepData
 from torchlmdp.errors import checked_seed, require
 from torchlmdp.features.base import Featurizer
@@ -30,25 +30,25 @@ def fit_encoder(encoder: nn.Module, data: LoggedData, seed: int = 0) -> list[lis
     )
     first, last = map(int, data.actions.aminmax())
     space, actions = layout_of(data, parts[0]), data.actions - first
-    experience = as_experience(data, space, episode_steps(data), actions)
+    dataset = as_dataset(data, space, episode_steps(data), actions)
     generator = torch.Generator().manual_seed(checked_seed("seed", seed))
-    paths = train_encoders(encoder, experience, last - first + 1, generator)
+    paths = train_encoders(encoder, dataset, last - first + 1, generator)
     require(paths, f"data has {len(data)} transitions, which are too few to train on.")
     return paths
 
 
 def train_encoders(
     featurizer: nn.Module,
-    experience: Experience,
+    dataset: Dataset,
     num_actions: int,
     generator: torch.Generator,
     step: int | None = None,
     rewards: Rewards = lambda part: part.rewards,
 ) -> list[list[PathPoint]]:
     """Train the networks that serve `step`, or all of them, on the transitions up to there."""
-    steps = range(experience.depth if step is None else step + 1)
+    steps = range(dataset.depth if step is None else step + 1)
     # After the last step no cover is built, and the plan needs codes that serve every step.
-    paths, newest = [], len(steps) < experience.depth
+    paths, newest = [], len(steps) < dataset.depth
     for encoder in learned_parts(featurizer):
         if encoder.fixed:
             continue
@@ -56,7 +56,7 @@ def train_encoders(
         if not encoder.shared:
             groups = [[each] for each in (steps if step is None else [step])]
         for group in groups:
-            if samples := read_samples(encoder, experience, group, generator, rewards):
+            if samples := read_samples(encoder, dataset, group, generator, rewards):
                 slot = encoder.slot(group[0])
                 paths.append(Trainer(encoder, slot, samples, num_actions, generator, newest).fit())
     return paths
@@ -77,9 +77,9 @@ def training_figures(paths: list[list[PathPoint]]) -> tuple[dict[str, float], di
     return scalars, {"representation/group_norms": norms.cpu()}
 
 
-def next_state_summary(featurizer: Featurizer, experience: Experience, step: int) -> Tensor:
+def next_state_summary(featurizer: Featurizer, dataset: Dataset, step: int) -> Tensor:
     """[n, T]: the next state's features, and the observation itself where those are untrained."""
-    data = StepData(experience, featurizer, step)
+    data = StepData(dataset, featurizer, step)
     waiting: list[Learned] = [part for part in learned_parts(featurizer) if not part.shared]
     if not waiting:
         return data.mean_features()

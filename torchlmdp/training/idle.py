@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchlmdp.solvers.columns import slabs, unit_columns
-from torchlmdp.solvers.dynamics import CERTAIN, find_dynamics
-from torchlmdp.solvers.selection import select
+from torchlmdp.matrices.columns import slabs, unit_columns
+from torchlmdp.selection.dynamics import CERTAIN, find_dynamics
+from torchlmdp.selection.stepwise import select
 
 # An input is easy to predict if one input before it has this correlation with it. Weaker ones earn
 # a network little, and may be faint views of the state that no test of one input can vouch for.

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchlmdp.errors import require
 from torchlmdp.heads.ridge import RidgeQ
-from torchlmdp.solvers.columns import in_blocks, unit_columns, with_intercept
+from torchlmdp.matrices.columns import in_blocks, unit_columns, with_intercept
 
 
 def predicted(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchlmdp.data.experience import Experience, Rewards
+from torchlmdp.data.dataset import Dataset, Rewards
 from torchlmdp.features.learned import Learned
 from torchlmdp.training.idle import idle_inputs
 from torchlmdp.training.prediction import standardised
@@ -42,7 +42,7 @@ class Sample:
 @torch.no_grad()
 def read_samples(
     encoder: Learned,
-    experience: Experience,
+    dataset: Dataset,
     steps: Sequence[int],
     generator: torch.Generator,
     rewards: Rewards,
@@ -54,8 +54,8 @@ def read_samples(
     slot = encoder.slot(steps[0])
     most = max(_ENOUGH_ROWS, min(_MOST_ROWS, _MOST_ENTRIES // encoder.space.size))
     groups = [
-        [column.to(encoder.device) for column in _draw(experience, group, most, generator, rewards)]
-        for group in _groups(experience, steps)
+        [column.to(encoder.device) for column in _draw(dataset, group, most, generator, rewards)]
+        for group in _groups(dataset, steps)
     ]
     if groups and encoder.strengths[slot].isnan():
         seen = [each for group in groups for each in group[: 2 if encoder.shared else 1]]
@@ -77,18 +77,18 @@ def read_samples(
 
 
 def _draw(
-    experience: Experience,
+    dataset: Dataset,
     steps: list[int],
     most: int,
     generator: torch.Generator,
     rewards: Rewards,
 ) -> list[Tensor]:
     """About `most` of the steps' transitions, as columns, with the held-out ones last."""
-    share = most / sum(map(experience.count, steps))
+    share = most / sum(map(dataset.count, steps))
     rows = []
     for step in steps:
         first = step  # Differs by step, so that short steps are not all held out alike.
-        for chunk in experience.chunks(step):
+        for chunk in dataset.chunks(step):
             # A hash of its place in the step keeps a transition held out from every later fit.
             held = (first + torch.arange(len(chunk))) * _GOLDEN % 2**32 < 2**32 // _HELD_OUT
             first += len(chunk)
@@ -102,9 +102,9 @@ def _draw(
     return [column[order] for column in columns]
 
 
-def _groups(experience: Experience, steps: Sequence[int]) -> list[list[int]]:
+def _groups(dataset: Dataset, steps: Sequence[int]) -> list[list[int]]:
     """Runs of consecutive steps, each with enough transitions to fit heads on."""
-    total = sum(map(experience.count, steps))
+    total = sum(map(dataset.count, steps))
     if total < _FEWEST_ROWS:
         return []
     enough = (
@@ -117,6 +117,6 @@ def _groups(experience: Experience, steps: Sequence[int]) -> list[list[int]]:
             groups.append([])
             rows = 0
         groups[-1].append(step)
-        rows += experience.count(step)
-        total -= experience.count(step)
+        rows += dataset.count(step)
+        total -= dataset.count(step)
     return groups

@@ -11,8 +11,8 @@ from torch import Tensor
 from torchlmdp.features.gate import Gate
 from torchlmdp.features.learned import PENALTIES, Learned
 from torchlmdp.heads.ridge import RidgeQ
-from torchlmdp.solvers.dynamics import CERTAIN
-from torchlmdp.solvers.selection import select
+from torchlmdp.selection.dynamics import CERTAIN
+from torchlmdp.selection.stepwise import select
 from torchlmdp.training.prediction import directions, predicted, significant, standardised, whitened
 from torchlmdp.training.samples import Sample
 

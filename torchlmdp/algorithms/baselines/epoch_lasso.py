@@ -43,7 +43,7 @@ class EpochLasso(Algorithm):
         while sampler.remaining:
             epoch = min(max(sampler.episodes, 8 * self.spec.num_actions), sampler.remaining)
             rollout = sampler.rollout(self._fit(self._beta), epoch)
-            self.experience.extend(rollout.pieces)
+            self.dataset.extend(rollout.pieces)
             yield Progress(whole_episodes=rollout)
 
     def selected(self) -> dict[int, list[str]]:
@@ -54,4 +54,4 @@ class EpochLasso(Algorithm):
         return self._fit(beta=0)
 
     def _fit(self, beta: float) -> ValuePolicy:
-        return lasso_policy(self.spec, self.experience, self.featurizer, self._strength, beta)
+        return lasso_policy(self.spec, self.dataset, self.featurizer, self._strength, beta)

@@ -7,26 +7,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlmdp.data.experience import Experience
+from torchlmdp.data.dataset import Dataset
 from torchlmdp.data.steps import StepData
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.features.base import Featurizer
 from torchlmdp.heads.values import Confidence
+from torchlmdp.matrices.columns import centre_and_spread
 from torchlmdp.planning.bonuses import Bonus
 from torchlmdp.planning.loops import plan_backward
 from torchlmdp.planning.regressors import Fit
 from torchlmdp.planning.selected import Selected, least_squares_on
 from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.solvers import lasso
-from torchlmdp.solvers.columns import centre_and_spread
 
 
 def lasso_policy(
-    spec: EnvSpec, experience: Experience, featurizer: Featurizer, strength: float, beta: float = 0
+    spec: EnvSpec, dataset: Dataset, featurizer: Featurizer, strength: float, beta: float = 0
 ) -> ValuePolicy:
     """Greedy on the fitted values. With `beta`, on optimistic ones, clipped to the best target."""
     featurizer = copy.deepcopy(featurizer).eval()
-    steps = [StepData(experience, featurizer, step) for step in range(experience.depth)]
+    steps = [StepData(dataset, featurizer, step) for step in range(dataset.depth)]
     regressors = [_Lasso(data, strength, beta) for data in steps]
     plan: Any = list(plan_backward(regressors, _Clipped() if beta else Bonus()))[::-1]
     columns = [estimate.fit.regressor.columns for estimate in plan]

@@ -50,7 +50,7 @@ class LassoFQI(Algorithm):
             batch = min(math.ceil(sampler.budget / 8), sampler.remaining)
             if (left := self._exploring - sampler.episodes) > 0:
                 rollout = sampler.rollout(self._behaviour, min(batch, left))
-                self.experience.extend(rollout.pieces)
+                self.dataset.extend(rollout.pieces)
             else:
                 self._committed = self.policy
                 rollout = sampler.rollout(self._committed, batch, keep_from=horizon)
@@ -63,4 +63,4 @@ class LassoFQI(Algorithm):
     def policy(self) -> ValuePolicy:
         if self._committed is not None:
             return self._committed
-        return lasso_policy(self.spec, self.experience, self.featurizer, self._strength)
+        return lasso_policy(self.spec, self.dataset, self.featurizer, self._strength)

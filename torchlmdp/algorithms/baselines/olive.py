@@ -15,12 +15,12 @@ from torchlmdp.envs.base import Environment
 from torchlmdp.errors import number, require, whole
 from torchlmdp.features.base import Encoder, Featurizer, row_of
 from torchlmdp.heads.values import fitted
+from torchlmdp.matrices.columns import with_intercept
 from torchlmdp.memory import require_memory
 from torchlmdp.planning.loops import legal_values
-from torchlmdp.planning.regressors import Options
+from torchlmdp.planning.regressors import NextActions
 from torchlmdp.policies.base import Policy, RollIn, UniformPolicy
 from torchlmdp.policies.greedy import linear_policy
-from torchlmdp.solvers.columns import with_intercept
 
 _MOST_CANDIDATES = 4096
 _STANDARD_ERRORS = 3.5
@@ -142,7 +142,7 @@ class OLIVE(Algorithm):
         """[n, A, candidates]: Q at the transitions' states, or at those that they `arrived` at."""
         which = "after" if arrived else "before"
         values = fitted(with_intercept(data.states(which=which)), self._class[..., chosen]).float()
-        values = legal_values(values, Options(data.legal(which)))
+        values = legal_values(values, NextActions(data.legal(which)))
         return torch.where(data.ended[:, None, None], 0, values) if arrived else values
 
     def _own_error(self, data: StepData, chain: list[int]) -> float:

@@ -15,15 +15,15 @@ from torchlmdp.errors import require, whole
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.heads.ridge import least_squares
 from torchlmdp.heads.values import DecodedQ
+from torchlmdp.matrices.columns import with_intercept
 from torchlmdp.memory import require_memory
 from torchlmdp.migrations import current_state
-from torchlmdp.planning.bonuses import Caution
+from torchlmdp.planning.bonuses import Pessimism
 from torchlmdp.planning.loops import plan_backward
-from torchlmdp.planning.regressors import Options, Table
+from torchlmdp.planning.regressors import NextActions, Table
 from torchlmdp.planning.reward_scale import RewardScale
 from torchlmdp.policies.base import Mixture, Policy, RollIn, UniformPolicy
 from torchlmdp.policies.greedy import ValuePolicy
-from torchlmdp.solvers.columns import with_intercept
 
 _RIDGE = 1e-6  # Only so that an untried action has a value.
 
@@ -73,8 +73,8 @@ class PCID(Algorithm):
             rollout = self.sampler.rollout(
                 self._cover(step), episodes, stop=step + 1, keep_from=step
             )
-            self.experience.extend(rollout.pieces)
-            if self.experience.count(step):
+            self.dataset.extend(rollout.pieces)
+            if self.dataset.count(step):
                 self._decode_next_step(self._tabulate(step))
             self._step += 1
             yield Progress(step=step)
@@ -94,17 +94,17 @@ class PCID(Algorithm):
         super().load_state_dict(state)
         self._decoders = state["decoders"].to(self.featurizer.device, copy=True)
         self._step, self._tables = state["step"], []
-        for step in range(self.experience.depth):
+        for step in range(self.dataset.depth):
             self._tabulate(step)
 
     def _tabulate(self, step: int) -> StepData:
         """Add the step's table."""
-        data, actions = StepData(self.experience, self.featurizer, step), self.spec.num_actions
+        data, actions = StepData(self.dataset, self.featurizer, step), self.spec.num_actions
         decoded = DecodedQ.decode(data.states(), self._decoders[step])
         pairs = decoded[data.rows.pairs // actions] * actions + data.actions
         rows = data.rows._replace(pairs=pairs)
         shape = self._decoders.shape[-1], actions
-        self._tables.append(Table(rows, shape, _RIDGE, Options(data.legal(), decoded)))
+        self._tables.append(Table(rows, shape, _RIDGE, NextActions(data.legal(), decoded)))
         return data
 
     def _decode_next_step(self, data: StepData) -> None:
@@ -127,7 +127,7 @@ class PCID(Algorithm):
 
     def _cover(self, step: int) -> Policy:
         """A plan to reach each state that has been seen at `step`."""
-        arrived = StepData(self.experience, self.featurizer, step)
+        arrived = StepData(self.dataset, self.featurizer, step)
         if not step or arrived.empty:
             return RollIn(UniformPolicy(self.spec), step)
         labels = DecodedQ.decode(arrived.states(), self._decoders[step])
@@ -139,7 +139,7 @@ class PCID(Algorithm):
         paid = torch.cat([torch.arange(2.0), *(table.rows.rewards.cpu() for table in tables)])
         # That range holds every reward, and a probability too.
         scale = RewardScale(self.spec.horizon, [float(paid.min()), float(paid.max())])
-        plan = list(plan_backward(tables, Caution(scale), values))[::-1]
+        plan = list(plan_backward(tables, Pessimism(scale), values))[::-1]
         pairs = zip(self._decoders, plan, strict=False)
         heads = [DecodedQ(decoder.clone(), each.action_values) for decoder, each in pairs]
         return ValuePolicy(self.spec, copy.deepcopy(self.featurizer), heads)

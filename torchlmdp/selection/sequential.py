@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from torchlmdp.solvers.dependence import (
+from torchlmdp.selection.dependence import (
     Timeline,
     episode_evidence,
     standardized,

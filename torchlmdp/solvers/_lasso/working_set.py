@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlmdp.solvers._lasso_design import PIECE, Design
-from torchlmdp.solvers._lasso_interior import interior_point
-from torchlmdp.solvers._lasso_problem import Batch, shrink_into_ball, take_grams
-from torchlmdp.solvers._lasso_proximal import proximal_gradient
+from torchlmdp.solvers._lasso.design import PIECE, Design
+from torchlmdp.solvers._lasso.interior import interior_point
+from torchlmdp.solvers._lasso.problem import Batch, shrink_into_ball, take_grams
+from torchlmdp.solvers._lasso.proximal import proximal_gradient
 
 LEAST_WIDTH = 32
 INTERIOR_ITERATIONS = 60

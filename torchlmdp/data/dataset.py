@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.bits import pack, unpack
-from torchlmdp.recipes import Rebuildable, describe, rebuild
+from torchlmdp.serialization import Rebuildable, describe, rebuild
 
 _CHUNK_ENTRIES = 2**23
 
@@ -110,7 +110,7 @@ class Part(NamedTuple):
         return self.states if which == "states" else getattr(self.rows, which)
 
 
-class Experience:
+class Dataset:
     """Transitions in append-only pieces, read back one step at a time.
 
     In a `pooled` one every transition counts as step 0, and only a termination ends an episode.

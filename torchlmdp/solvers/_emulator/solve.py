@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.errors import ConvergenceWarning, InputError
-from torchlmdp.solvers import _emulator_admm
-from torchlmdp.solvers._emulator_problem import build_problem
-from torchlmdp.solvers._inputs import (
+from torchlmdp.matrices.checks import (
     Array,
     Backend,
     as_real,
@@ -19,6 +17,8 @@ from torchlmdp.solvers._inputs import (
     per_target,
     result_dtype,
 )
+from torchlmdp.solvers._emulator import admm
+from torchlmdp.solvers._emulator.problem import build_problem
 
 # Coefficients in the constraints. Clarabel takes about half a minute at this size.
 CVXPY_LIMIT = 1_000_000
@@ -98,7 +98,7 @@ def emulator_program(
     )
     problem = build_problem(features, targets, weights, start, tolerances, float(mass), tol)
     if backend == "torch":
-        solution = _emulator_admm.solve(problem, tol, max_iterations)
+        solution = admm.solve(problem, tol, max_iterations)
     else:
         size = anchors * dim * (len(problem.rows) + dim + coordinates)
         if size > CVXPY_LIMIT:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.errors import ConvergenceWarning, InputError
-from torchlmdp.solvers._inputs import (
+from torchlmdp.matrices.checks import (
     Array,
     Backend,
     Matrix,
@@ -20,9 +20,9 @@ from torchlmdp.solvers._inputs import (
     per_target,
     result_dtype,
 )
-from torchlmdp.solvers._lasso_design import PIECE, Design, SparseDesign
-from torchlmdp.solvers._lasso_problem import Batch
-from torchlmdp.solvers._lasso_working_set import WorkingSets
+from torchlmdp.solvers._lasso.design import PIECE, Design, SparseDesign
+from torchlmdp.solvers._lasso.problem import Batch
+from torchlmdp.solvers._lasso.working_set import WorkingSets
 
 # cvxpy solves one target at a time, in a time that grows faster than the design's size.
 CVXPY_DESIGN_LIMIT = 1_000_000

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from torchlmdp.solvers._emulator_problem import Problem
+from torchlmdp.solvers._emulator.problem import Problem
 
 RELAXATION = 1.8
 

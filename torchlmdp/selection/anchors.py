@@ -10,9 +10,9 @@ import math
 import torch
 from torch import Tensor
 
-from torchlmdp.solvers.columns import unit_columns
-from torchlmdp.solvers.dynamics import state_labels
-from torchlmdp.solvers.selection import select
+from torchlmdp.matrices.columns import unit_columns
+from torchlmdp.selection.dynamics import state_labels
+from torchlmdp.selection.stepwise import select
 
 _ALIKE = 0.9  # The cosine between two origins above which they count as the same.
 _MOST_GROUPS = 128

@@ -5,9 +5,9 @@ import torch
 
 from torchlmdp import InputError
 from torchlmdp.heads.ridge import least_squares
-from torchlmdp.solvers.columns import with_intercept
-from torchlmdp.solvers.evidence import evidence
-from torchlmdp.solvers.selection import select
+from torchlmdp.matrices.columns import with_intercept
+from torchlmdp.selection.significance import evidence
+from torchlmdp.selection.stepwise import select
 
 
 def problem(seed, rows=400, dim=1000, targets=600):

@@ -7,7 +7,7 @@ independent variables.
 import torch
 from torch import Tensor
 
-from torchlmdp.solvers.columns import TINY, slabs
+from torchlmdp.matrices.columns import TINY, slabs
 
 
 def spikiness(centred: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 from torchlmdp import InputError
 from torchlmdp.bits import pack, unpack
-from torchlmdp.data.experience import Experience, Frames
+from torchlmdp.data.dataset import Dataset, Frames
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs import Environment, EnvSpec, GymEnvironment, ObservationSpec, SparseLock, Step
 from torchlmdp.policies import Mixture, Policy, UniformPolicy
@@ -55,10 +55,10 @@ def test_no_transition_crosses_a_reset():
 
 def test_the_horizon_truncates_and_only_kept_steps_are_stored():
     sampler = counters([2, 8], horizon=4)
-    experience = Experience()
-    experience.extend(sampler.rollout(UniformPolicy(sampler.spec), 2, keep_from=2).pieces)
-    assert [experience.count(step) for step in range(5)] == [0, 0, 1, 1, 0]
-    (last,) = experience.chunks(3)
+    dataset = Dataset()
+    dataset.extend(sampler.rollout(UniformPolicy(sampler.spec), 2, keep_from=2).pieces)
+    assert [dataset.count(step) for step in range(5)] == [0, 0, 1, 1, 0]
+    (last,) = dataset.chunks(3)
     assert last.truncated.all() and not last.terminated.any()
     assert last.next_observations.tolist() == [[8, 4]]
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlmdp.solvers.columns import unit_columns
-from torchlmdp.solvers.selection import Standardised, choose_columns, predictability, ranked
+from torchlmdp.matrices.columns import unit_columns
+from torchlmdp.selection.stepwise import Standardised, choose_columns, predictability, ranked
 
 # In nats. A drifting column that enters by chance predicts itself, and so would never leave.
 CERTAIN = 5.0
@@ -87,10 +87,10 @@ def state_labels(features: Tensor) -> Tensor | None:
     most = min(_MOST_STATES, len(features) // 2)
     if len(_fingerprints(features[: 2 * most + 1, :: 1 + features.shape[1] // 64]).unique()) > most:
         return None  # A few rows and columns are enough to tell, as a rule.
-    prints, labels = _fingerprints(features).unique(return_inverse=True)
-    if len(prints) > most:
+    hashes, labels = _fingerprints(features).unique(return_inverse=True)
+    if len(hashes) > most:
         return None
-    states = features.new_empty(len(prints), features.shape[1]).index_copy_(0, labels, features)
+    states = features.new_empty(len(hashes), features.shape[1]).index_copy_(0, labels, features)
     units = unit_columns(states)
     if len(_fingerprints(units.T).abs().round(decimals=4).unique()) > 2 * len(states):
         return None

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from torchlmdp.solvers.dynamics import find_dynamics, state_labels
+from torchlmdp.selection.dynamics import find_dynamics, state_labels
 from torchlmdp.training.idle import idle_inputs
 
 NO_SEEDS = torch.zeros(0, dtype=torch.long)

@@ -8,8 +8,8 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from torchlmdp.solvers.columns import TINY, slabs, unit_columns
-from torchlmdp.solvers.evidence import central_moments, spikiness, spikiness_of
+from torchlmdp.matrices.columns import TINY, slabs, unit_columns
+from torchlmdp.selection.significance import central_moments, spikiness, spikiness_of
 
 
 class Units(ABC):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchlmdp.solvers._lasso_problem import Batch, dot, take_grams, times
+from torchlmdp.solvers._lasso.problem import Batch, dot, take_grams, times
 
 FIRST_BURST = 16
 

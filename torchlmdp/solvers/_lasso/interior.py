@@ -8,7 +8,7 @@ In the penalised form λ is alpha. In the ball form it is the dual of the slack 
 import torch
 from torch import Tensor
 
-from torchlmdp.solvers._lasso_problem import Batch, dot, take_grams, times
+from torchlmdp.solvers._lasso.problem import Batch, dot, take_grams, times
 
 # Added to the Newton system's diagonal, relative to it, so that singular designs still factor.
 JITTER = 1e-13

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchlmdp.envs.columns import as_array, column_names
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import InputError, require
-from torchlmdp.solvers._inputs import sparse_entries
+from torchlmdp.matrices.checks import sparse_entries
 
 
 def as_tensor(name: str, values: Any) -> Tensor:
@@ -69,14 +69,14 @@ def as_flags(name: str, values: Any, size: int) -> Tensor:
 
 
 def as_propensities(values: Any, size: int) -> Tensor:
-    chances = as_column("propensities", values, size).double()
-    outside = ((chances <= 0) | (chances > 1 + 1e-6)).nonzero().flatten().tolist()
+    probabilities = as_column("propensities", values, size).double()
+    outside = ((probabilities <= 0) | (probabilities > 1 + 1e-6)).nonzero().flatten().tolist()
     if outside:
         raise InputError(
-            f"propensities[{outside[0]}] is {chances[outside[0]]:g}. Each is the probability of "
+            f"propensities[{outside[0]}] is {probabilities[outside[0]]:g}. Each is the probability of "
             "the action that was taken: above 0, and at most 1."
         )
-    return chances
+    return probabilities
 
 
 def as_masks(name: str, values: Any, size: int) -> Tensor:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from torchlmdp.errors import number, require
-from torchlmdp.solvers._inputs import Matrix, as_matrix, as_real
-from torchlmdp.solvers.columns import TINY
-from torchlmdp.solvers.evidence import evidence, multiplicity, spikiness
-from torchlmdp.solvers.units import Floats, Units, units_of
+from torchlmdp.matrices.checks import Matrix, as_matrix, as_real
+from torchlmdp.matrices.columns import TINY
+from torchlmdp.selection.significance import evidence, multiplicity, spikiness
+from torchlmdp.selection.units import Floats, Units, units_of
 
 _WORKING_SET = 128  # Targets, and candidate columns, that one pass works on.
 _PASSES = 24

@@ -9,9 +9,9 @@ import math
 import torch
 from torch import Tensor
 
-from torchlmdp.solvers._anderson import Anderson
-from torchlmdp.solvers._emulator_constraints import Constraint, Fit, Mass, Sign
-from torchlmdp.solvers._emulator_problem import WIDENING_STEP, Problem, Solution
+from torchlmdp.solvers._emulator.anderson import Anderson
+from torchlmdp.solvers._emulator.constraints import Constraint, Fit, Mass, Sign
+from torchlmdp.solvers._emulator.problem import WIDENING_STEP, Problem, Solution
 
 CHECK_EVERY = 10
 # Easy programs end before acceleration would repay its cost.

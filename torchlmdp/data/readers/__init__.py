@@ -1,0 +1,1 @@
+"""Readers that turn what users hold, arrays or a DataFrame, into logged transitions."""

@@ -1,0 +1,1 @@
+"""Checking and scaling the matrices that solvers and selectors are given."""

@@ -1,0 +1,1 @@
+"""Statistical tests that choose features and inputs: arrays in, columns out."""

@@ -1,0 +1,1 @@
+"""The Lasso, by working sets. `solve.py` is the way in."""
