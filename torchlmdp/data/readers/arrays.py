@@ -73,8 +73,8 @@ def as_propensities(values: Any, size: int) -> Tensor:
     outside = ((probabilities <= 0) | (probabilities > 1 + 1e-6)).nonzero().flatten().tolist()
     if outside:
         raise InputError(
-            f"propensities[{outside[0]}] is {probabilities[outside[0]]:g}. Each is the probability of "
-            "the action that was taken: above 0, and at most 1."
+            f"propensities[{outside[0]}] is {probabilities[outside[0]]:g}. Each is the "
+            "probability of the action that was taken: above 0, and at most 1."
         )
     return probabilities
 
