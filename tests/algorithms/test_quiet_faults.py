@@ -159,7 +159,7 @@ def test_a_foreign_policy_that_memorised_the_log_is_noticed():
     own, other = (LoggedData.from_frame(visits(seed)) for seed in (0, 1))
 
     class Nearest(Policy):
-        def forward(self, observations, step, generator, state):
+        def forward(self, observations, step, generator, state, legal=None):
             return own.actions[torch.cdist(observations, own.observations).argmin(1)]
 
     policy = Nearest(fitted(visits()).policy.spec)

@@ -34,7 +34,7 @@ class Always(Policy):
         super().__init__(spec)
         self.action = action
 
-    def forward(self, observations, step, generator, state):
+    def forward(self, observations, step, generator, state, legal=None):
         return torch.full((len(observations),), self.action)
 
 

@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 
 from torchlmdp.envs.columns import as_array, is_frame
-from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.envs.spec import MASK, ObservationSpec
 from torchlmdp.errors import InputError, require
-
-MASK = "action_mask"
 
 
 def started(env: gymnasium.Env, seed: int) -> tuple[Any, Mapping[str, Any]]:

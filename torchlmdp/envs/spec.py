@@ -12,12 +12,16 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from torchlmdp.envs.actions import action_combinations, storable_dtype
 from torchlmdp.envs.columns import Label, as_array, by_name, column_names, is_frame
 from torchlmdp.envs.texts import BUCKETS, text_codes
-from torchlmdp.errors import InputError, require
+from torchlmdp.errors import InputError, require, whole
 from torchlmdp.serialization import Rebuildable
 
 Path = Sequence[str | int]
+
+MASK = "action_mask"
+OPEN_HORIZON = 1000  # Where the episodes of an environment without a time limit are cut.
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +113,55 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
                 f"{type(observations).__name__} ({type(error).__name__}: {error})."
             ) from error
 
+    def matched(
+        self, batch: Tensor, source: "ObservationSpec", legal: Tensor | None = None
+    ) -> Tensor:
+        """A batch [B, ...] that is laid out as `source` → [B, *shape] in this layout.
+
+        Dict entries and columns are matched by name, and other names are refused. Entries without
+        names are matched by position. `legal` [B, A] stands in for a Dict's `action_mask` that
+        only this layout holds.
+        """
+        if source is self:
+            return batch
+        wanted, given = self._named_parts(), source._named_parts()
+        if (self.columns is None) != (source.columns is None) and wanted and given:
+            # Columns beside a Dict may name its entries, or else only list them in order.
+            wanted, given = dict.fromkeys(self.names, 1), dict.fromkeys(source.names, 1)
+            wanted = wanted if wanted.keys() & given.keys() else {}
+        if not wanted or not given:
+            require(
+                list(self.shape) == list(source.shape),
+                f"The observations have the shape {list(source.shape)}, but the policy was "
+                f"learned for the shape {list(self.shape)}.",
+            )
+            return batch
+        if list(wanted.items()) == list(given.items()):
+            return batch
+        parts = dict(
+            zip(given, batch.to_dense().flatten(1).split([*given.values()], 1), strict=True)
+        )
+        if MASK not in wanted:
+            parts.pop(MASK, None)
+        elif MASK not in parts and legal is not None:
+            parts[MASK] = legal.to(batch.device)
+        sizes = {name: part.shape[1] for name, part in parts.items()}
+        require(
+            sizes == wanted,
+            f"The observations have the entries {_listed(sizes, wanted)}, but the policy was "
+            f"learned for {_listed(wanted, sizes)}. Entries are matched by name.",
+        )
+        return torch.cat([parts[name] for name in wanted], 1).reshape(len(batch), *self.shape)
+
+    def _named_parts(self) -> dict[str, int]:
+        """The size of each column, or of each array under a Dict key. Empty if none has a name."""
+        if self.columns is not None:
+            return dict.fromkeys(self.columns, 1)
+        if not any(isinstance(key, str) for path in self.paths for key in path):
+            return {}
+        names = ("/".join(map(str, path)) for path in self.paths)
+        return dict(zip(names, self.sizes, strict=True))
+
     def _has_names(self, observations: Any) -> bool:
         if hasattr(observations, "iloc") and observations.ndim == 1:  # A row, or the one column.
             return any(isinstance(key, str) for key in observations.index[:1])
@@ -190,6 +243,35 @@ class EnvSpec(Rebuildable, kind="env_spec"):
     labels: Sequence[Label] | None = None
     mask_columns: Sequence[str] | None = None
 
+    @staticmethod
+    def of(
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        horizon: int | None = None,
+        *,
+        action_mask: bool = True,
+    ) -> "EnvSpec":
+        """The spec of an environment with these Gymnasium spaces. Without `horizon` it is open.
+
+        With `action_mask`, a Dict's entry of that name is the mask, and no part of the layout.
+        """
+        masked = action_mask and MASK in getattr(observation_space, "spaces", ())
+        combinations, first = None, 0
+        if isinstance(action_space, spaces.Discrete):
+            count, first = int(action_space.n), int(action_space.start)
+        else:
+            combinations = action_combinations(action_space)
+            count = len(combinations)
+        return EnvSpec(
+            layout(observation_space, [(MASK,)] if masked else []),
+            count,
+            OPEN_HORIZON if horizon is None else whole("horizon", horizon),
+            first,
+            masked=masked,
+            open_ended=horizon is None,
+            combinations=combinations,
+        )
+
     def own_actions(self, actions: Tensor) -> Tensor:
         """The library's actions [B], on the CPU → the environment's own, [B] or [B, ...]."""
         if self.combinations is None:
@@ -216,9 +298,7 @@ def layout(space: spaces.Space, left_out: Sequence[Path] = ()) -> ObservationSpe
     leaves = list(found.values())
     low, high, categorical = zip(*map(_bounds, leaves), strict=True)
     sizes = [len(part) for part in low]
-    dtype = np.result_type(*(leaf.dtype for leaf in leaves))
-    if dtype.kind == "u" and dtype.itemsize > 1:
-        dtype = np.dtype(np.int64)  # torch has few operations on wide unsigned types.
+    dtype = storable_dtype(np.result_type(*(leaf.dtype for leaf in leaves)))
     alone = len(leaves) == 1 and len(every) > 1  # The one array that is left keeps its shape.
     shape = leaves[0].shape if alone else space.shape
     owners = [path for path, size in zip(found, sizes, strict=True) for _ in range(size)]
@@ -235,6 +315,12 @@ def layout(space: spaces.Space, left_out: Sequence[Path] = ()) -> ObservationSpe
         labels=labels if texts else None,
         texts=texts,
     )
+
+
+def _listed(sizes: Mapping[str, int], others: Mapping[str, int]) -> str:
+    """Some of the names with their sizes, those that `others` lacks first."""
+    names = sorted(sizes, key=lambda name: others.get(name) == sizes[name])[:10]
+    return ", ".join(name if sizes[name] == 1 else f"{name} ({sizes[name]})" for name in names)
 
 
 def _leaves(space: spaces.Space, path: Path) -> Iterator[tuple[Path, Any]]:

@@ -28,9 +28,17 @@ class Policy(Rebuildable, nn.Module):
         return None
 
     def forward(
-        self, observations: Tensor, step: int, generator: torch.Generator, state: Tensor | None
+        self,
+        observations: Tensor,
+        step: int,
+        generator: torch.Generator,
+        state: Tensor | None,
+        legal: Tensor | None = None,
     ) -> Tensor:
-        """[B, *shape] → actions from 0, [B]. The generator and the actions are on the CPU."""
+        """[B, *shape] → actions from 0, [B], among the `legal` ones [B, A] if those are given.
+
+        The generator, the mask and the actions are on the CPU.
+        """
         raise NotImplementedError
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -133,11 +141,7 @@ class Policy(Rebuildable, nn.Module):
         return self._fallback_generator
 
 
-class MaskedPolicy(Policy):
-    """A policy whose `forward` also takes the `legal` actions [B, A], and plays only those."""
-
-
-class UniformPolicy(MaskedPolicy, kind="uniform_policy"):
+class UniformPolicy(Policy, kind="uniform_policy"):
     """Every action with the same probability."""
 
     def _arguments(self) -> dict[str, Any]:
@@ -157,7 +161,7 @@ class UniformPolicy(MaskedPolicy, kind="uniform_policy"):
         return greedy_probabilities(torch.zeros(len(observations), self.spec.num_actions), legal)
 
 
-class Mixture(MaskedPolicy, kind="mixture"):
+class Mixture(Policy, kind="mixture"):
     """Draws one of `members` for each episode, in proportion to `weights`."""
 
     weights: Tensor
@@ -215,7 +219,7 @@ class Mixture(MaskedPolicy, kind="mixture"):
         return actions
 
 
-class Follower(MaskedPolicy):
+class Follower(Policy):
     """A policy that is built on `first`, and keeps no state for an episode but that one's."""
 
     def __init__(self, first: Policy) -> None:
@@ -317,15 +321,14 @@ def choose(
     state: Tensor | None,
     legal: Tensor | None,
 ) -> Tensor:
-    """The policy's actions. If it knows nothing of masks, a uniform one replaces an illegal one."""
-    if legal is not None and isinstance(policy, MaskedPolicy):
-        return policy(observations, step, generator, state, legal)
-    actions = policy(observations, step, generator, state)
-    if legal is None:
-        return actions
-    allowed = legal.gather(1, actions[:, None])[:, 0]
-    uniform = uniform_actions(len(legal), legal.shape[1], generator, legal)
-    return torch.where(allowed, actions, uniform)
+    """The policy's actions. One that the mask forbids is refused, and so never played."""
+    actions = policy.forward(observations, step, generator, state, legal)
+    if legal is not None and not legal.gather(1, actions[:, None]).all():
+        raise InputError(
+            f"{type(policy).__name__} chose an action that the mask forbids at step {step}. "
+            "Its forward must choose among the actions that its argument legal marks."
+        )
+    return actions
 
 
 def uniform_actions(

@@ -15,7 +15,6 @@ from torchlmdp.features.selected import fingerprints
 from torchlmdp.heads.values import StepwiseQ
 from torchlmdp.policies.base import (
     Follower,
-    MaskedPolicy,
     Policy,
     best_actions,
     checked_steps,
@@ -29,7 +28,7 @@ from torchlmdp.policies.exported import ActionValues, demoted
 _BUCKETS = 1021
 
 
-class ValuePolicy(MaskedPolicy, kind="value_policy"):
+class ValuePolicy(Policy, kind="value_policy"):
     """Greedy on `heads[step]`, and uniform at the steps that have no head.
 
     The heads read a featurizer's rows, and of those only `columns[step]` if given, or else the
@@ -124,7 +123,7 @@ def linear_policy(
     return ValuePolicy(spec, featurizer, heads, pad_sequence(list(columns), batch_first=True))
 
 
-class Restless(MaskedPolicy):
+class Restless(Policy):
     """Greedy on `policy`'s values, less `penalty` each time that an episode repeats itself.
 
     Where several states look alike, a greedy policy can go round in circles. This one breaks out.
