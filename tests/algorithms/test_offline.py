@@ -86,10 +86,10 @@ def test_pessimism_shuns_a_lucky_action_and_an_untried_one(per_action):
     policy = fit_offline(data, features, 3, pessimism=1).policy
     assert set(policy.act(seen, 0)) == {0}
     if not per_action:
-        expected = [rewards[:500].mean() - 501**-0.5, 1 - 2**-0.5, rewards.mean() - 1]
-        assert policy.action_values(torch.tensor(seen[:1]), 0)[0].tolist() == pytest.approx(
-            expected
-        )
+        mean = rewards.mean()  # A table shrinks the mean of one visit a third of the way to it.
+        expected = [rewards[:500].mean() - 501**-0.5, (2 + mean) / 3 - 2**-0.5, mean - 1]
+        values = policy.action_values(torch.tensor(seen[:1]), 0)[0]
+        assert values.tolist() == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.filterwarnings("error")
@@ -104,7 +104,7 @@ def test_the_defaults_solve_the_slippery_lake_among_noise_and_say_how_well():
     data = LoggedData(before, data.actions, data.rewards, after, data.terminated, data.truncated)
     data.horizon = 100
     fit = pickle.loads(pickle.dumps(fit_offline(data, Identity(spaces.Box(-9, 9, (36,))))))
-    policy, selected = fit
+    policy, selected = fit.policy, fit.selected
     worth = lake.worth(policy, np.eye(16, 36))
     assert worth > 0.95 * lake.value(None) and fit.estimate.low < worth < fit.estimate.high
     assert selected[0] == [f"x{state}" for state in np.flatnonzero(~lake.ends)]
@@ -145,39 +145,6 @@ def test_an_action_that_was_never_logged_is_played_only_when_asked_for():
     assert 1 in fit_offline(data, features, pessimism=0, unlogged=True).policy.act(seen, 0)
 
 
-class Blind(Encoder):
-    def forward(self, observations, step=0):
-        return observations.float() * 0
-
-
-def test_a_policy_that_is_worse_than_the_log_is_warned_of():
-    """The log's policy sees which action pays, and the features do not."""
-    random = np.random.default_rng(0)
-    states, slips = random.integers(2, size=2000), random.random(2000) < 0.1
-    data = LoggedData(
-        states, states ^ slips, ~slips, states, np.ones(2000), propensities=0.9 - 0.8 * slips
-    )
-
-    with pytest.warns(UserWarning, match="worse than the log"):
-        assert fit_offline(data, Blind(1)).estimate.value == pytest.approx(0.5, abs=0.08)
-
-
-def test_a_shorter_life_than_the_logs_is_warned_of_though_every_reward_is_equal():
-    """The log's policy sees which action survives, and the features do not."""
-    random, episodes = np.random.default_rng(0), []
-    for lucky in random.random(1000) < 0.9:
-        states = random.integers(2, size=2 + lucky)
-        actions = states[:-1] ^ (not lucky)
-        ends = np.arange(1 + lucky) == lucky
-        episodes.append((states[:-1], actions, ends * 0 + 1.0, states[1:], ends))
-    columns = [np.concatenate(each) for each in zip(*episodes, strict=True)]
-    probabilities = np.where(columns[0] == columns[1], 0.9, 0.1)
-    firsts = np.roll(columns[4], 1)
-    data = LoggedData(*columns, propensities=np.where(firsts, probabilities, 1))
-    with pytest.warns(UserWarning, match="worse than the log"):
-        assert fit_offline(data, Blind(1)).estimate.value == pytest.approx(1.5, abs=0.1)
-
-
 def test_discounted_values_stay_within_what_a_last_reward_can_pay():
     """A line through Q(1) and Q(2) rates state 3 above both, so each backup would add to it."""
     starts, arrivals, rewards = np.repeat([[1.0, 2, 2], [1, 3, 3], [0, 0, 1]], 100, 1)
@@ -202,7 +169,6 @@ def test_steps_follow_from_the_order_of_the_rows():
     assert episode_steps(LoggedData(**arrays())).tolist() == [0, 0, 1, 0, 1, 2, 0, 1, 2] * 3
 
 
-@pytest.mark.filterwarnings("ignore:The log cannot vouch")
 def test_collect_lists_whole_episodes_of_tuple_observations_in_order():
     env = GymEnvironment("Blackjack-v1", horizon=8, copies=7)
     data = collect(env, UniformPolicy(env.spec), 40)

@@ -57,6 +57,7 @@ def test_a_sparse_log_is_fitted_and_judged_as_its_dense_copy(form, words):
     ours, reference = (fit_offline(data, Identity(SPACE)) for data in (stored, full))
     assert ours.selected == reference.selected
     assert ours.estimate.value == pytest.approx(reference.estimate.value)
+    ours.policy.fitted_on = None
     found, expected = (estimate_value(ours.policy, x, Identity(SPACE)) for x in (stored, full))
     assert found.value == pytest.approx(expected.value) == pytest.approx(3, abs=0.1)
     assert found.warnings == expected.warnings

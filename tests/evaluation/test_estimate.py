@@ -1,4 +1,4 @@
-"""Estimates against exact values, and the warnings that a log can call for."""
+"""Estimates against exact values, and the reasons for which a log gives no interval."""
 
 import numpy as np
 import pytest
@@ -16,7 +16,6 @@ from torchlmdp.policies import Mixture, UniformPolicy
 
 LAKE = frozen_lake()
 BEST = Tabled(LAKE.spec, LAKE.best())
-pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def lake_log(episodes, seed, share=0.3, **options):
@@ -37,7 +36,7 @@ def said(estimate, words):
 
 
 def test_intervals_are_as_wide_as_the_estimates_scatter():
-    task, table = low_rank(states=40, rank=4, horizon=4)
+    task, table = low_rank(states=40, rank=4, horizon=6)
     truth, policy = task.value(lambda step: task.best()), Tabled(task.spec, task.best())
     logs = (task.log(mixed(task.best(), 1), 300, seed, propensities=seed % 2) for seed in range(60))
     found = [estimate_value(policy, log, Lookup(table)) for log in logs]
@@ -68,7 +67,8 @@ def test_propensities_mend_features_that_miss_a_confounder(logged):
     data = task.log(np.array([[0.8, 0.2], [0.2, 0.8]]), 5000, 0, propensities=logged)
     found = estimate_value(Tabled(task.spec, np.eye(2)[[1, 1]]), data, Lookup(np.ones((2, 1))))
     # The features alone would give 2.
-    assert holds(found, 1.4) and found.high < 1.6 and bool(found.warnings) != logged
+    assert found.value == pytest.approx(1.4, abs=0.1)
+    assert holds(found, 1.4) == logged != said(found, "Bellman test")
 
 
 def test_steps_that_differ_are_not_pooled():
@@ -85,9 +85,8 @@ def test_steps_that_differ_are_not_pooled():
 
 def test_features_that_merge_states_fail_the_bellman_test():
     rows = Lookup(np.eye(4)[np.arange(16) // 4])
-    with pytest.warns(UserWarning, match="Bellman test"):
-        found = estimate_value(BEST, lake_log(500, 0), rows)
-    assert not holds(found, 0.74)
+    found = estimate_value(BEST, lake_log(500, 0), rows)
+    assert said(found, "Bellman test") and np.isnan([found.low, found.high]).all()
 
 
 def test_a_curve_fails_the_bellman_test_where_no_state_recurs():
@@ -103,11 +102,11 @@ def test_a_curve_fails_the_bellman_test_where_no_state_recurs():
         assert said(found, "Bellman") == (power == 2)
 
 
-def test_an_untried_action_widens_the_interval_and_is_warned_of():
+def test_an_untried_action_widens_the_interval():
     other = LAKE.best()
     other[0] = [0, 0, 1, 0]
     found = estimate_value(Tabled(LAKE.spec, other), lake_log(300, 0, share=0), OneHot(LAKE.space))
-    assert said(found, "Poor overlap") and holds(found, LAKE.value(lambda step: other))
+    assert holds(found, LAKE.value(lambda step: other))
 
 
 def test_a_log_without_a_time_limit_says_so():
@@ -122,8 +121,11 @@ def test_the_episodes_of_the_fit_are_recognised_and_fresh_ones_are_not():
     end = int(data.terminated.nonzero()[100]) + 1
     names = "observations", "actions", "rewards", "next_observations", "terminated", "truncated"
     part = LoggedData(*(getattr(data, name)[:end] for name in names))
-    for log, same in (data, True), (part, True), (lake_log(4000, 1), False):
-        assert said(estimate_value(policy, log, OneHot(LAKE.space)), "very episodes") == same
+    for log in data, part:
+        with pytest.raises(InputError, match="very episodes"):
+            estimate_value(policy, log, OneHot(LAKE.space))
+    found = estimate_value(policy, lake_log(4000, 1), OneHot(LAKE.space))
+    assert holds(found, LAKE.worth(policy))
 
 
 def test_a_mixture_is_refused():

@@ -2,11 +2,10 @@
 
 import copy
 import math
-import warnings
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from gymnasium import spaces
@@ -29,9 +28,10 @@ from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.features.declared import name_entries
 from torchlmdp.features.grown import grown_parts
 from torchlmdp.heads.values import Confidence
+from torchlmdp.ope.doubly_robust import ValueEstimate, doubly_robust, supported
+from torchlmdp.ope.fqe import direct_values, on_rows
 from torchlmdp.planning.bonuses import Bonus, Estimate
 from torchlmdp.planning.growth import grow_by_step, grow_pooled
-from torchlmdp.planning.judging import ValueEstimate, judge, logged_return, on_rows, quick_values
 from torchlmdp.planning.logs import Log, Stage, compacted
 from torchlmdp.planning.loops import legal_values
 from torchlmdp.planning.regressors import Fit, Regressor
@@ -50,20 +50,17 @@ _FEWEST_EPISODES = 4
 _EXACT_STEPS = 16  # Further from the time limit, one head serves until the time left has halved.
 
 
-class _Pair(NamedTuple):
-    policy: ValuePolicy
-    selected: dict[int, list[str]]
-
-
-class OfflineFit(_Pair):
+@dataclass(frozen=True)
+class OfflineFit:
     """The greedy `policy`, and the names of the features `selected` at each step.
 
-    It unpacks into those two. `estimate` is the value of the same fit to half of the episodes,
-    judged on the other half. `policy.action_values(observations, step)` gives its Q-values, less
-    the penalty.
+    `estimate` is the value of the same fit to half of the episodes, judged on the other half.
+    `policy.action_values(observations, step)` gives its Q-values, less the penalty.
     """
 
-    estimate: ValueEstimate = ValueEstimate(*[math.nan] * 4)  # type: ignore[arg-type]
+    policy: ValuePolicy
+    selected: dict[int, list[str]]
+    estimate: ValueEstimate
 
 
 @torch.no_grad()
@@ -76,15 +73,17 @@ def fit_offline(
     discount: float | Literal["auto"] | None = "auto",
     select: bool = True,
     unlogged: bool = False,
+    allow_worse: bool = False,
 ) -> OfflineFit:
     """Fit a policy to `data`, with no environment. `featurizer` is copied, and left as it is.
 
     By default held-out episodes choose the pessimism, and the steps share their data if they are
-    alike. With a `pessimism` or `discount=None` each step is fitted alone, and with a discount all
+    alike. With `discount=None` each step is fitted alone, and with a discount all
     share one Q-function, on the features of step 0. Only `terminated` stops a backup. With
     `select`, a fit reads only the features that predict its reward or next value. A `pessimism`
     times the range of a fit's targets times √(φᵀΛ⁻¹φ) is subtracted from Q. `actions` is the action
     space or its size. The policy plays an action that the log never took only with `unlogged`.
+    A policy that its estimate calls worse than the log's own is refused, unless `allow_worse`.
     """
     require_log(data)
     tuned, pools = pessimism == "auto", discount == "auto"
@@ -106,13 +105,13 @@ def fit_offline(
 
     with log.progress:
         log.progress.set_description_str("Selecting features", refresh=False)
-        options = {"search": bool(select), "cautious": tuned or penalty[0] > 0, "tables": tuned}
-        stages = _shared(log, options) if pools and tuned else None
+        options = {"search": bool(select), "cautious": tuned or penalty[0] > 0, "tables": True}
+        stages = _shared(log, options) if pools else None
         if stages is None:
             stages = (
                 log.by_step(**options) if rate is None else [log.pooled(**options)] * log.sweeps(1)
             )
-            plan = _plan(stages, stages, penalty)
+            deque(_plan(stages, stages, penalty), 0)
         judged = (
             ordered
             and min(int((log.steps[half] == 0).sum()) for half in (log.odd, ~log.odd))
@@ -122,7 +121,7 @@ def fit_offline(
             log.progress.set_description_str("Choosing the pessimism", refresh=False)
             small = max(math.prod(stage.regressor.shape) for stage in stages) <= _MOST_TUNED
             penalty = _PENALTIES[_best_penalty(stages) if judged and small else _USUAL]
-            plan = _plan(stages, compacted(on_rows(stages, None)), penalty)
+        plan = _plan(stages, compacted(on_rows(stages, None)), penalty)
         log.progress.set_description_str("Estimating the value", refresh=False)
         estimate = _cross_fitted(stages, penalty) if judged else _unknown(log, ordered)
 
@@ -142,16 +141,15 @@ def fit_offline(
         log.fingerprints(log.views),
     )
     names = {stage: [*map(log.featurizer.name, stage.columns.tolist())] for stage in set(stages)}
-    fit = OfflineFit(policy, {step: names[stages[step]] for step in range(policy.spec.horizon)})
-    fit.estimate = estimate
     rounding = 1e-3 * float(log.rewards.std(correction=0)) + 1e-6 * abs(estimate.logged)
-    if estimate.logged - estimate.high > rounding:
-        warnings.warn(f"The policy looks worse than the log's own: {estimate}", stacklevel=3)
-    elif tuned and estimate.warnings:
-        warnings.warn(
-            f"The log cannot vouch for this policy. Its value is {estimate}", stacklevel=3
-        )
-    return fit
+    require(
+        allow_worse or not estimate.logged - estimate.high > rounding,
+        f"The fitted policy is worse than the log's own: it is estimated at {estimate.value:.4g}, "
+        f"beside the log's {estimate.logged:.4g}. The features may not express what the log's "
+        "policy knew. Use richer ones, or set allow_worse=True to have the policy all the same.",
+    )
+    selected = {step: names[stages[step]] for step in range(policy.spec.horizon)}
+    return OfflineFit(policy, selected, supported(estimate))
 
 
 def _grown(featurizer: Any, dataset: Dataset, spec: EnvSpec, rate: float | None) -> Any:
@@ -264,7 +262,7 @@ def _best_penalty(stages: Sequence[Stage]) -> int:
     """
     odd, stages = stages[0].log.odd, stages[: _reach(stages)]
     halves = [
-        quick_values(stages, _greedy(stages, half, _PENALTIES), ~half) for half in (odd, ~odd)
+        direct_values(stages, _greedy(stages, half, _PENALTIES), ~half) for half in (odd, ~odd)
     ]
     values = torch.stack(halves)
     rounding = 1e-9 * values.abs().max()
@@ -279,10 +277,12 @@ def _cross_fitted(stages: Sequence[Stage], penalty: Any) -> ValueEstimate:
     The halves' errors are not independent, so the interval is as wide as that of one half.
     """
     odd = stages[0].log.odd
-    one, other = (judge(stages, _greedy(stages, half, penalty), ~half) for half in (odd, ~odd))
-    figures = [(getattr(one, name) + getattr(other, name)) / 2 for name in ("value", "low", "high")]
-    doubts = {message[:16]: message for message in (*one.warnings, *other.warnings)}
-    return ValueEstimate(*figures, one.logged, [*doubts.values()])  # type: ignore[call-arg, arg-type]
+    one, other = (
+        doubly_robust(stages, _greedy(stages, half, penalty), ~half) for half in (odd, ~odd)
+    )
+    names = "value", "low", "high", "ips", "snips", "direct"
+    figures = {name: (getattr(one, name) + getattr(other, name)) / 2 for name in names}
+    return replace(one, warnings=one.warnings or other.warnings, **figures)
 
 
 def _unknown(log: Log, ordered: bool) -> ValueEstimate:
@@ -292,7 +292,7 @@ def _unknown(log: Log, ordered: bool) -> ValueEstimate:
         else "The rows form no episodes. Give LoggedData their steps."
     )
     return ValueEstimate(
-        math.nan, math.nan, math.nan, logged_return(log) if ordered else math.nan, [reason]
+        math.nan, math.nan, math.nan, log.mean_return() if ordered else math.nan, [reason]
     )
 
 

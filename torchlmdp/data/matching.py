@@ -70,17 +70,3 @@ def _ranked(values: Tensor) -> Tensor:
     ordered, order = values.sort(stable=True)
     ranks = torch.arange(len(values)) - torch.searchsorted(ordered, ordered)
     return values * len(values) + ranks[order.argsort()]
-
-
-def repeats(fitted: Tensor, given: Tensor) -> bool:
-    """Whether the episodes with the hashes `given` include `fitted` ones, beyond chance.
-
-    Small tasks repeat episodes by chance. A fresh one matches an episode that was seen exactly
-    once with a probability of about twice the share of those seen twice (Good and Turing).
-    """
-    if len(fitted) == len(given) and fitted.sum() == given.sum():
-        return True
-    seen, counts = fitted.unique(return_counts=True)
-    hits, ratio = int(torch.isin(given, seen[counts == 1]).sum()), len(given) / len(fitted)
-    expected = 2 * (int((counts == 2).sum()) + 1) * ratio
-    return hits > expected + 4 * (expected * (1 + 2 * ratio)) ** 0.5

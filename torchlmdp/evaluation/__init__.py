@@ -4,7 +4,7 @@ from torchlmdp.evaluation.estimate import estimate_value
 from torchlmdp.evaluation.exact import optimal_return
 from torchlmdp.evaluation.linearity import LinearityReport, check_linearity
 from torchlmdp.evaluation.returns import mean_return
-from torchlmdp.planning.judging import ValueEstimate
+from torchlmdp.ope.doubly_robust import ValueEstimate
 
 __all__ = [
     "LinearityReport",

@@ -1,6 +1,5 @@
 """A policy's value, from a log alone."""
 
-import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,10 +18,12 @@ from torchlmdp.data.logged import (
     require_log,
     shaped,
 )
-from torchlmdp.data.matching import repeats, rows_of
+from torchlmdp.data.matching import rows_of
 from torchlmdp.errors import require
 from torchlmdp.features.base import Encoder, Featurizer
-from torchlmdp.planning.judging import PolicyBackup, ValueEstimate, judge
+from torchlmdp.ope.diagnostics import shares_episodes
+from torchlmdp.ope.doubly_robust import ValueEstimate, doubly_robust, supported
+from torchlmdp.ope.fqe import PolicyBackup
 from torchlmdp.planning.logs import Log, Stage
 from torchlmdp.planning.sharing import reads_alike, steps_agree
 from torchlmdp.policies.base import Policy, choose, known_probabilities
@@ -46,13 +47,18 @@ def estimate_value(
 
     It is fitted Q evaluation on `featurizer`, made doubly robust with the log's propensities or
     with estimated ones. The return runs to the log's time limit, or with `discount` looks past it.
-    Reasons for distrust are raised as warnings, and listed in the result.
+    Where the log supports no interval, the result has none, and says why.
     """
     require(isinstance(policy, Policy), f"policy is a {type(policy).__name__}, not a Policy.")
     require_log(data)
     require(
         policy.start(1, torch.Generator()) is None,
         "policy keeps a state for each episode, as a Mixture does. Estimate each of its members.",
+    )
+    require(
+        data.masks is not None or not policy.spec.masked,
+        "The policy was learned with an action mask, and the log has none, so an estimate would "
+        "let it play illegal actions. Give the log its masks.",
     )
     discount, steps = checked_discount(discount), episode_steps(data)
     require_every_step(steps)
@@ -65,6 +71,12 @@ def estimate_value(
         f"the shape {list(policy.spec.observation.shape)}.",
     )
     seen = shaped(seen, policy.spec.observation)
+    fitted = getattr(policy, "fitted_on", None)
+    require(
+        fitted is None or not shares_episodes(fitted.cpu(), log.fingerprints(seen)),
+        "The policy was fitted to these very episodes, so an estimate from them would flatter it. "
+        "Use other episodes, or the fit's own estimate, which is cross-fitted.",
+    )
     with log.progress:
         log.progress.set_description_str("Estimating", refresh=False)
         stages = [log.pooled()] * log.sweeps(log.limit or max(log.longest, policy.spec.horizon))
@@ -76,21 +88,7 @@ def estimate_value(
             stages = log.by_step()
             probabilities = _probabilities(policy, seen, stages)
             deque(log.plan(_searching(stages), PolicyBackup(probabilities)), 0)
-        estimate = judge(stages, probabilities)
-    fitted = getattr(policy, "fitted_on", None)
-    if fitted is not None and repeats(fitted.cpu(), log.fingerprints(seen)):
-        estimate.warnings.append(
-            "The policy was fitted to these very episodes, so the estimate flatters it. Use other "
-            "episodes, or the estimate of the fit itself."
-        )
-    if policy.spec.masked and data.masks is None:
-        estimate.warnings.append(
-            "The policy was learned with an action mask, and the log has none, so the estimate "
-            "lets it play illegal actions. Give the log its masks."
-        )
-    for message in estimate.warnings:
-        warnings.warn(message, stacklevel=3)
-    return estimate
+        return supported(doubly_robust(stages, probabilities))
 
 
 def _searching(stages: list[Stage]) -> list[Stage]:

@@ -126,7 +126,21 @@ class Log:
         """A hash of each episode, from the `views` as a policy reads them."""
         parts = keys(views.float())[self.before] >> 16, self.actions, self.rewards.float()
         hashes = keys(torch.stack([part.double() for part in (*parts, self.steps)], 1))
-        return self.by_episode(hashes * (hashes >> 32 | 1))
+        episodes = self.by_episode(hashes * (hashes >> 32 | 1)) >> 32 & 0xFFFFFFFF
+        return self.by_episode(parts[0] * (self.steps == 0)) << 32 | episodes
+
+    def discounted(self, amounts: Tensor) -> Tensor:
+        return amounts if self.discount is None else amounts * self.discount ** self.steps.double()
+
+    def mean_return(self) -> float:
+        return float(self.discounted(self.rewards).sum() / (self.steps == 0).sum())
+
+    def unfinished(self) -> Tensor:
+        """[n]: at the last row of an episode that was cut, the weight of the steps after it."""
+        cut = (self.episodes.diff(append=self.episodes[-1:] + 1) != 0) & ~self.terminated
+        if self.discount is None:
+            return (cut & (self.steps + 1 != (self.limit or 0))).double()
+        return self.discounted(cut.double()) * self.discount
 
     def by_episode(self, amounts: Tensor) -> Tensor:
         return amounts.new_zeros(int(self.episodes[-1]) + 1).index_add_(0, self.episodes, amounts)

@@ -1,4 +1,4 @@
-"""The held-out Bellman test: with the right features, nothing in the past predicts a residual."""
+"""Tests of what an estimate assumes: right features, right propensities and fresh episodes."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -12,10 +12,14 @@ from torchlmdp.data.steps import Rows
 from torchlmdp.features.fourier import Fourier
 from torchlmdp.features.observed import Identity
 from torchlmdp.heads.values import Standardizer
+from torchlmdp.ope.fqe import Influence
+from torchlmdp.ope.importance import FEWEST_EPISODES, Ratios, mean_ratio
 from torchlmdp.planning.logs import Log, Stage
+from torchlmdp.planning.regressors import Linear
 from torchlmdp.planning.ridge import Ridge
 from torchlmdp.selection.stepwise import select
 
+NOTABLE = 0.05  # A share of the policy's episodes.
 _SIGNIFICANT = 3.0  # Standard deviations. The tests together raise about 1 false alarm in 100.
 _ROUNDING = 1e-3  # A smaller share of the values' range is not held against the features.
 _MOST_INPUTS, _MOST_ROWS, _WAVES = 64, 20_000, 64  # They bound the time that the test takes.
@@ -24,7 +28,80 @@ _MOST_INPUTS, _MOST_ROWS, _WAVES = 64, 20_000, 64  # They bound the time that th
 Probe = Callable[[Tensor, Tensor], Tensor]
 
 
-def predictable(
+def ratio_doubts(log: Log, single: Tensor, rows: Tensor) -> list[str]:
+    """Ratios cannot average more than 1. Estimated propensities are rough, and get more room."""
+    mean, error = mean_ratio(log, single, rows)
+    if mean - _SIGNIFICANT * error <= (1.5 if log.propensities is None else 1 + 2 * NOTABLE):
+        return []
+    return [
+        "The policy repeats the logged actions more often than their propensities allow. Either "
+        "it was fitted to these episodes, or the propensities are not those of the logged actions."
+    ]
+
+
+def model_doubts(
+    stages: Sequence[Stage], regressors: Sequence[Linear], found: Influence, ratios: Ratios
+) -> list[str]:
+    """Reasons to distrust an interval that rests on the features."""
+    log, doubts = stages[0].log, []
+    shares = log.by_episode(found.weights.abs())
+    effective = float(shares.sum().square() / shares.square().sum())
+    if not effective >= FEWEST_EPISODES:
+        doubts.append(
+            f"Poor overlap, or too few episodes: the estimate rests on about {effective:.0f} of "
+            f"them, and an interval needs {FEWEST_EPISODES}."
+        )
+    used = torch.zeros_like(log.terminated)
+    for stage, regressor in dict(zip(stages, regressors, strict=True)).items():
+        used[stage.own] = regressor.rows.counts > 0.5
+    span = found.best - found.worst
+    if _predictable(stages, found.residuals, used, ratios.probabilities, ratios.single, span):
+        doubts.append(
+            "The features fail a held-out Bellman test: their errors can be predicted in other "
+            "episodes, so the estimate may be far off. Use richer features."
+        )
+    pooled = stages[0] is stages[-1]
+    finished = len(stages) == log.limit if log.discount is None else pooled
+    if not finished and found.running > NOTABLE:
+        remedy = "The steps seem to differ, and the log has no later ones."
+        if pooled:
+            remedy = "The log shows no time limit: give LoggedData a horizon, or set discount."
+        doubts.append(
+            f"The estimate stops after {len(stages)} steps, when {min(found.running, 1):.0%} of "
+            f"the policy's episodes would go on. {remedy}"
+        )
+    return doubts
+
+
+def shares_episodes(fitted: Tensor, given: Tensor) -> bool:
+    """Whether two logs, as `episode_hashes`, hold copies of the same episodes.
+
+    Small tasks repeat episodes by chance. But of the episodes that one log has once, chance would
+    put some in the other twice: under any logging policy their counts there are a mixture of
+    Poissons, so that N₁² ≤ 2·N₀·N₂. Copies break that bound.
+    """
+    if torch.equal(fitted.sort().values, given.sort().values):
+        return len(given.unique()) > 1
+    # Logs of the same starts, such as one list of customers, repeat some episodes and not others.
+    both = [_seen_once(each >> 32) for each in (fitted, given)]
+    common = torch.isin(given >> 32, both[0][torch.isin(*both)])
+    if 2 * common.sum() > len(given) and torch.isin(given[common], fitted).double().mean() < 0.99:
+        return False
+    for one, other in (fitted, given), (given, fitted):
+        singles, other = _seen_once(one), other.sort().values
+        counts = torch.searchsorted(other, singles, right=True) - torch.searchsorted(other, singles)
+        never, once, twice = counts.bincount(minlength=3)[:3].double()
+        if once**2 > 2 * (never.sqrt() + 2) ** 2 * (twice.sqrt() + 2) ** 2:
+            return True
+    return False
+
+
+def _seen_once(hashes: Tensor) -> Tensor:
+    values, counts = hashes.unique(return_counts=True)
+    return values[counts == 1]
+
+
+def _predictable(
     stages: Sequence[Stage],
     residuals: Tensor,
     used: Tensor,

@@ -1,0 +1,119 @@
+"""An interval holds, or is not given."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from torchlmdp import InputError
+from torchlmdp.algorithms import LoggedData, fit_offline
+from torchlmdp.envs import EnvSpec, ObservationSpec
+from torchlmdp.evaluation import estimate_value
+from torchlmdp.features import Identity
+from torchlmdp.policies import Policy
+
+LINE = spaces.Box(-1, 1, (1,))
+
+
+class Rule(Policy):
+    def __init__(self, decide, actions, horizon=1):
+        super().__init__(EnvSpec(ObservationSpec.of(LINE), actions, horizon))
+        self.decide = decide
+
+    def forward(self, observations, step, generator, state, legal=None):
+        return torch.as_tensor(self.decide(observations[:, 0].numpy())).long()
+
+
+def waves(x, actions):
+    """A best action that no line can follow."""
+    return (np.abs(x) * 5 * actions).astype(int) % actions
+
+
+def uniform_log(seed, actions, rate, horizon=1, episodes=1000):
+    """The best action pays with probability `rate`, and the others a third as often."""
+    random, size = np.random.default_rng(seed), episodes * horizon
+    x, taken = random.uniform(-1, 1, size + 1), random.integers(actions, size=size)
+    rewards = random.random(size) < np.where(taken == waves(x[:-1], actions), rate, rate / 3)
+    ends = np.arange(size) % horizon == horizon - 1
+    propensities = np.full(size, 1 / actions)
+    return LoggedData(x[:-1], taken, rewards, x[1:], ends, propensities=propensities)
+
+
+@pytest.mark.parametrize(
+    ("actions", "rate", "horizon", "widest"),
+    [(20, 0.6, 1, 0.4), (20, 0.02, 1, 0.15), (3, 0.6, 3, 1.2)],
+)
+def test_propensities_give_an_interval_that_holds_whatever_the_features(
+    actions, rate, horizon, widest
+):
+    policy = Rule(lambda x: waves(x, actions), actions, horizon)
+    logs = (uniform_log(seed, actions, rate, horizon) for seed in range(20))
+    found = [estimate_value(policy, log, Identity(LINE)) for log in logs]
+    assert sum(each.low <= rate * horizon <= each.high for each in found) >= 18
+    assert np.mean([each.high - each.low for each in found]) < widest
+    assert np.mean([each.value for each in found]) == pytest.approx(rate * horizon, abs=widest / 5)
+
+
+def test_the_other_estimates_are_those_worked_by_hand():
+    """The two rows of action 1 have the ratios 4 and 2."""
+    zeros, rewards = np.zeros(4), [1.0, 0.5, 7, 7]
+    data = LoggedData(
+        zeros, [1, 1, 0, 0], rewards, zeros, np.ones(4), propensities=[0.25, 0.5, 0.5, 0.75]
+    )
+    found = estimate_value(Rule(np.ones_like, 2), data, Identity(LINE))
+    assert (found.ips, found.snips) == pytest.approx((5 / 4, 5 / 6))
+    assert "IPS 1.25, self-normalised IPS 0.8333" in str(found)
+
+
+def test_what_the_logs_policy_never_does_may_have_any_value():
+    """The log takes action 1 only where it pays. A line through its rewards says it always does."""
+    x = np.random.default_rng(0).uniform(-1, 1, 1000)
+    data = LoggedData(x, x > 0, x > 0, x, np.ones(1000), propensities=np.ones(1000))
+    found = estimate_value(Rule(np.ones_like, 2), data, Identity(LINE))
+    assert found.low < 0.5 < found.high
+
+
+def skilled_log(propensities):
+    """The log's policy is right 9 times in 10 on a rule that no line expresses."""
+    random = np.random.default_rng(0)
+    x, right = random.uniform(-1, 1, 4000), random.random(4000) < 0.9
+    given = np.where(right, 0.9, 0.1) if propensities else None
+    return LoggedData(x, (abs(x) > 0.5) == right, right, x, np.ones(4000), propensities=given)
+
+
+@pytest.mark.filterwarnings("error")
+def test_wrong_features_without_propensities_get_no_interval_and_a_reason():
+    found = fit_offline(skilled_log(False), Identity(LINE)).estimate
+    assert math.isnan(found.low) and math.isnan(found.high)
+    assert "no interval" in str(found) and "Bellman test" in str(found)
+
+
+def test_a_fit_that_is_worse_than_its_log_is_refused_unless_asked_for():
+    with pytest.raises(InputError, match="worse than the log's own"):
+        fit_offline(skilled_log(True), Identity(LINE))
+    fit, x = (
+        fit_offline(skilled_log(True), Identity(LINE), allow_worse=True),
+        np.linspace(-1, 1, 999),
+    )
+    assert fit.estimate.low < (fit.policy.act(x, 0) == (abs(x) > 0.5)).mean() < fit.estimate.high
+
+
+def test_a_shorter_life_than_the_logs_is_refused_though_every_reward_is_equal():
+    """A wrong action ends the episode half of the time."""
+    random, episodes = np.random.default_rng(0), []
+    for _ in range(600):
+        x, right = random.uniform(-1, 1, 21), random.random(20) < 0.9
+        ends = ~right & (random.random(20) < 0.5)
+        length = int(ends.argmax()) + 1 if ends.any() else 20
+        columns = {"actions": (abs(x[:20]) > 0.5) == right, "rewards": np.ones(20)}
+        columns |= {"terminations": ends, "propensities": np.where(right, 0.9, 0.1)}
+        episodes.append(
+            {k: v[:length] for k, v in columns.items()} | {"observations": x[: length + 1]}
+        )
+    data = LoggedData.from_episodes(episodes)
+    found = fit_offline(data, Identity(LINE), allow_worse=True).estimate
+    assert found.low < 4 < found.high
+    with pytest.raises(InputError, match="worse than the log's own"):
+        fit_offline(data, Identity(LINE))

@@ -1,0 +1,207 @@
+"""A policy's value from a log, with a 95% interval that either holds or is not given."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from scipy.special import stdtrit
+from torch import Tensor
+
+from torchlmdp.ope.diagnostics import NOTABLE, model_doubts, ratio_doubts
+from torchlmdp.ope.fqe import ROUNDING, held_out_residuals, influence, on_rows
+from torchlmdp.ope.importance import Ratios, importance_ratios, mean_ratio
+from torchlmdp.planning.logs import Log, Stage
+from torchlmdp.selection.sequential import SHORT_HORIZON
+
+_ALWAYS_WEIGHTED = 5  # Steps. Up to this, logged propensities are used however wild their ratios.
+_Z = 1.96
+
+
+@dataclass(frozen=True)
+class ValueEstimate:
+    """A policy's expected return, `value`, with a 95% interval from `low` to `high`.
+
+    Where the log supports no interval, those two are NaN and `warnings` say why. `logged` is the
+    log's own mean return. `ips`, `snips` and `direct` are the estimates of importance sampling, of
+    its self-normalised form, and of fitted Q evaluation alone.
+    """
+
+    value: float
+    low: float
+    high: float
+    logged: float
+    warnings: list[str] = field(default_factory=list)
+    ips: float = math.nan
+    snips: float = math.nan
+    direct: float = math.nan
+
+    def __str__(self) -> str:
+        interval = f"95% interval {self.low:.4g} to {self.high:.4g}"
+        lines = [
+            f"{self.value:.4g} ({'no interval' if math.isnan(self.low) else interval}), "
+            f"beside the log's {self.logged:.4g}",
+            f"IPS {self.ips:.4g}, self-normalised IPS {self.snips:.4g}, direct {self.direct:.4g}",
+        ]
+        return "\n".join([*lines, *self.warnings])
+
+
+def supported(estimate: ValueEstimate) -> ValueEstimate:
+    """The estimate, without its interval if there is a reason to doubt that."""
+    return replace(estimate, low=math.nan, high=math.nan) if estimate.warnings else estimate
+
+
+def doubly_robust(
+    stages: Sequence[Stage], probabilities: Sequence[Tensor], rows: Tensor | None = None
+) -> ValueEstimate:
+    """The value of the policy with `probabilities[step]`, from all episodes or those of `rows` [n].
+
+    It is V̂ at the starts plus a weighted sum of Bellman residuals. Where logged propensities can
+    weight whole episodes, that is the textbook estimate, which assumes nothing of the features.
+    Otherwise it rests on them. Its interval is then in doubt if it has `warnings`.
+    """
+    log = stages[0].log
+    judged = torch.ones_like(log.terminated) if rows is None else rows
+    ratios = importance_ratios(stages, probabilities, judged)
+    mean, error = _mean_and_error(ratios.final[log.episodes[judged & (log.steps == 0)]])
+    lasts = ratios.lasting == log.longest and abs(mean - 1) < 2 * NOTABLE + 2 * error
+    cut = log.unfinished()[judged].sum() / (judged & (log.steps == 0)).sum()
+    weighable = log.propensities is not None and cut <= NOTABLE
+    if weighable and (lasts or log.longest <= _ALWAYS_WEIGHTED):
+        estimate = _textbook(stages, probabilities, rows, ratios)
+    else:
+        estimate = _model_based(stages, probabilities, rows, ratios)
+        if estimate.warnings and weighable and mean > 0 and log.longest <= SHORT_HORIZON:
+            estimate = _textbook(stages, probabilities, rows, ratios)
+    doubts = [*estimate.warnings, *ratio_doubts(log, ratios.single, judged)]
+    least, most = _feasible(log, len(stages))
+    value, low, high = (
+        min(max(x, least), most) for x in (estimate.value, estimate.low, estimate.high)
+    )
+    return replace(
+        estimate,
+        value=value,
+        low=low,
+        high=high,
+        warnings=doubts,
+        ips=ratios.ips,
+        snips=ratios.snips,
+    )
+
+
+def _textbook(
+    stages: Sequence[Stage], probabilities: Sequence[Tensor], rows: Tensor | None, ratios: Ratios
+) -> ValueEstimate:
+    """Each episode is weighted to its end, and corrected by a Q̂ that was fitted without it."""
+    log = stages[0].log
+    starts, residuals = torch.zeros(2, len(log.steps), dtype=torch.float64)
+    for fold in (log.odd, ~log.odd) if rows is None else (rows,):
+        fold_starts, fold_residuals = held_out_residuals(stages, probabilities, ~fold)
+        starts[fold], residuals[fold] = fold_starts[fold], fold_residuals[fold]
+    judged = log.episodes[(log.steps == 0) & (True if rows is None else rows)]
+
+    def weighted(amounts: Tensor) -> Tensor:
+        return log.by_episode(log.discounted(amounts) * ratios.products)[judged]
+
+    direct, final, ips = log.by_episode(starts)[judged], ratios.final[judged], weighted(log.rewards)
+    # Episodes that the log cuts short, or cannot show at all, may have any return.
+    mean, error = _mean_and_error(final)
+    unseen = float((log.unfinished() * ratios.products).sum()) / len(judged)
+    unseen = min(unseen + (1 - mean + _Z * error) * (1 - mean > 3 * error), 1)
+    # The model's part averages 0, so any multiple of it is unbiased. Take the one of least variance.
+    control = direct + weighted(residuals) - ips
+    centred = control - control.mean()
+    share = 1.0 if unseen or not centred.any() else float(-(centred @ ips) / (centred @ centred))
+    share = min(max(share, 0), 1)
+    returns = ips + share * control
+    value = float(returns.mean())
+    deviations = (returns - value) / len(judged)
+
+    # A heavy row whose residual happens to be small must not hide the noise that the others show.
+    errors = torch.lerp(log.rewards, residuals, share)[ratios.products > 0].abs()
+    noise = (
+        float(errors.kthvalue(math.ceil(0.9 * len(errors))).values) / 1.645 if len(errors) else 0
+    )
+    variance = max(
+        float(deviations.square().sum()), (noise * float(final.norm()) / len(judged)) ** 2
+    )
+    # With rare rewards the variance grows with the value, as in Wilson's interval for a rate.
+    skew = float(deviations.pow(3).sum()) / variance if variance else 0.0
+    below, above = (
+        _Z**2 * jump / 2 + _Z * math.sqrt(variance + (_Z * jump / 2) ** 2)
+        for jump in (max(-skew, 0), max(skew, 0))
+    )
+    # Outcomes too rare to have shown in the weighted episodes: the rule of three, more or less.
+    rare = _Z**2 / (int(final.count_nonzero()) + _Z**2)
+    worst, best = _extreme_returns(log)
+    down, up = max(value - worst, 0), max(best - value, 0)
+    low = value - max(below, rare * down) - unseen * down
+    high = value + max(above, rare * up) + unseen * up
+    return ValueEstimate(value, low, high, log.mean_return(), direct=float(direct.mean()))
+
+
+def _model_based(
+    stages: Sequence[Stage], probabilities: Sequence[Tensor], rows: Tensor | None, ratios: Ratios
+) -> ValueEstimate:
+    """The ratios weight the residuals for as long as they last, and the fit does from there on."""
+    log, regressors = stages[0].log, on_rows(stages, rows)
+    rows = torch.ones_like(log.terminated) if rows is None else rows
+    starts = rows & (log.steps == 0)
+    complete = int(starts.sum()) == len(log.episodes[rows].unique_consecutive())
+    products = ratios.products.where(log.steps < ratios.lasting * complete, 0)
+    found = influence(stages, regressors, probabilities, starts, products)
+
+    direct, correction = float(found.starts.mean()), float(found.terms.sum())
+    deviations = found.terms.clone()
+    deviations[starts] += (found.starts - direct - correction) / len(found.starts)
+    # A fit absorbs the noise of a pair that was seen once or twice, so that is added back.
+    squares = log.by_episode(deviations).square()
+    squares += 2 * log.by_episode(found.weights.square() * found.absorbed)
+    width, value = _quantile(squares) * float(squares.sum().sqrt()), direct + correction
+    if not width < found.best - found.worst:  # The weights have blown up, and tell nothing.
+        value = direct
+    least, most = _feasible(log, len(stages))
+    value = min(max(value, least), most)
+    worst, best = min(found.worst, value), max(found.best, value)
+    width += ROUNDING * max(best - worst, 1e-6 * abs(value))
+    if log.discount is not None and stages[0] is stages[-1]:
+        width += abs(found.running) * log.discount * max(-least, most)
+    mean, error = mean_ratio(log, ratios.single, rows)
+    untried = min(max(found.untried, (1 - mean) * (1 - mean > 2 * NOTABLE + 3 * error)), 1)
+    low = value - width - untried * (value - worst)
+    high = value + width + untried * (best - value)
+    doubts = model_doubts(stages, regressors, found, ratios)
+    return ValueEstimate(value, low, high, log.mean_return(), doubts, direct=direct)
+
+
+def _mean_and_error(values: Tensor) -> tuple[float, float]:
+    return float(values.mean()), float(values.std(correction=0)) / len(values) ** 0.5
+
+
+def _extreme_returns(log: Log) -> tuple[float, float]:
+    """The returns of an episode that meets each step's worst logged reward, and its best."""
+    counts, rewards = log.steps.bincount(), log.discounted(log.rewards)
+    low, high = (
+        rewards.new_zeros(len(counts)).scatter_reduce(
+            0, log.steps, rewards, how, include_self=False
+        )
+        for how in ("amin", "amax")
+    )
+    ended = counts < counts[0]  # An episode that has ended earns 0.
+    low, high = low.where(~ended, low.clamp(max=0)), high.where(~ended, high.clamp(min=0))
+    return float(low.sum()), float(high.sum())
+
+
+def _feasible(log: Log, steps: int) -> tuple[float, float]:
+    """The lowest and the highest return that the logged rewards allow."""
+    reach = steps if log.discount is None else 1 / (1 - log.discount)
+    # Rewards that take many values may go as far again beyond those that were seen.
+    slack = float(log.rewards.max() - log.rewards.min()) * (len(log.rewards.unique()) > 2)
+    least, most = log.possible_returns(reach)
+    return least - reach * slack, most + reach * slack
+
+
+def _quantile(squares: Tensor) -> float:
+    """Student's, with as many degrees of freedom as episodes carry the variance."""
+    freedom = float(squares.sum().square() / squares.square().sum())
+    return float(stdtrit(max(freedom, 1), 0.975)) if squares.any() else 0.0
