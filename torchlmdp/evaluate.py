@@ -31,7 +31,7 @@ from torchlmdp.policies.base import Follower, Policy, choose, require_same_space
 from torchlmdp.runs import storage
 from torchlmdp.runs.checkpoint import Checkpoint
 from torchlmdp.runs.comparison import interval
-from torchlmdp.runs.run import default_eval_episodes
+from torchlmdp.runs.curves import default_eval_episodes
 
 _UNFINISHED = "The run is not finished. This is its last checkpoint's policy."
 _EPILOG = """examples:
@@ -133,8 +133,8 @@ def _stored_policy(folder: Path, config: dict[str, Any]) -> Policy:
 def _names_users_code(node: Any) -> bool:
     if not isinstance(node, dict):
         return isinstance(node, list) and any(map(_names_users_code, node))
-    own = not node.get("_target_", "torchlmdp.").startswith("torchlmdp.")
-    return own or any(map(_names_users_code, node.values()))
+    foreign = not node.get("_target_", "torchlmdp.").startswith("torchlmdp.")
+    return foreign or any(map(_names_users_code, node.values()))
 
 
 def _checkpoint_policy(folder: Path, config: dict[str, Any]) -> Policy:

@@ -4,6 +4,7 @@ import argparse
 import csv
 import io
 import math
+from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,8 +13,8 @@ from torchlmdp import files
 from torchlmdp.cli.refusals import plain_refusals
 from torchlmdp.errors import require
 from torchlmdp.runs.comparison import Group, find_runs, group_runs, interval
-from torchlmdp.runs.figures import report_plots
-from torchlmdp.runs.summary import resume_command
+from torchlmdp.runs.report_plots import report_plots
+from torchlmdp.runs.summary import printable, resume_command
 
 _FORMATS = {
     "settings": "",
@@ -26,6 +27,7 @@ _FORMATS = {
     "episodes": ",.0f",
     "seconds": ".1f",
     "steps": ",.0f",
+    "warned": "d",
 }
 
 
@@ -47,6 +49,7 @@ def main(arguments: list[str] | None = None) -> None:
         outputs = {"table.csv": _csv(rows), **report_plots(finished)}
         for name, content in outputs.items():
             files.write(out / name, content)
+        notes += [line for group in finished for line in _warnings(group)]
         print(_table(rows), "", *notes, f"Wrote {', '.join(outputs)} in {out}", sep="\n")
 
 
@@ -63,6 +66,7 @@ def _row(group: Group) -> dict[str, Any]:
         "episodes": fmean(group.values("episodes")),
         "seconds": fmean(group.values("seconds")),
         "steps": fmean(group.values("steps")),
+        "warned": sum(map(bool, group.values("warnings"))),
     }
 
 
@@ -73,10 +77,22 @@ def _notes(group: Group) -> list[str]:
     ]
 
 
+def _warnings(group: Group) -> list[str]:
+    """Each distinct warning of the group's runs, with the seeds that gave it."""
+    seeds = defaultdict(list)
+    for seed, warnings in zip(group.seeds, group.values("warnings"), strict=True):
+        for warning in warnings:
+            seeds[warning].append(str(seed))
+    return [
+        f"Warning for {group.label} seed={','.join(warned)}: {printable(warning)}"
+        for warning, warned in seeds.items()
+    ]
+
+
 def _table(rows: list[dict[str, Any]]) -> str:
     columns = []
     for key, style in _FORMATS.items():
-        if key != "unfinished" or any(row[key] for row in rows):
+        if key not in ("unfinished", "warned") or any(row.get(key) for row in rows):
             cells = ["-" if row.get(key) is None else format(row[key], style) for row in rows]
             cells.insert(0, "± (95%)" if key == "interval_95" else key)
             width = max(map(len, cells))

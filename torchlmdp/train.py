@@ -1,5 +1,6 @@
 """The command line: python -m torchlmdp.train +exp=sparse."""
 
+import gc
 import sys
 
 import hydra
@@ -17,4 +18,5 @@ def main(config: DictConfig) -> float:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Or each full collection, and the exit, would walk all that torch has imported.
     launch(main, sys.argv[1:])

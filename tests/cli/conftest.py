@@ -62,7 +62,10 @@ class CommandLine:
     @staticmethod
     def spawn(*arguments, **options):
         """Run `torchlmdp.train` in a process of its own."""
-        variables = {"PYTHONPATH": f"{ROOT}{os.pathsep}{USER_CODE}", "OMP_NUM_THREADS": "2"}
+        variables = {
+            "PYTHONPATH": os.pathsep.join(map(str, [ROOT, USER_CODE, Path.cwd()])),
+            "OMP_NUM_THREADS": "2",
+        }
         return subprocess.run(
             [sys.executable, "-m", "torchlmdp.train", *map(str, arguments)],
             env=os.environ | variables,
@@ -112,6 +115,11 @@ def cli(tmp_path, monkeypatch, capsys):
     with torch.random.fork_rng():
         yield CommandLine(capsys)
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def eager_checkpoints(monkeypatch):
+    monkeypatch.setattr("torchlmdp.runs.run._CHECKPOINT_SECONDS", (0, 0))
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import signal
 from pathlib import Path
 
 import pytest
-import yaml
 
 from torchlmdp import evaluate, report
 from torchlmdp.runs.storage import read_config
@@ -57,13 +56,7 @@ def test_a_run_by_steps_goes_on_and_can_be_given_more(cli, fuse):
     assert cli.attempt("resume=run", "steps=450") == 0 and cli.result("run")["steps"] == 450
 
 
-def test_an_algorithm_and_a_whole_config_from_before_the_key(cli):
-    older = *CORRIDOR.split(), "algo=watcher", "algo._target_=my_module.Older", cli.own_configs
-    assert "steps does not reach Older" in cli.refusal(*older, "episodes=20", "steps=60")
-    first = cli.train(*older)
-
-    config = read_config(Path("run"))
-    del config["steps"], config["env"]["action_mask"]
-    Path("whole.yaml").write_text(yaml.safe_dump(config))
-    again = cli.train("--config-dir=.", "--config-name=whole", folder="again")
-    assert again["return_curve"] == first["return_curve"]
+def test_an_algorithm_that_ignores_steps_is_refused(cli):
+    settings = *CORRIDOR.split(), "algo=watcher", "algo._target_=my_module.Stepless"
+    message = cli.refusal(*settings, "episodes=20", "steps=60", cli.own_configs)
+    assert "steps does not reach Stepless" in message

@@ -86,6 +86,17 @@ def test_report_groups_seeds_and_says_what_it_leaves_out(cli):
     assert cli.call(report.main, "again") == 1 and "result.json is damaged" in cli.err
 
 
+def test_report_shows_the_warnings_of_its_runs(cli):
+    idle = *cli.corridor, "algo=watcher", "+env.kwargs.prize=0", "episodes=10", cli.own_configs
+    assert cli.attempt("-m", *idle, "seed=3,4", "hydra.sweep.dir=runs/idle") == 0
+    cli.train(*cli.corridor, folder="runs/good")
+    assert cli.call(report.main, "runs") == 0
+    (line,) = [line for line in cli.out.splitlines() if "no better than uniform play" in line]
+    assert "algo=Watcher" in line and "seed=3,4" in line
+    rows = csv.DictReader(Path("runs/report/table.csv").read_text().splitlines())
+    assert [row["warned"] for row in rows] == ["0", "2"]
+
+
 def test_replay_without_one_of_the_kwargs(cli):
     cli.train(*cli.corridor, "+env.kwargs.prize=0.1")
     assert replay(cli, "run", "episodes=7")["interval"] == 0

@@ -13,12 +13,8 @@ import torch
 
 import torchlmdp
 from torchlmdp import evaluate
-from torchlmdp.runs import run, storage, summary
-
-
-@pytest.fixture
-def eager_checkpoints(monkeypatch):
-    monkeypatch.setattr(run, "_CHECKPOINT_SECONDS", (0, 0))
+from torchlmdp.runs import storage, summary
+from torchlmdp.runs.checkpoint import Checkpoint
 
 
 def advice(text):
@@ -43,6 +39,19 @@ def test_a_signal_saves_and_prints_a_command_that_goes_on(cli, fuse, number, alg
     cli.train(*settings, folder="unbroken")
     cli.assert_same_run(folder, "unbroken")
     assert not list(Path("outputs").iterdir())
+
+
+def test_a_signal_to_the_whole_group_of_workers_saves_and_stops(cli):
+    Path("fuse").write_text("40 group")
+    Path("sitecustomize.py").write_text(
+        "import multiprocessing\nmultiprocessing.set_start_method('spawn', force=True)"
+    )
+    settings = *cli.corridor, "algo=lsvi_ucb", "+env.kwargs.fuse=fuse", "env.workers=2"
+    done = cli.spawn(*settings, "threads=1", "hydra.run.dir=run", start_new_session=True)
+    assert done.returncode == 143 and "Traceback" not in done.stderr, done.stderr
+    assert Checkpoint(Path("run")).load()[1]["sampler"]["episodes"] > 30
+    assert cli.attempt(*advice(done.stderr), "env.workers=1") == 0
+    assert cli.result("run")["return"] == 1
 
 
 def test_sigkill(cli, fuse):
@@ -137,30 +146,6 @@ def test_a_finished_runs_files_are_restored_from_its_checkpoint(cli, name, spoil
     cli.assert_same_run("spoilt", "run")
     assert torchlmdp.load_cover("spoilt", 2).steps == 2
     cli.refusal("resume=bare")
-
-
-def edit_config(old, new):
-    config = Path("run/config.yaml")
-    config.write_text(config.read_text().replace(old, new))
-
-
-@pytest.mark.parametrize("algo", ["lsvi_ucb", "lsvi_ucb_pp", "lsvi_discounted", "sparse_lsvi"])
-def test_the_lsvi_learners_go_on_to_a_larger_budget(cli, algo):
-    import my_module
-
-    first = cli.train(*cli.corridor, f"algo={algo}", "episodes=40")
-    my_module.Corridor.episodes = 0
-    assert cli.attempt("resume=run", "episodes=100") == 0, cli.err
-    result = cli.result("run")
-    assert result["episodes"] == result["return_curve"][-1][0] == 100
-    assert result["return_curve"][:3] == first["return_curve"][:3]
-    assert len(result["return_curve"]) > len(first["return_curve"])
-    assert my_module.Corridor.episodes < 60 + result["eval_episodes"]
-    edit_config("episodes: 100", "episodes: 120")
-    assert cli.attempt("resume=run") == 0 and cli.result("run")["episodes"] == 120
-    assert "cannot fall below 120" in cli.refusal("resume=run", "episodes=110")
-    edit_config("growth: 0.", "growth: 0.9")
-    assert "algo.growth cannot change" in cli.refusal("resume=run")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import re
+import signal
 from pathlib import Path
 
 import gymnasium
@@ -7,15 +8,18 @@ import pytest
 import torch
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
+from tensorboard.plugins.hparams.api_pb2 import STATUS_SUCCESS
 from tensorboard.plugins.hparams.metadata import (
     parse_experiment_plugin_data,
+    parse_session_end_info_plugin_data,
     parse_session_start_info_plugin_data,
 )
 
 import torchlmdp
 from torchlmdp.envs import SparseLock
 from torchlmdp.features import Gate
-from torchlmdp.runs.run import Run
+from torchlmdp.runs import figures
+from torchlmdp.runs.curves import Curves
 
 
 def text(events, tag):
@@ -38,6 +42,9 @@ def test_the_summary_the_result_and_the_dashboard_agree(cli):
     assert result["episodes"] == 600 and 600 <= result["steps"] <= 1800
     assert 1000 < result["eval_episodes"] <= 2000 and result["seconds"] > 0
     assert "600/600" in cli.err
+    short = [episodes for episodes, value in result["return_curve"] if value < 0.95 * 0.9]
+    reached = min(episodes for episodes, _ in result["return_curve"] if episodes > max(short))
+    assert result["episodes_to_optimum"] == reached and f"reached by episode {reached}" in cli.out
     assert f"tensorboard --logdir {Path('run').resolve()}" in cli.out
     assert f"step 1: {', '.join(result['selected_features']['1'])}" in cli.out
 
@@ -110,7 +117,8 @@ def test_learned_features_are_shown_against_the_true_states(cli):
     assert "projector/step_2_codes.tsv" in Path("run/projector_config.pbtxt").read_text()
 
     assert events["norms"][0][1].histo.num == 2 and "empty" not in events
-    assert "My own figure, by episodes" in [chart.title for chart in charts(events)]
+    titles = {"My own figure, by episodes", "Learned features' odd loss, by episodes"}
+    assert titles <= {chart.title for chart in charts(events)}
     assert all(len(dict(points)) == len(points) for points in events.values())
     assert result["rules"][0] in cli.out and result["rules"][0] in text(events, "features/rules")
     assert result["kept_inputs"] == {"x1\n": "actions move it"}
@@ -134,6 +142,61 @@ def test_the_inputs_that_a_penalty_kept_are_named(cli):
     events = cli.events("run")
     assert f"{len(kept)} of 16 inputs" in text(events, "features/kept_inputs")
     assert all(events[tag][0][1].image.width > 300 for tag in ("summary", "summary/inputs"))
+    assert {"codes/step_1", "codes/step_2"} <= events.keys()
+    assert len(np.loadtxt("run/projector/step_2_codes.tsv")) == 60
+
+
+@pytest.mark.parametrize("task", ["env.id=CartPole-v1", "env.id=my_module:Endless-v0 env.copies=1"])
+def test_codes_need_no_true_states_and_no_episode_as_long_as_the_horizon(cli, task):
+    settings = "env=gym", *task.split(), "env.horizon=500", "featurizer=identity", "algo=watcher"
+    cli.train(*settings, "episodes=10", "eval_episodes=1", cli.own_configs)
+    codes = np.loadtxt("run/projector/all_steps_codes.tsv")
+    header, *labels = Path("run/projector/all_steps_actions.tsv").read_text().splitlines()
+    assert header == "action\tstep" and 200 < len(labels) == len(codes) <= 500
+    actions, steps = zip(*(label.split("\t") for label in labels), strict=True)
+    assert set(actions) == {"action 0", "action 1"} and {"0", "1", "2"} <= set(steps)
+    if "Endless" in task:  # Its first entry is 1 until the walker has moved.
+        assert (codes[np.array(steps) == "0", 0] == 1).all() and not codes[:, 0].all()
+    assert cli.events("run")["codes/all_steps"][0][1].image.width > 300
+
+
+def test_the_legend_and_the_labels_cover_nothing(monkeypatch):
+    monkeypatch.setattr(
+        figures, "_pixels", lambda figure: figure.draw_without_rendering() or figure
+    )
+    result = {"return": 1, "optimal_return": 1, "uniform_return": 0, "episodes": 900}
+    result |= {"episodes_to_optimum": 900, "return_curve": [[20, 0], [900, 1]]}
+    summary = figures.summary_figure(result, [1, 0.5])
+    legend = summary.legends[0].get_window_extent()
+    assert not any(legend.overlaps(axes.get_tightbbox()) for axes in summary.axes)
+
+    gates = figures.gates_figure({f"a long array's name[{n}]": n % 2 * n for n in range(500)})
+    labels = gates.axes[0].get_yticklabels()
+    assert labels[0].get_text().endswith("[499]") and labels[0].get_fontsize() >= 12
+    boxes = [label.get_window_extent() for label in labels]
+    assert all(box.count_overlaps(boxes) == 1 and box.x0 >= 0 for box in boxes)
+
+
+def test_a_stopped_run_printed_a_live_view_and_is_marked_as_unfinished(cli, fuse):
+    settings = *cli.corridor, "algo=lsvi_ucb", "episodes=60", fuse(40, int(signal.SIGINT))
+    assert cli.attempt(*settings, "hydra.run.dir=run") == 130
+    assert f"--logdir {Path('run').resolve()}" in cli.out and "#timeseries" in cli.out
+    events = cli.events("run")
+    assert "_hparams_/session_end_info" not in events
+    assert [value.simple_value for _, value in events["run/finished"]] == [0]
+
+    assert cli.attempt("resume=run") == 0
+    events = cli.events("run")
+    content = events["_hparams_/session_end_info"][0][1].metadata.plugin_data.content
+    assert parse_session_end_info_plugin_data(content).status == STATUS_SUCCESS
+    assert [value.simple_value for _, value in events["run/finished"]] == [0, 1]
+
+
+def test_the_curve_of_long_episodes_costs_less_than_learning(cli, monkeypatch):
+    monkeypatch.setattr("torchlmdp.runs.curves._CHEAP_STEPS", 6)  # Two of the corridor's episodes.
+    result = cli.train(*cli.corridor, "algo=lsvi_ucb", "episodes=32", "eval_episodes=300")
+    on_the_curve = result["eval_episodes"] - result["check_episodes"] - 300 - 30
+    assert on_the_curve == 2 * (len(result["return_curve"]) - 1) > 0
 
 
 def test_the_curve_starts_before_an_early_success(cli):
@@ -147,11 +210,11 @@ def test_the_curve_of_deep_sea_shows_the_learning(cli, monkeypatch):
     class Enough(BaseException):
         pass
 
-    def first(self, policy, episodes):
-        assert self._measure(policy, episodes).value < 0.5
+    def first(self, value):
+        assert value < 0.5
         raise Enough
 
-    monkeypatch.setattr(Run, "_evaluate", first)
+    monkeypatch.setattr(Curves, "add_return", first)
     with pytest.raises(Enough):
         cli.attempt("+exp=deep_sea")
 

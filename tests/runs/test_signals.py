@@ -15,6 +15,13 @@ def test_a_first_signal_waits_and_a_second_does_not(capsys):
     assert signal.getsignal(signal.SIGTERM) == before
 
 
+def test_a_simulator_that_the_signal_ended_is_a_stop_and_no_failure():
+    with pytest.raises(SystemExit) as stop, StopSignals("Stopped."):
+        signal.raise_signal(signal.SIGTERM)
+        raise BrokenPipeError
+    assert stop.value.code == 143
+
+
 def test_a_launchers_own_handler_decides():
     seen = []
     before = signal.signal(signal.SIGTERM, lambda number, frame: seen.append(number))

@@ -26,7 +26,6 @@ _KEYS = (*GROUPS, "episodes", "steps", "seed", "device", "threads", "eval_episod
 def checked_config(composed: DictConfig) -> dict[str, Any]:
     """The config as plain values, with its top level checked. Constructors check the rest."""
     config = resolved(composed)
-    config.setdefault("steps", None)  # A whole config that was written before the key was.
     for key in config:
         require(key in (*_KEYS, "auto"), unknown_setting(str(key), _KEYS))
     for key in _KEYS:
@@ -47,11 +46,16 @@ def checked_config(composed: DictConfig) -> dict[str, Any]:
             f"the defaults list, as in '- override /{group}: NAME'.",
         )
     config["seed"] = checked_seed("seed", config["seed"])
+    for key in ("eval_episodes", "threads"):
+        config[key] = None if config[key] is None else whole(key, config[key])
+    return config | checked_budget(config)
+
+
+def checked_budget(config: dict[str, Any]) -> dict[str, int | None]:
+    """`episodes` and `steps`, of which one may be None."""
     if config["steps"] is None:
         whole("episodes", config["episodes"])
-    for key in (*BUDGETS, "eval_episodes", "threads"):
-        config[key] = None if config[key] is None else whole(key, config[key])
-    return config
+    return {key: None if config[key] is None else whole(key, config[key]) for key in BUDGETS}
 
 
 def as_text(value: Any) -> Any:
@@ -123,18 +127,13 @@ def build_featurizer(config: dict[str, Any], env: Environment) -> FeatureMap:
 def build_algorithm(config: dict[str, Any], env: Environment) -> Algorithm:
     device = _device(config["device"])
     features = build_featurizer(config, env).to(device)
-    given = {key: config[key] for key in ("episodes", "seed")}
+    given = {key: config[key] for key in (*BUDGETS, "seed")}
     for key in given:
         require(key not in config["algo"], f"algo.{key} is not a setting. Did you mean {key}?")
-    steps = config.get("steps")
-    given |= {} if steps is None else {"steps": steps}  # A user's class may predate the keyword.
     algorithm = _build("algo", config["algo"], {"env": env, "featurizer": features, **given})
     require(
-        algorithm.sampler.most_steps == steps,
-        "algo.steps is not a setting. Did you mean steps?"
-        if "steps" in config["algo"]
-        else f"steps does not reach {type(algorithm).__name__}. Give its constructor the keyword "
-        "steps, and pass that on to Algorithm's. Or use episodes.",
+        algorithm.sampler.most_steps == config["steps"],
+        f"steps does not reach {type(algorithm).__name__}. Pass it on to Algorithm's constructor.",
     )
     return algorithm
 
@@ -163,9 +162,8 @@ def _build(group: str, node: dict[str, Any], offered: dict[str, Any]) -> Any:
         key, value = f"{group}.{name}", settings.get(name, parameter.default)
         if name == "seed" and value is not parameter.default:
             settings[name] = checked_seed(key, value)
-        if (
-            parameter.annotation is bool and name in settings
-        ):  # The text "false" would count as true.
+        if parameter.annotation is bool and name in settings:
+            # The text "false" would count as true.
             require(isinstance(value, bool), f"{key} must be true or false, not {value!r}.")
     arguments = {name: offered[name] for name in signature.parameters if name in offered} | {
         name: _build(f"{group}.{name}", value, offered)
@@ -176,9 +174,9 @@ def _build(group: str, node: dict[str, Any], offered: dict[str, Any]) -> Any:
     try:
         signature.bind(**arguments)
     except TypeError as error:
-        knobs = [name for name in signature.parameters if name not in offered]
+        known = [name for name in signature.parameters if name not in offered]
         for name in settings:
-            require(name in signature.parameters, unknown_setting(f"{group}.{name}", knobs))
+            require(name in signature.parameters, unknown_setting(f"{group}.{name}", known))
         raise InputError(f"{group} is {error}.") from error
     try:
         return target(**arguments)

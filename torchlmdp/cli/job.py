@@ -84,16 +84,17 @@ def _run(composed: DictConfig, folder: Path, sweeping: bool) -> dict[str, Any]:
         monitor = Monitor(env)
         run = Run(folder, config, env, monitor, build_algorithm(config, monitor))
         # Joblib's workers share one terminal, where their bars would overwrite each other.
-        return run.execute(resume, swept, show_bar="Joblib" not in launcher)
+        return run.execute(
+            resume, swept, show_bar="Joblib" not in launcher, show_address=not sweeping
+        )
 
 
 def _is_same_job(config: dict[str, Any], stored: dict[str, Any]) -> bool:
-    """The stored run may since have been given a larger budget."""
-    budgets = all((config.get(key) or 0) <= (stored.get(key) or 0) for key in BUDGETS)
+    """The stored run may since have been given another budget."""
     others = stored.keys() - {*FREE_ON_RESUME, *BUDGETS}
     if config.get("auto") is True and "auto" in stored:  # What it chose then stands.
         others -= {"auto", "featurizer", "algo"}
-    return budgets and all(repeats(config.get(key), stored[key]) for key in others)
+    return all(repeats(config.get(key), stored[key]) for key in others)
 
 
 def _failure(error: Exception, folder: Path) -> str:

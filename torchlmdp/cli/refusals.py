@@ -98,5 +98,5 @@ def _missing_config(error: MissingConfigException) -> str:
         return f"{file}.yaml is not found. Check the name, and --config-dir."
     if group == "env" and re.search(r"-v\d+$", name):
         return f"env={name} is not found. For Gymnasium's, use env=gym env.id={name}."
-    own = f"\nA file of your own goes in DIR/{group}/{name}.yaml, with --config-dir DIR."
-    return unknown_choice(group, name, error.options) + own
+    where = f"\nA file of your own goes in DIR/{group}/{name}.yaml, with --config-dir DIR."
+    return unknown_choice(group, name, error.options) + where

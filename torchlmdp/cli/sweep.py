@@ -15,7 +15,7 @@ from torchlmdp.cli.arguments import escaped, key_of, quoted
 from torchlmdp.errors import require
 from torchlmdp.runs.signals import STOP_SIGNALS
 from torchlmdp.runs.storage import FREE_ON_RESUME, GROUPS, read_text_file
-from torchlmdp.runs.summary import dashboard_lines, resume_command, shell_word
+from torchlmdp.runs.summary import dashboard_lines, live_dashboard_lines, resume_command, shell_word
 
 RECORD = "multirun.yaml"  # Hydra's.
 _SETTINGS = ".conf"  # The config files as they were when the sweep started.
@@ -51,6 +51,7 @@ class SweepNotices(Callback):
 
         for number in STOP_SIGNALS:
             signal.signal(number, stop)
+        print(live_dashboard_lines(folder))
         print(f"If this sweep is cut short, go on with: {command}", flush=True)
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:

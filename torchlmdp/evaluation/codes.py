@@ -1,5 +1,6 @@
-"""Learned state features beside the true states, on episodes that no learner sees."""
+"""Learned state features, or codes, on episodes that no learner sees."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -7,45 +8,86 @@ from torch import Tensor
 
 from torchlmdp.algorithms.base import Algorithm
 from torchlmdp.data.sampler import Sampler
-from torchlmdp.envs.base import Environment, GroundTruth
-from torchlmdp.policies.base import RollIn
+from torchlmdp.envs.base import Environment, GroundTruth, Step
+from torchlmdp.evaluation.monitor import Onlooker
+from torchlmdp.policies.base import Policy, RollIn
+
+_EPISODES_PER_POLICY = 20
+_MOST_EPISODES = 140
+_MOST_ROWS = 500
 
 
 class CodeSample(NamedTuple):
-    """The codes [n, c] of n observations at `step`, and their latent states [n] if known."""
+    """The codes [n, c] of n observations, with each one's step [n] and group [n].
 
-    step: int
+    A sample of one `step` is grouped by latent state. One of all steps, whose `step` is None, is
+    grouped by the action that the policy took.
+    """
+
+    step: int | None
     codes: Tensor
-    states: Tensor | None
+    steps: Tensor
+    groups: Tensor
 
 
 @torch.no_grad()
 def sample_codes(
-    env: Environment, algorithm: Algorithm, episodes: int, seed: int
+    env: Environment, algorithm: Algorithm, policy: Policy, seed: int
 ) -> tuple[list[CodeSample], int]:
-    """Codes at an early, a middle and a late step, and how many of `episodes` that took."""
-    horizon, device = env.spec.horizon, algorithm.featurizer.device
+    """Samples of the algorithm's codes, if it learns any, and the episodes that they took.
+
+    Where latent states are known, the samples are of an early, a middle and a late step.
+    Otherwise there is one, of whole episodes of `policy`.
+    """
     blank = torch.zeros(1, *env.spec.observation.shape, dtype=env.spec.observation.dtype)
-    steps = [
-        step
-        for step in sorted({1, horizon // 2, horizon - 1})
-        if 0 < step < horizon and algorithm.codes(blank.to(device), step) is not None
-    ]
-    batch = min(episodes // 9, env.max_batch)
-    if not steps or not batch:
+    if algorithm.codes(blank.to(algorithm.featurizer.device), env.spec.horizon - 1) is None:
         return [], 0
-    sampler = Sampler(env, episodes, torch.Generator().manual_seed(seed))
-    policy, covers, samples = algorithm.policy, algorithm.covers(), []
+    recorder = _Recorder(env, algorithm)
+    sampler = Sampler(recorder, _MOST_EPISODES, torch.Generator().manual_seed(seed))
+    if not isinstance(env, GroundTruth):
+        length = max(algorithm.sampler.steps, 1) / max(algorithm.sampler.episodes, 1)
+        episodes = min(math.ceil(_MOST_ROWS / length) + 1, _MOST_EPISODES)
+        sampler.rollout(policy, episodes, keep_from=env.spec.horizon)
+        return [recorder.sample(None)], sampler.episodes
+    rollout = sampler.rollout(policy, _EPISODES_PER_POLICY, keep_from=env.spec.horizon)
+    last, covers = int(rollout.lengths.max()) - 1, algorithm.covers()
+    steps = sorted({min(1, last), (last + 1) // 2, last})
     for step in steps:
-        seen, states = [], []
-        # A good policy avoids the bad states, so a third of the episodes end on a uniform action.
-        for roll_in in (policy, covers.get(step, policy), RollIn(policy, step - 1)):
-            for piece in sampler.rollout(roll_in, batch, stop=step, keep_from=step - 1).pieces:
-                seen.append(piece[~piece.ended].next_observations)
-                if isinstance(env, GroundTruth):
-                    states.append(env.latent_states().clone())
-        if sum(map(len, seen)):
-            codes = algorithm.codes(torch.cat(seen).to(device), step)
+        recorder.only_step = step
+        # A good policy avoids the bad states, so some episodes end on a uniform action.
+        for roll_in in (covers.get(step, policy), RollIn(policy, step - 1)):
+            sampler.rollout(roll_in, _EPISODES_PER_POLICY, stop=step + 1, keep_from=step + 1)
+    return [recorder.sample(step) for step in steps], sampler.episodes
+
+
+class _Recorder(Onlooker):
+    """Keeps the code and the group of each observation that is acted on."""
+
+    def __init__(self, env: Environment, algorithm: Algorithm) -> None:
+        super().__init__(env)
+        self.only_step: int | None = None
+        self._algorithm = algorithm
+        self._rows: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def reset(self, episodes: int, generator: torch.Generator) -> Tensor:
+        self._observations = super().reset(episodes, generator)
+        return self._observations
+
+    def step(self, actions: Tensor) -> Step:
+        if self.only_step in (None, self._step):
+            batch = self._observations.to(self._algorithm.featurizer.device)
+            codes = self._algorithm.codes(batch, self._step)
             assert codes is not None
-            samples.append(CodeSample(step, codes.cpu(), torch.cat(states) if states else None))
-    return samples, sampler.episodes
+            groups = actions if self._truth is None else self._truth.latent_states()
+            steps = torch.full((len(actions),), self._step)
+            self._rows.append((codes.cpu().clone(), steps, groups.clone()))
+        outcome = super().step(actions)
+        self._observations = outcome.observations[~(outcome.terminated | outcome.truncated)]
+        return outcome
+
+    def sample(self, step: int | None) -> CodeSample:
+        """The rows of `step`, or of every step, thinned evenly."""
+        codes, steps, groups = map(torch.cat, zip(*self._rows, strict=True))
+        rows = steps.argsort(stable=True) if step is None else (steps == step).nonzero()[:, 0]
+        rows = rows[torch.linspace(0, len(rows) - 1, min(len(rows), _MOST_ROWS)).round().long()]
+        return CodeSample(step, codes[rows], steps[rows], groups[rows])

@@ -13,7 +13,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder / storage.CHECKPOINT
-        self._state = self._folder / "state.pt"
+        self._state = self._folder / storage.STATE
         self._files = self._pieces = 0
 
     def exists(self) -> bool:
@@ -21,14 +21,14 @@ class Checkpoint:
 
     def config(self) -> dict[str, Any]:
         run = self._folder.parent
-        if storage.finished(run) and not self.exists():  # Users may delete it by then.
+        if (run / storage.RESULT).exists() and not self.exists():  # Users may delete it by then.
             return storage.read_config(run)
         require(
             self.exists() or not run.is_dir(),
             f"{run} holds no checkpoint. Give the folder of a run or a sweep. A run that was "
             "stopped before its first checkpoint had learned nothing, so start it again.",
         )
-        return files.load(self._state, "config")["config"]
+        return storage.current_config(files.load(self._state, "config")["config"])
 
     def save(self, config: dict[str, Any], run: dict[str, Any], algorithm: dict[str, Any]) -> None:
         self._folder.mkdir(exist_ok=True)

@@ -26,7 +26,7 @@ class Group:
     unfinished: list[Path] = field(default_factory=list)
     repeats: list[Path] = field(default_factory=list)
 
-    def values(self, key: str) -> list[float]:
+    def values(self, key: str) -> list[Any]:
         return [result[key] for result in self.results]
 
     @property
@@ -58,17 +58,27 @@ def interval(values: Sequence[float] | np.ndarray) -> tuple[float, float]:
 
 
 def find_runs(folders: Iterable[Path]) -> list[Path]:
-    """The run folders at or under `folders`, each once."""
+    """The run folders at or under `folders`, each once.
+
+    The outcome of an earlier budget counts only while its run has no newer one, or when named.
+    """
     runs: dict[Path, None] = {}
     for folder in folders:
         found = [
             file.parent.resolve()
             for file in sorted(folder.rglob(storage.CONFIG))
             if any((file.parent / name).exists() for name in (storage.RESULT, storage.CHECKPOINT))
+            and not _superseded(file.parent, folder)
         ]
         require(found, f"{folder} holds no run. Give the folders of runs or of sweeps.")
         runs |= dict.fromkeys(found)
     return list(runs)
+
+
+def _superseded(run: Path, searched: Path) -> bool:
+    earlier = run.parent
+    named = searched in (run, earlier)
+    return earlier.name == storage.EARLIER and not named and storage.finished(earlier.parent)
 
 
 def group_runs(runs: Iterable[Path]) -> list[Group]:
@@ -98,10 +108,7 @@ def group_runs(runs: Iterable[Path]) -> list[Group]:
 
 def _flat(config: dict[str, Any]) -> dict[str, Any]:
     """The config by dotted keys, without those that only say where it ran, or why."""
-    # The keys that the first release did not store.
-    flat: dict[str, Any] = {"steps": None}
-    if config["env"]["_target_"].endswith(".GymEnvironment"):
-        flat["env.action_mask"] = False
+    flat: dict[str, Any] = {}
     for key, value in storage.flat(config).items():
         if key.endswith("._target_"):
             flat[key.removesuffix("._target_")] = value.rsplit(".", 1)[-1]
@@ -115,10 +122,10 @@ def _without_seeds(config: dict[str, Any], kept: Container[str] = ()) -> dict[st
 
 
 def _sets_apart(key: str, group: Group, groups: list[Group]) -> bool:
-    # A knob is compared only with the same class's: another algorithm lacks it anyway.
-    owner = key.split(".")[0]
+    # A setting is compared only with the same class's: another algorithm lacks it anyway.
+    section = key.split(".")[0]
     return any(
         other.settings.get(key) != group.settings[key]
         for other in groups
-        if key == owner or other.settings[owner] == group.settings[owner]
+        if key == section or other.settings[section] == group.settings[section]
     )

@@ -20,8 +20,10 @@ from torchlmdp.evaluation.codes import CodeSample
 from torchlmdp.runs import storage
 from torchlmdp.runs.events import EventLog
 from torchlmdp.runs.layout import layout
+from torchlmdp.runs.summary import kept_lines, printable, result_lines, selected_lines
 
 EPISODES, HORIZON, ENV_STEPS = "episodes", "step", "environment steps"
+_FINISHED = "run/finished"
 _POINTS_PER_RUN = 100
 _TEXT_WIDTH = 110
 
@@ -34,8 +36,11 @@ class Dashboard:
     ) -> None:
         self._folder = folder
         lines = yaml.safe_dump(config, sort_keys=False, allow_unicode=True).splitlines()
-        settings = [*_hparams(folder, config, swept), _text("settings", lines)]
-        self._events = EventLog(folder, state, settings)
+        # HParams counts a run as a success once it has the last of these.
+        *hparams, self._success = _hparams(folder, config, swept)
+        self._events = EventLog(folder, state, [*hparams, _text("settings", lines)])
+        if not self._events.has(_FINISHED):
+            self._events.add(_scalar(_FINISHED, 0))
         self._axes: dict[str, str] = dict(state.get("axes", {}))
         self._charted = len(self._axes)
 
@@ -58,8 +63,7 @@ class Dashboard:
         for tag, value in values.items():
             if value is not None:
                 self._axes.setdefault(tag, axis)
-                point = Summary.Value(tag=tag, simple_value=float(value))
-                self._events.add(Summary(value=[point]), position)
+                self._events.add(_scalar(tag, value), position)
 
     def episodes(self, rollout: Rollout, sampler: Sampler) -> None:
         """Log the learning episodes that `sampler` ran last, averaged so that the line reads."""
@@ -83,21 +87,34 @@ class Dashboard:
         if lines := list(lines):
             self._events.add(_text(tag, lines), position)
 
-    def figures(
+    def finish(
         self, result: Mapping[str, Any], coverage: Sequence[float], gates: Mapping[str, float]
     ) -> None:
-        """The finished run at a glance, and the inputs that a penalty kept."""
+        """Show the result in words and figures, and mark the run as finished."""
         from torchlmdp.runs import figures  # Matplotlib is slow to import.
 
-        self._image("summary", figures.summary_figure(result, coverage), result["episodes"])
+        episodes = result["episodes"]
+        if selected := result["selected_features"]:
+            lines = ["The features that the final policy reads", *selected_lines(selected)]
+            self.text("features/selected", lines, episodes)
+        if inputs := kept_lines(result):
+            total = f"{len(inputs):,}{f' of {len(gates):,}' if gates else ''} inputs were kept"
+            self.text("features/kept_inputs", [total, *inputs], episodes)
+        self._image("summary", figures.summary_figure(result, coverage), episodes)
         if gates:
-            self._image("summary/inputs", figures.gates_figure(gates), result["episodes"])
+            self._image("summary/inputs", figures.gates_figure(gates), episodes)
+        self.text("choices", map(printable, result["choices"]), episodes)
+        self.text("features/rules", map(printable, result["rules"]), episodes)
+        self.text("result", result_lines(result), episodes)
+        self._events.add(_scalar(_FINISHED, 1), episodes)
+        self._events.add(self._success)
+        self.flush()
 
     def _image(self, tag: str, pixels: Any, position: int) -> None:
         self._events.add(summary.image(tag, pixels, dataformats="HWC"), position)
 
     def codes(self, samples: Sequence[CodeSample], position: int) -> None:
-        """Learned codes: a figure against the true states, and the embedding projector."""
+        """Learned codes: a figure of each sample, and the embedding projector."""
         if not samples:
             return
         from torchlmdp.runs.figures import codes_figure  # Matplotlib is slow to import.
@@ -105,17 +122,16 @@ class Dashboard:
         (self._folder / "projector").mkdir(exist_ok=True)
         embeddings = []
         for sample in samples:
-            stem = f"projector/step_{sample.step}"
-            embedding = EmbeddingInfo(tensor_name=f"codes at step {sample.step}")
+            name = "all_steps" if sample.step is None else f"step_{sample.step}"
+            embedding = EmbeddingInfo(tensor_name=f"codes at {name.replace('_', ' ')}")
             rows = ("\t".join(f"{value:.5g}" for value in row) for row in sample.codes.tolist())
-            embedding.tensor_path = self._write_lines(f"{stem}_codes.tsv", rows)
-            if sample.states is not None:
-                # With two columns the projector reads a header, and offers to colour by it.
-                labels = [f"state {state}\t{sample.step}" for state in sample.states.tolist()]
-                embedding.metadata_path = self._write_lines(
-                    f"{stem}_states.tsv", ["true state\tstep", *labels]
-                )
-                self._image(f"codes/step_{sample.step}", codes_figure(sample), position)
+            embedding.tensor_path = self._write_lines(f"projector/{name}_codes.tsv", rows)
+            # With two columns the projector reads a header, and offers to colour by it.
+            group, column = ("action", "action") if sample.step is None else ("state", "true state")
+            pairs = zip(sample.groups.tolist(), sample.steps.tolist(), strict=True)
+            labels = [f"{column}\tstep", *(f"{group} {number}\t{step}" for number, step in pairs)]
+            embedding.metadata_path = self._write_lines(f"projector/{name}_{group}s.tsv", labels)
+            self._image(f"codes/{name}", codes_figure(sample), position)
             embeddings.append(embedding)
         self._write_lines("projector_config.pbtxt", [str(ProjectorConfig(embeddings=embeddings))])
 
@@ -139,7 +155,7 @@ def _hparams(folder: Path, config: dict[str, Any], swept: Mapping[str, Any]) -> 
         values[f"settings_of_{group}"] = textwrap.shorten(
             " ".join(f"{key}={value}" for key, value in settings.items()), 200
         )
-    for part in summary.hparams(values, {"eval/return": 0}):
+    for part in summary.hparams(values, {_FINISHED: 0, "eval/return": 0}):
         stored = part.value[0].metadata.plugin_data
         content = HParamsPluginData.FromString(stored.content)
         for column in content.experiment.hparam_infos:
@@ -151,6 +167,10 @@ def _hparams(folder: Path, config: dict[str, Any], swept: Mapping[str, Any]) -> 
             content.session_start_info.group_name = f"{name} ({mark:04x})"
         stored.content = content.SerializeToString()
         yield part
+
+
+def _scalar(tag: str, value: float) -> Summary:
+    return Summary(value=[Summary.Value(tag=tag, simple_value=float(value))])
 
 
 def _text(tag: str, lines: Iterable[str]) -> Summary:

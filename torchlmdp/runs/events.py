@@ -11,8 +11,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from torchlmdp.files import naming
-
-_NAME = "events.out.tfevents.{}.torchlmdp"
+from torchlmdp.runs.storage import EVENTS
 
 
 class EventLog:
@@ -28,7 +27,7 @@ class EventLog:
     def __init__(self, folder: Path, state: dict[str, Any], settings: Iterable[Summary]) -> None:
         self._sizes: dict[str, int] = dict(state.get("sizes", {}))
         self._positions: dict[str, int] = dict(state.get("positions", {}))
-        earlier = list(folder.glob(_NAME.format("*")))
+        earlier = list(folder.glob(EVENTS.format("*")))
         for file in earlier:
             if file.name not in self._sizes:
                 file.unlink()
@@ -36,12 +35,12 @@ class EventLog:
                 os.truncate(file, self._sizes[file.name])
         # Readers order the files by name, and the clocks of a cluster's nodes may disagree.
         stamp = max([int(time.time()), *(int(file.name.split(".")[3]) + 1 for file in earlier)])
-        self._open(folder / _NAME.format(stamp))
+        self._open(folder / EVENTS.format(stamp))
         for summary in settings:
-            if summary.value[0].tag not in self._positions:  # Older releases kept them in the log.
+            if summary.value[0].tag not in self._positions:  # Format 1 kept them in the log.
                 self._write(Event(summary=summary))
         self.close()
-        self._open(folder / _NAME.format(stamp + 1))
+        self._open(folder / EVENTS.format(stamp + 1))
 
     def _open(self, path: Path) -> None:
         self._path = path
@@ -54,6 +53,9 @@ class EventLog:
         tag = summary.value[0].tag
         self._positions[tag] = max(position, self._positions.get(tag, -1) + 1)
         self._write(Event(summary=summary, step=self._positions[tag]))
+
+    def has(self, tag: str) -> bool:
+        return tag in self._positions
 
     def flush(self) -> None:
         with naming(self._path):

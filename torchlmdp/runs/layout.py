@@ -18,6 +18,9 @@ _CHARTS = (
     (_RESULT, "Coverage of the rarest state (0 is a miss)", "cover/true_coverage"),
     (_RESULT, "Policies in the cover", "cover/size"),
     (_MODEL, "Learned features' loss (on new data each time)", "representation/loss"),
+    (_MODEL, "Learned features' loss on values", "representation/value_loss"),
+    (_MODEL, "Learned features' loss on rewards", "representation/reward_loss"),
+    (_MODEL, "Learned features' loss on the next inputs", "representation/input_loss"),
     (_MODEL, "Inputs or groups kept", "representation/open_groups"),
     (_MODEL, "Inputs kept", "selection/kept_inputs"),
     (_MODEL, "Conjunctions grown", "selection/conjunctions"),
@@ -42,12 +45,17 @@ _CHARTS = (
 )
 
 
+def _untitled(tag: str) -> tuple[str, str, str]:
+    section, _, name = tag.partition("/")
+    if section == "representation":
+        return _MODEL, f"Learned features' {re.sub('[/_]', ' ', name)}", tag
+    return _DETAILS, re.sub("[/_]", " ", tag).capitalize(), tag
+
+
 def layout(axes: Mapping[str, str]) -> dict[str, dict[str, list[object]]]:
     """The argument of `custom_scalars`, for the tags of `axes` alone, so that no chart is empty."""
     titled = {tag for _, _, tag in _CHARTS}
-    others = [
-        (_DETAILS, re.sub("[/_]", " ", tag).capitalize(), tag) for tag in axes if tag not in titled
-    ]
+    others = [_untitled(tag) for tag in axes if tag not in titled]
     categories: dict[str, dict[str, list[object]]] = {name: {} for name in _CATEGORIES}
     for category, title, tag in (*_CHARTS, *others):
         if tag in axes:

@@ -5,6 +5,8 @@ import sys
 import threading
 from typing import Any, Self
 
+from torchlmdp.errors import InputError
+
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -26,9 +28,12 @@ class StopSignals:
             self._previous = {each: signal.signal(each, self._receive) for each in STOP_SIGNALS}
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+        # A signal to the whole group also ends a simulator's processes, which is no failure.
+        if isinstance(error, Exception) and not isinstance(error, InputError):
+            self.act()
 
     def act(self) -> None:
         number, self.pending = self.pending, None

@@ -10,7 +10,7 @@ import yaml
 from torch import nn
 
 from torchlmdp.errors import InputError, require
-from torchlmdp.files import DAMAGED, load, require_file, require_known_format, save
+from torchlmdp.files import DAMAGED, load, require_file, require_known_format, save, write
 from torchlmdp.policies.base import Policy
 from torchlmdp.runs.summary import resume_command
 from torchlmdp.serialization import describe, rebuild
@@ -20,6 +20,10 @@ COVERS = "covers.pt"
 CHECKPOINT = "checkpoint"
 CONFIG = "config.yaml"
 RESULT = "result.json"
+STATE = "state.pt"  # In the checkpoint.
+EVENTS = "events.out.tfevents.{}.torchlmdp"
+EARLIER = "earlier"  # The outcome of each budget that the run finished before it was given more.
+UNFINISHED = "unfinished"  # Present while a run that has a result goes on to a larger budget.
 
 GROUPS = ("env", "featurizer", "algo")  # The keys of a config that each name a class.
 BUDGETS = ("episodes", "steps")
@@ -28,11 +32,24 @@ FREE_ON_RESUME = ("resume", "device", "threads", "env.workers")
 
 
 def finished(folder: Path) -> bool:
-    return (folder / RESULT).exists()
+    return (folder / RESULT).exists() and not (folder / UNFINISHED).exists()
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    return read_text_file(folder / CONFIG, yaml.safe_load, "featurizer")
+    return current_config(read_text_file(folder / CONFIG, yaml.safe_load, "featurizer"))
+
+
+def write_config(folder: Path, config: Mapping[str, Any]) -> None:
+    write(folder / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode())
+
+
+def current_config(stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored config with today's keys. Format 1 had no budget of steps, and obeyed no mask."""
+    if "steps" in stored:
+        return stored
+    gym = flat(stored).get("env._target_") == "torchlmdp.envs.GymEnvironment"
+    env = {"env": {"action_mask": False} | stored["env"]} if gym else {}
+    return stored | {"steps": None} | env
 
 
 def flat(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

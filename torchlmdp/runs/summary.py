@@ -1,4 +1,4 @@
-"""The words that a run prints when it ends."""
+"""The words that a run prints when it starts and ends."""
 
 import shlex
 import sys
@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+OPTIMUM_TOLERANCE = 0.05
 _MOST_LINES = 12
 _MOST_NAMES = 10
 
@@ -34,10 +35,19 @@ def return_text(value: float, optimal: float | None) -> str:
     return f"{value:.4g}" + ("" if optimal is None else f" (optimal {optimal:.4g})")
 
 
-def result_lines(result: dict[str, Any]) -> list[str]:
+def _optimum_lines(result: Mapping[str, Any]) -> list[str]:
+    if result["optimal_return"] is None or "episodes_to_optimum" not in result:
+        return []
+    episodes = result["episodes_to_optimum"]
+    when = "not reached" if episodes is None else f"reached by episode {episodes:,}"
+    return [f"Optimum     {when}, to within {OPTIMUM_TOLERANCE:.0%}"]
+
+
+def result_lines(result: Mapping[str, Any]) -> list[str]:
     checks = result.get("check_episodes")
     return [
         f"Return      {return_text(result['return'], result['optimal_return'])}",
+        *_optimum_lines(result),
         f"Episodes    {result['episodes']:,} for learning, "
         f"{result['eval_episodes']:,} for evaluation"
         + (f" ({checks} of them to check the environment)" if checks else ""),
@@ -61,6 +71,16 @@ def closing_summary(result: dict[str, Any], folder: Path) -> str:
             f"Run folder  {folder}",
             dashboard_lines(folder),
         ]
+    )
+
+
+def live_dashboard_lines(folder: Path) -> str:
+    """Time Series rescales its charts as points arrive, which Custom Scalars does not."""
+    return (
+        f"Watch       tensorboard --logdir {shell_word(str(folder))}\n"
+        "            then open http://localhost:6006/?smoothing=0"
+        "&tagFilter=return%7Ccoverage%7Crepresentation#timeseries\n"
+        '            and tick "Reload data" under the gear icon'
     )
 
 

@@ -1,6 +1,7 @@
 """What a user might write: environments of their own, a featurizer and an algorithm."""
 
 import os
+import signal
 from pathlib import Path
 
 import gymnasium
@@ -40,10 +41,16 @@ class Corridor(gymnasium.Env):
         if self.fuse and self.fuse.exists():
             after, trouble = self.fuse.read_text().split()
             if Corridor.episodes > int(after):
-                self.fuse.unlink()
+                self.fuse.unlink(missing_ok=True)
+                if trouble == "nan":
+                    return np.full(self.size + 3, np.nan, np.float32), {}
                 if trouble == "raise":
                     raise ZeroDivisionError("the simulator fell over")
-                os.kill(os.getpid(), int(trouble))
+                if trouble == "group":  # As a scheduler or `timeout` sends it.
+                    assert os.getpgrp() == os.getppid(), "the run must lead a group of its own"
+                    os.killpg(os.getpgrp(), signal.SIGTERM)
+                else:
+                    os.kill(os.getpid(), int(trouble))
         self.place = self.time = 0
         return self.observe(), {}
 
@@ -84,7 +91,7 @@ class Watcher(Algorithm):
             rollout = self.sampler.rollout(self.policy, 10)
             norms = {"norms": torch.tensor([1.0, torch.nan, 3.0]), "empty": torch.zeros(0)}
             yield Progress({"my/own_figure": 1.0}, rollout, histograms=norms)
-            yield Progress({"my/own_figure": 2.0})
+            yield Progress({"my/own_figure": 2.0, "representation/odd_loss": 0.5})
 
     def codes(self, observations, step):
         return observations[:, :4].float()
@@ -99,8 +106,6 @@ class Watcher(Algorithm):
         return ["step 1: *a* and <b>"]
 
 
-class Older(Watcher):
-    """Written before there was a budget of steps."""
-
+class Stepless(Watcher):
     def __init__(self, env, featurizer, episodes, seed):
         super().__init__(env, featurizer, episodes, seed)

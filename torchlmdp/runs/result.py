@@ -1,0 +1,98 @@
+"""The end of a run: the final evaluation, and what result.json and the dashboard say of it."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from torchlmdp import files
+from torchlmdp.algorithms.base import Algorithm
+from torchlmdp.envs.base import Environment
+from torchlmdp.envs.gym import GymEnvironment
+from torchlmdp.evaluation.codes import sample_codes
+from torchlmdp.evaluation.gates import input_gates
+from torchlmdp.evaluation.returns import Measurement, beats_uniform, cut_warnings
+from torchlmdp.policies.base import Policy
+from torchlmdp.runs.curves import Curves
+from torchlmdp.runs.dashboard import Dashboard
+from torchlmdp.runs.summary import OPTIMUM_TOLERANCE
+from torchlmdp.runs.tally import Tally
+
+
+def final_result(
+    env: Environment,
+    algorithm: Algorithm,
+    policy: Policy,
+    curves: Curves,
+    tally: Tally,
+    dashboard: Dashboard,
+    auto_reason: str | None,
+) -> dict[str, Any]:
+    """Evaluate `policy`, complete the dashboard, and return the content of result.json."""
+    started, sampler = time.perf_counter(), algorithm.sampler
+    final, uniform = curves.evaluate_final(policy)
+    samples, code_episodes = sample_codes(env, algorithm, policy, curves.evaluation_seed())
+    gates = input_gates(algorithm.featurizer)
+    ranked = sorted(filter(gates.get, gates), key=lambda name: -gates[name])
+    kept = {name: f"the penalty left its gate open, at {gates[name]:.2g}" for name in ranked}
+    result: dict[str, Any] = {
+        "format_version": files.FORMAT_VERSION,
+        "return": final.value,
+        "optimal_return": curves.optimal,
+        "uniform_return": uniform.value,
+        "episodes_to_optimum": episodes_to_optimum(
+            tally.return_curve, curves.optimal, uniform.value
+        ),
+        "episodes": sampler.episodes,
+        "steps": sampler.steps,
+        "eval_episodes": tally.eval_episodes + code_episodes,
+        "check_episodes": tally.check_episodes,
+        "seconds": tally.seconds + time.perf_counter() - started,
+        "warnings": [
+            *tally.warnings,
+            *algorithm.warnings(),
+            *_evaluation_warnings(env, final, uniform, curves.optimal),
+        ],
+        "covers": len(algorithm.covers()),
+        "selected_features": {str(step): names for step, names in algorithm.selected().items()},
+        "kept_inputs": kept | algorithm.kept_inputs(),
+        "choices": [*filter(None, [auto_reason]), *algorithm.choices()],
+        "rules": algorithm.rules(),
+        "return_curve": tally.return_curve,
+        "return_curve_by_steps": tally.steps_curve,
+        "regret_curve": tally.regret_curve,
+    }
+    dashboard.codes(samples, sampler.episodes)
+    dashboard.finish(result, tally.coverage, gates)
+    return result
+
+
+def episodes_to_optimum(
+    curve: Sequence[Sequence[float]], optimal: float | None, uniform: float
+) -> int | None:
+    """The episodes from which the curve stays close to the optimum, if it does.
+
+    Close is a share of the optimum's size or of its lead over uniform play, whichever is less.
+    Either alone is too lenient where rewards have an offset, or uniform play is ruinous.
+    """
+    if optimal is None:
+        return None
+    scale = min((size for size in (abs(optimal), optimal - uniform) if size > 0), default=0)
+    reached = None
+    for episodes, value in reversed(curve):
+        if optimal - value > OPTIMUM_TOLERANCE * scale + 1e-9:
+            break
+        reached = int(episodes)
+    return reached
+
+
+def _evaluation_warnings(
+    env: Environment, final: Measurement, uniform: Measurement, optimal: float | None
+) -> list[str]:
+    found = []
+    if env.spec.num_actions > 1 and not beats_uniform(final, uniform, optimal):
+        found.append(
+            f"The policy is no better than uniform play, which earns {uniform.value:.4g}. "
+            "Raise the budget, or choose another featurizer or algorithm."
+        )
+    from_env = env.warnings if isinstance(env, GymEnvironment) else []
+    return [*found, *from_env, *cut_warnings(env, final.cut)]
