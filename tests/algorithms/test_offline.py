@@ -3,10 +3,10 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from experiments.tasks.tabular import frozen_lake, mixed
 from gymnasium import spaces
 
 import torchlmdp
-from experiments.benchmarks.offline_tasks import frozen_lake, mixed
 from torchlmdp import InputError
 from torchlmdp.algorithms import LoggedData, collect, fit_offline, select_inputs
 from torchlmdp.data.logged import episode_steps
