@@ -79,7 +79,7 @@ def live_dashboard_lines(folder: Path) -> str:
     return (
         f"Watch       tensorboard --logdir {shell_word(str(folder))}\n"
         "            then open http://localhost:6006/?smoothing=0"
-        "&tagFilter=return%7Ccoverage%7Crepresentation#timeseries\n"
+        "&tagFilter=/return%7Ccoverage%7Crepresentation#timeseries\n"
         '            and tick "Reload data" under the gear icon'
     )
 
