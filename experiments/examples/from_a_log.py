@@ -35,7 +35,8 @@ def by_habit(rows, random):
 
 def main(machines=2000):
     frame = records(machines, by_habit, seed=0)  # Yours would come from pandas.read_csv.
-    data = LoggedData.from_frame(frame, "machine", "job", "profit", step="week")
+    known = ["wear", *frame.filter(like="sensor")]  # What was known before each job was chosen.
+    data = LoggedData.from_frame(frame, "machine", "job", "profit", step="week", observations=known)
     fit = fit_offline(data, Identity(data.space))
     print(f"The policy reads {fit.selected[0]}, and should earn {fit.estimate}")
 

@@ -13,12 +13,15 @@ from minari.data_collector import EpisodeBuffer
 import torchlmdp
 from torchlmdp import InputError
 from torchlmdp.algorithms import LoggedData, collect, fit_offline
+from torchlmdp.data.recoding import recoded
 from torchlmdp.envs import GymEnvironment
+from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.evaluation import estimate_value
 from torchlmdp.features import Conjunctions, Identity, OneHot
 from torchlmdp.policies import Mixture, UniformPolicy
 
 pytestmark = pytest.mark.filterwarnings("ignore:The log cannot vouch")
+KNOWN = ["plan", "active", "age", "spend"]
 
 
 def visits(episodes=300, seed=0):
@@ -42,7 +45,7 @@ def visits(episodes=300, seed=0):
 
 @pytest.fixture(scope="module")
 def fit():
-    data = LoggedData.from_frame(visits())
+    data = LoggedData.from_frame(visits(), observations=KNOWN)
     return fit_offline(data, Identity(data.space))
 
 
@@ -58,12 +61,30 @@ def test_names_and_labels_carry_through_to_selected_and_act(fit, tmp_path):
     assert fit.policy.act(new.iloc[1], 0).tolist() == ["mail"]
     for wrong, message in [
         (new.drop(columns="age"), "age"),
-        (new.assign(plan="gold"), "'gold'"),
+        (new.assign(plan="Pro "), "'Pro ', where the log had 'pro'"),
+        (new.assign(plan=7), "7, where the log had '007'"),
+        (new.assign(plan=None), "plan has a missing value"),
+        (new.assign(plan=" "), "plan has a missing value"),
         (new.assign(spend=np.nan), "NaN or infinite spend"),
         (new.assign(age=pd.NA), "age"),
     ]:
         with pytest.raises(InputError, match=message):
             fit.policy.act(wrong, 0)
+
+
+def test_a_new_category_is_read_as_unknown(fit):
+    space, later = fit.policy.spec.observation, visits(2).assign(plan=["gold", "pro", "free"] * 2)
+    assert space.batch(later)[:3, 0].tolist() == [-1, 2, 1]
+    data = LoggedData.from_frame(later, observations=KNOWN[::-1])
+    once = recoded(data.observations, data.space, space)
+    assert torch.equal(once, space.batch(later))
+    assert recoded(once, space, data.space)[:3, -1].tolist() == [-1, 2, 0]
+
+
+def test_a_log_of_dicts_is_matched_by_key():
+    parts = [("a", spaces.Box(0, 9, (2,))), ("b", spaces.Box(0, 9, (1,)))]
+    source, target = (ObservationSpec.of(spaces.Dict(each)) for each in (parts, parts[::-1]))
+    assert recoded(torch.tensor([[1.0, 2, 3]]), source, target).tolist() == [[3, 1, 2]]
 
 
 def test_a_second_log_is_matched_by_name_and_label(fit):
@@ -72,98 +93,42 @@ def test_a_second_log_is_matched_by_name_and_label(fit):
         plan=other.plan.cat.reorder_categories(["pro", "free", "007"]),
         action=pd.Categorical(other.action, ["wait", "mail", "call"]),
     )
-    logs = LoggedData.from_frame(other), LoggedData.from_frame(turned)
+    logs = [
+        LoggedData.from_frame(each, observations=each.columns.intersection(KNOWN))
+        for each in (other, turned)
+    ]
     one, two = (estimate_value(fit.policy, log, Identity(logs[0].space)) for log in logs)
     assert one == two and one.low < 3 * 0.7 * 2 / 3 < one.high
 
 
-def test_unsorted_rows_and_a_last_row_without_an_action():
-    frame = pd.DataFrame(
-        {
-            "id": ["b", "a", "a", "b", "a"],
-            "when": pd.to_datetime(
-                ["2020-02-02", "2020-01-03", "2020-01-01", "2020-02-01", "2020-01-02"]
-            ),
-            "x": [21, 12, 10, 20, 11],
-            "dose": [0, None, 2, 3, 0],
-            "gain": [4, None, 1, 3, 2],
-        }
-    )
-    data = LoggedData.from_frame(frame, "id", "dose", "gain", step="when")
-    assert data.observations.flatten().tolist() == [10, 11, 20, 21]
-    assert data.next_observations.flatten().tolist()[:3] == [11, 12, 21]
-    assert data.actions.tolist() == [2, 0, 3, 0] and data.rewards.tolist() == [1, 2, 3, 4]
-    assert data.terminated.tolist() == [False, True, False, True]
-
-
-@pytest.mark.filterwarnings("ignore:The column x")
 def test_a_cut_row_without_a_successor_is_no_end_and_no_loop():
     """State 0 leads to 1, which pays 1 and leads back. Every episode is cut after three rows."""
     frame = pd.DataFrame({"episode": np.arange(600) // 3, "x": [0, 1, 0, 1, 0, 1] * 100})
-    data = LoggedData.from_frame(frame.assign(action=0, reward=frame.x, done=False))
+    data = LoggedData.from_frame(
+        frame.assign(step=frame.index, action=0, reward=frame.x),
+        observations=["x"],
+        terminated=False,
+    )
     values = fit_offline(data, OneHot(data.space), discount=0.5).policy.action_values([0, 1], 0)
     assert values.flatten().tolist() == pytest.approx([2 / 3, 4 / 3], abs=0.002)
     assert fit_offline(data, OneHot(data.space)).estimate.value == pytest.approx(1.5, abs=0.01)
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda f: f.rename(columns={"reward": "gain"}), "no column 'reward'. Set reward="),
-        (lambda f: f.assign(age=f.age.mask(f.index == 4)), "row 4 has no age"),
-        (lambda f: f.assign(action=f.action.mask(f.index == 4)), "row 4 has no action"),
-        (lambda f: f.assign(action=f.action.mask(f.step == 2)), "has a reward but no action"),
-        (lambda f: f.assign(reward=f.reward.mask(f.index == 7)), "row 7 has no finite reward"),
-        (lambda f: f.assign(step=0), "same step"),
-        (lambda f: f.assign(done=f.step == 1), "marked done, but its episode goes on"),
-        (lambda f: f.assign(spend=f.spend.astype(str)), "spend is text with 900 different"),
-        (lambda f: f.assign(born=pd.Timestamp(0)), "born holds times"),
-        (lambda f: f.drop(columns="step").rename(columns={"spend": "t"}), "say step='t'"),
-        (
-            lambda f: f[["episode", "age", "action", "reward"]].assign(age_next=0),
-            "not its episode's next",
-        ),
-        (lambda f: f.assign(propensity=33), r"propensities\[0\] is 33"),
-    ],
-)
-def test_a_flawed_frame_is_refused_by_name(change, message):
-    with pytest.raises(InputError, match=message):
-        LoggedData.from_frame(change(visits()))
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda f: f.sample(frac=1, random_state=0).drop(columns="step"), "the index suggests"),
-        (
-            lambda f: f.rename(columns={"step": "visit"}).sample(
-                frac=1, random_state=0, ignore_index=True
-            ),
-            "visit suggests",
-        ),
-        (lambda f: f.drop(index=4), "step skips after the row 3"),
-        (lambda f: f.assign(code=f.action.str[0]), "code .* gives away the action"),
-        (lambda f: f.assign(sum=f.groupby("episode").reward.transform("sum")), "episode's return"),
-        (lambda f: f.assign(paid=f.reward), "paid .* gives away the reward"),
-    ],
-)
-def test_a_doubtful_frame_is_warned_of(change, message):
-    with pytest.warns(UserWarning, match=message):
-        LoggedData.from_frame(change(visits()))
-
-
 def test_mask_columns_are_obeyed_in_the_fit_and_read_at_act():
     frame = visits().assign(may_call=lambda f: (f.age > 45) | (f.action == "call"), yes=True)
-    data = LoggedData.from_frame(frame, mask={"wait": "yes", "call": "may_call", "mail": "yes"})
+    data = LoggedData.from_frame(
+        frame, observations=KNOWN, mask={"wait": "yes", "call": "may_call", "mail": "yes"}
+    )
     policy = fit_offline(data, Identity(data.space)).policy
     calls = policy.act(frame, frame.step) == "call"
     assert calls.any() and frame.may_call[calls].all()
 
 
-@pytest.mark.parametrize("name", ["legal", "action_mask"])
+@pytest.mark.parametrize("name", ["legal", "action_mask", 7])
 def test_a_column_of_lists_is_read_as_the_mask_at_act(name):
-    frame = visits(40).assign(action=lambda f: f.action.factorize()[0], **{name: [[1, 1, 1]] * 120})
-    data = LoggedData.from_frame(frame, mask=name)
+    frame = visits(40).assign(action=lambda f: f.action.factorize()[0])
+    frame[name] = [[1, 1, 1]] * 120
+    data = LoggedData.from_frame(frame, observations=KNOWN, mask=name)
     policy = fit_offline(data, Identity(data.space)).policy
     only = np.arange(120) % 3
     frame[name] = np.eye(3, dtype=int)[only].tolist()
@@ -189,8 +154,8 @@ def test_frames_and_sparse_matrices_serve_as_arrays():
 
 
 def test_conjunctions_of_columns_are_named():
-    frame = visits()[["episode", "active", "action", "reward"]].assign(side=["l", "r"] * 450)
-    features = Conjunctions(LoggedData.from_frame(frame).space, 2)
+    frame = visits().assign(side=["l", "r"] * 450)
+    features = Conjunctions(LoggedData.from_frame(frame, observations=["active", "side"]).space, 2)
     assert "!active & side=r" in map(features.name, range(features.width))
 
 

@@ -1,33 +1,32 @@
-"""Logged transitions as plain arrays: read from the user, or collected for someone else's use."""
+"""Logged transitions as checked arrays, and what their order and layout show."""
 
-import re
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from torchlmdp.data.actions import numbered, read_actions, require_legal
 from torchlmdp.data.dataset import Dataset, Frames, Transitions
 from torchlmdp.data.matching import keys
+from torchlmdp.data.propensities import require_possible
 from torchlmdp.data.readers import arrays
-from torchlmdp.data.readers.dataframe import column_layout, read_frame
-from torchlmdp.data.rounding import rounding_warnings
-from torchlmdp.data.sampler import Sampler
+from torchlmdp.data.readers.dataframe import paired_frames, read_frame
+from torchlmdp.data.readers.episodes import read_episodes
+from torchlmdp.data.readers.roles import Roles
+from torchlmdp.data.readers.rollouts import by_episode as by_episode
+from torchlmdp.data.readers.rollouts import read_rollouts
+from torchlmdp.data.recoding import recoded as recoded
+from torchlmdp.data.recoding import shaped as shaped
 from torchlmdp.envs.base import Environment, spec_of
-from torchlmdp.envs.columns import Label, codes, column_names, is_frame
-from torchlmdp.envs.outcomes import MASK, observed_mask
+from torchlmdp.envs.columns import Label, column_names
+from torchlmdp.envs.outcomes import observed_mask
 from torchlmdp.envs.spec import EnvSpec, ObservationSpec, Space
 from torchlmdp.errors import InputError, number, require, whole
 from torchlmdp.features.declared import declared_space
-from torchlmdp.policies.base import Policy, known_probabilities, require_same_spaces
-
-_EPISODE_FIELDS = "observations", "actions", "rewards", "terminations"
-_TRANSITION = "observations", "actions", "rewards", "next_observations", "terminated", "truncated"
-_ROWS = *_TRANSITION, "steps", "propensities", "masks", "next_masks"
+from torchlmdp.policies.base import Policy, require_same_spaces
 
 
 class LoggedData:
@@ -35,14 +34,16 @@ class LoggedData:
 
     Observations are [n, *shape]; Dict and Tuple batches need their `space`. The others are [n].
     Sparse observations [n, d], of SciPy or torch, are held as sparse tensors.
-    `actions` are the environment's own. `truncated` marks an episode that was cut short.
+    `actions` are the user's: whole numbers, labels, or [n, k] if each is several numbers. The last
+    two are held as indices into `action_set`. `action_space` is needed only where the log leaves
+    it open which action a mask's column is for. `truncated` marks an episode that was cut short.
     `steps` count from 0 in each episode, and are needed only if the rows are not in episode order.
     `propensities` are the probabilities with which the actions were chosen. `masks` and
     `next_masks` [n, A] mark the legal actions, and default to an `action_mask` in the observations.
     `horizon` is the task's time limit, which matters if no episode reached it.
     """
 
-    labels: list[Label] | None = None  # What the actions 0, 1, … stand for.
+    labels: Sequence[Label] | None = None  # What the actions 0, 1, … stand for.
     mask_columns: list[str] | None = None
     blind: Tensor | None = None  # [n]: the cut rows whose next observation is only a stand-in.
 
@@ -57,15 +58,18 @@ class LoggedData:
         *,
         steps: Any = None,
         space: Space | None = None,
+        action_space: Any = None,
         propensities: Any = None,
         masks: Any = None,
         next_masks: Any = None,
         horizon: int | None = None,
     ) -> None:
         self.space = None if space is None else ObservationSpec.of(space)
-        if column_names(observations) and (self.space is None or not any(self.space.paths)):
-            next_observations = _named_like(observations, next_observations)
-            self.space = _with_columns(self.space, observations, next_observations)
+        named = column_names(observations) is not None
+        if named and (self.space is None or not any(self.space.paths)):
+            next_observations, self.space = paired_frames(
+                observations, next_observations, self.space
+            )
         self.observations = arrays.as_observations("observations", observations, self.space)
         self.next_observations = arrays.as_observations(
             "next_observations", next_observations, self.space
@@ -80,10 +84,8 @@ class LoggedData:
             f"next_observations has the shape {list(self.next_observations.shape)}, "
             f"but observations has {shape}.",
         )
-        if not self.observations.is_sparse:
-            for message in rounding_warnings([self.observations], self.space):
-                warnings.warn(message, stacklevel=2)
-        self.actions = arrays.as_integers("actions", actions, size)
+        self.actions, self.action_set = read_actions(actions, action_space, size)
+        self.labels = None if self.action_set is None else self.action_set.labels
         self.rewards = arrays.as_column("rewards", rewards, size).double()
         self.terminated = arrays.as_flags("terminated", terminated, size)
         cut = torch.zeros(size) if truncated is None else truncated
@@ -94,6 +96,7 @@ class LoggedData:
         self.propensities = None
         if propensities is not None:
             self.propensities = arrays.as_propensities(propensities, size)
+            require_possible(self.propensities, self.actions)
         if masks is None:
             require(next_masks is None, "next_masks needs masks too.")
             masks = observed_mask(self.space, observations, self.observations)
@@ -101,46 +104,35 @@ class LoggedData:
         self.masks = self.next_masks = None
         if masks is not None:
             self.masks = arrays.as_masks("masks", masks, size)
-            if next_masks is None:
-                ended = self.terminated | self.truncated
-                require(
-                    follows(self)[~ended[:-1]].all(),
-                    "masks needs next_masks too, as the rows are not in episode order.",
-                )
-                ended[-1] = True
-                next_masks = self.masks.roll(-1, 0) | ended[:, None]
-            self.next_masks = arrays.as_masks("next_masks", next_masks, size)
-            require(self.masks.shape == self.next_masks.shape, "next_masks must match masks.")
+            self.next_masks = self._next_masks(self.masks, next_masks)
+            require_legal(self)
+
+    def _next_masks(self, masks: Tensor, given: Any) -> Tensor:
+        if given is None:
+            ended = self.terminated | self.truncated
+            require(
+                follows(self)[~ended[:-1]].all(),
+                "masks needs next_masks too, as the rows are not in episode order.",
+            )
+            ended[-1] = True
+            given = masks.roll(-1, 0) | ended[:, None]
+        following = arrays.as_masks("next_masks", given, len(self))
+        require(masks.shape == following.shape, "next_masks must match masks.")
+        return following | ~following.any(1, keepdim=True)  # A last one may allow nothing.
 
     def __len__(self) -> int:
         return len(self.rewards)
 
     @staticmethod
-    def from_episodes(episodes: Iterable[Any], space: Space | None = None) -> "LoggedData":
+    def from_episodes(
+        episodes: Iterable[Any], space: Space | None = None, action_space: Any = None
+    ) -> "LoggedData":
         """From episodes of any lengths T, each a mapping or an object with these fields.
 
         `observations` is [T + 1, *shape]. `actions`, `rewards` and `terminations` are [T].
         It may have `propensities` [T], and `masks` [T + 1, A] or an `action_mask` in its `infos`.
         """
-        parts = []
-        for index, episode in enumerate(episodes):
-            try:
-                parts.append(_episode(episode, space))
-            except InputError as error:
-                raise InputError(f"episodes[{index}]: {error}") from error
-            shapes = [list(part.observations.shape[1:]) for part in (parts[0], parts[-1])]
-            require(
-                shapes[0] == shapes[1],
-                f"episodes[{index}]: each observation has the shape {shapes[1]}, not {shapes[0]}.",
-            )
-        require(parts, "episodes is empty. Give at least one.")
-        joined = {}
-        for name in _ROWS:
-            given = [getattr(part, name) is not None for part in parts]
-            require(len(set(given)) == 1, f"Only some of the episodes have {name}.")
-            if given[0]:
-                joined[name] = torch.cat([getattr(part, name) for part in parts])
-        return LoggedData(**joined, space=space or parts[0].space)  # type: ignore[arg-type]
+        return LoggedData(**read_episodes(episodes, space), space=space, action_space=action_space)
 
     @staticmethod
     def from_frame(
@@ -151,6 +143,7 @@ class LoggedData:
         *,
         step: Any = None,
         observations: Sequence[Any] | None = None,
+        next_observations: Sequence[Any] | None = None,
         terminated: Any = None,
         truncated: Any = None,
         propensity: Any = None,
@@ -159,31 +152,48 @@ class LoggedData:
     ) -> "LoggedData":
         """From a pandas DataFrame with a row for each decision. The arguments name its columns.
 
-        `step` orders an episode's rows, and the next row is a row's successor. An episode ends
-        with its last row, unless `terminated` or `truncated` says that it was cut. `observations`
-        defaults to every other column. `mask` maps each action to the column that says if it was
-        legal. A column with the name of a keyword is used without being named.
+        `observations` is required: the columns that were known before the action, or [] for none.
+        `episode=None` makes each row a whole episode. Otherwise `step` orders an episode's rows,
+        and a row's successor is the next one, or is in `next_observations`. `terminated` and
+        `truncated` say how episodes stopped, as columns or as a bool for all. `mask` maps each
+        action to the column that says if it was legal. Columns named exactly step, terminated,
+        truncated, propensity or action_mask need no keyword, and no other column is read.
         """
-        roles = {"episode": episode, "action": action, "reward": reward, "step": step}
-        roles |= {"terminated": terminated, "truncated": truncated}
-        roles |= {"propensity": propensity, "mask": mask}
-        arguments, attributes = read_frame(frame, observations, roles)
+        roles = Roles(
+            episode=episode,
+            action=action,
+            reward=reward,
+            step=step,
+            observations=observations,
+            next_observations=next_observations,
+            terminated=terminated,
+            truncated=truncated,
+            propensity=propensity,
+            mask=mask,
+        )
+        if episode is None:
+            require(horizon in (None, 1), f"episode=None means a horizon of 1, not {horizon}.")
+            horizon = 1
+        arguments, attributes = read_frame(frame, roles)
         data = LoggedData(**arguments, horizon=horizon)
         vars(data).update(attributes)
         return data
 
     @staticmethod
     def from_minari(dataset: Any) -> "LoggedData":
-        """From a data set with Discrete actions, as `minari.load_dataset` returns it."""
+        """From a data set with finitely many actions, as `minari.load_dataset` returns it."""
         require(
             hasattr(dataset, "iterate_episodes"),
             f"dataset is a {type(dataset).__name__}. Pass what minari.load_dataset returns.",
         )
+        actions = dataset.action_space
         require(
-            isinstance(dataset.action_space, spaces.Discrete),
-            f"dataset has the action space {dataset.action_space}, and only Discrete ones work.",
+            isinstance(actions, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary),
+            f"dataset has the action space {actions}, and only Discrete ones work, or "
+            "MultiDiscrete and MultiBinary ones.",
         )
-        data = LoggedData.from_episodes(dataset.iterate_episodes(), dataset.observation_space)
+        episodes = dataset.iterate_episodes()
+        data = LoggedData.from_episodes(episodes, dataset.observation_space, actions)
         data.horizon = getattr(dataset.env_spec, "max_episode_steps", None)
         return data
 
@@ -214,19 +224,7 @@ def require_every_step(steps: Tensor) -> None:
 
 def action_numbers(data: LoggedData, spec: EnvSpec) -> Tensor:
     """[n]: the logged actions, counted from 0 among those of `spec`."""
-    actions, first = data.actions, spec.first_action
-    if spec.labels is not None or data.labels is not None:
-        known = spec.labels or range(first, first + spec.num_actions)
-        own = data.labels or actions.unique().tolist()
-        places = actions if data.labels else actions.unique(return_inverse=True)[1]
-        return torch.from_numpy(codes("The log's action", own, known))[places]
-    outside = ((actions < first) | (actions >= first + spec.num_actions)).nonzero().flatten()
-    if len(outside):
-        raise InputError(
-            f"actions[{outside[0]}] is {actions[outside[0]]}, outside {first} to "
-            f"{first + spec.num_actions - 1}. Pass the action space to fit_offline as actions=."
-        )
-    return actions - first
+    return numbered(data, spec.observation, spec).actions
 
 
 def follows(data: LoggedData) -> Tensor:
@@ -279,125 +277,12 @@ def layout_of(data: LoggedData, featurizer: nn.Module) -> ObservationSpec:
     return replace(layout, columns=data.space.columns, labels=data.space.labels)
 
 
-def recoded(batch: Tensor, source: ObservationSpec | None, target: ObservationSpec) -> Tensor:
-    """A batch with the columns and labels of `source`, in those of `target`, if both have names."""
-    named = target.columns is not None or any(target.paths)
-    if source is None or source.columns is None or not named:
-        return batch
-    names = target.names
-    if (list(source.columns), source.labels) == (names, target.labels):
-        return batch
-    entries = batch.to_dense().flatten(1).T.numpy()
-    table: dict[str, Any] = dict(zip(source.columns, entries, strict=True))
-    for name, labels in zip(source.columns, source.labels or (), strict=False):
-        if labels is not None:
-            table[name] = np.array(labels, object)[table[name].astype(int)]
-    return replace(target, columns=names).batch(table)
-
-
-def shaped(batch: Tensor, space: ObservationSpec) -> Tensor:
-    """`space.batch`, but a sparse batch that has the shape already stays sparse."""
-    fits = batch.is_sparse and batch.shape[1:] == tuple(space.shape)
-    return batch if fits else space.batch(batch)
-
-
 def collect(env: Environment, policy: Policy, episodes: int, seed: int = 0) -> LoggedData:
     """Run `policy`, such as a cover, for `episodes` episodes. The rows are in episode order.
 
     The log has any masks, and the propensities of a uniform or greedy policy.
     """
     require_same_spaces(policy, spec_of(env).observation, env.spec.num_actions)
-    episodes = whole("episodes", episodes)
-    sampler = Sampler(env, episodes, torch.Generator().manual_seed(whole("seed", seed, 0)))
-    pieces = [by_episode(piece) for piece in sampler.rollout(policy, episodes).pieces]
-    names = *_TRANSITION, "steps"
-    joined = {name: torch.cat([getattr(piece, name) for piece in pieces]) for name in names}
-    if env.spec.masked:
-        for name, which in ("masks", "before"), ("next_masks", "after"):
-            joined[name] = torch.cat([p.frames.legal[getattr(p, which)] for p in pieces])  # type: ignore[index]
-    propensities = _propensities(policy, joined)
-    joined["actions"] += env.spec.first_action
-    return LoggedData(
-        **joined, space=env.spec.observation, propensities=propensities, horizon=env.spec.horizon
-    )
-
-
-@torch.no_grad()
-def _propensities(policy: Policy, log: Mapping[str, Tensor]) -> Tensor | None:
-    steps = log["steps"]
-    probabilities = torch.empty(len(steps), dtype=torch.float64)
-    for step, rows in enumerate(steps.argsort().split(steps.bincount().tolist())):
-        legal = log["masks"][rows] if "masks" in log else None
-        known = known_probabilities(policy, log["observations"][rows], step, legal)
-        if known is None:
-            return None
-        probabilities[rows] = known.gather(1, log["actions"][rows, None])[:, 0]
-    # Rounding in a batch of another size may have turned a near tie the other way.
-    return probabilities if probabilities.all() else None
-
-
-def by_episode(piece: Transitions) -> Transitions:
-    """The same transitions, in episode order."""
-    owners = torch.arange(len(piece.frames.data))  # The frame at which each frame's episode began.
-    for step in piece.steps.unique():
-        rows = piece.steps == step
-        owners[piece.after[rows]] = owners[piece.before[rows]]
-    return piece[owners[piece.before].argsort(stable=True)]
-
-
-def _episode(episode: Any, space: Space | None) -> LoggedData:
-    def read(name: str) -> Any:
-        return episode.get(name) if isinstance(episode, Mapping) else getattr(episode, name, None)
-
-    fields = list(map(read, _EPISODE_FIELDS))
-    for name, field in zip(_EPISODE_FIELDS, fields, strict=True):
-        require(field is not None, f"{name} is missing. Give {', '.join(_EPISODE_FIELDS)}.")
-    observations, actions, rewards, terminations = fields
-    layout = None if space is None else ObservationSpec.of(space)
-    seen = arrays.as_observations("observations", observations, layout).to_dense()
-    length = arrays.as_tensor("actions", actions).shape[0]
-    require(
-        len(seen) == length + 1,
-        f"observations has {len(seen)} rows for {length} actions. It needs one more than them.",
-    )
-    steps = torch.arange(length)
-    last = steps == length - 1
-    infos, extras = read("infos"), {"propensities": read("propensities")}
-    noted = infos.get(MASK) if isinstance(infos, Mapping) else None
-    for masks in read("masks"), observed_mask(layout, observations, seen), noted:
-        if masks is not None:
-            masks = arrays.as_masks("masks", masks, length + 1)
-            extras |= {"masks": masks[:-1], "next_masks": masks[1:]}
-            break
-    return LoggedData(
-        seen[:-1], actions, rewards, seen[1:], terminations, last, steps=steps, **extras
-    )
-
-
-def _named_like(observations: Any, following: Any) -> Any:
-    """`following` under the column names of `observations`, which may differ by a `next`."""
-    names, own = column_names(observations) or [], column_names(following)
-    if own is None or set(names) <= set(own) or len(own) != len(names):
-        return following
-    bare = [name if name in names else re.sub("^next_?|_?next$", "", name) for name in own]
-    if set(bare) != set(names):
-        pairs = zip(bare, names, strict=True)
-        require(
-            all(given == name or given not in names for given, name in pairs),
-            f"next_observations has the columns {own}, which do not match {names}.",
-        )
-        bare = names
-    return following.set_axis(bare, axis=1)
-
-
-def _with_columns(space: ObservationSpec | None, frame: Any, following: Any) -> ObservationSpec:
-    import pandas as pd
-
-    if space is not None:
-        names = column_names(frame)
-        unnamed = space.columns is None and space.size == frame.shape[1]
-        return replace(space, columns=names) if unnamed else space
-    same = is_frame(following) and {*following.columns} == {*frame.columns}
-    layout = column_layout(pd.concat([frame, following]) if same else frame)
-    # The next observations may then be beyond the bounds and the dtype of these.
-    return layout if same else replace(layout, dtype=torch.float64)
+    log = read_rollouts(env, policy, whole("episodes", episodes), whole("seed", seed, 0))
+    spec = env.spec
+    return LoggedData(**log, space=spec.observation, action_space=spec, horizon=spec.horizon)

@@ -7,7 +7,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from torchlmdp.envs.columns import as_array, column_names
+from torchlmdp.envs.columns import as_array, is_frame
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.matrices.checks import sparse_entries
@@ -37,7 +37,7 @@ def as_observations(name: str, values: Any, space: ObservationSpec | None) -> Te
     if space is None:
         batch = as_tensor(name, values)
         return batch[:, None] if batch.ndim == 1 else batch
-    if not any(space.paths) and not (space.columns and column_names(values)):
+    if not any(space.paths) and not (space.columns and is_frame(values)):
         values = as_tensor(name, values)  # A cast to the space's integers would hide a NaN.
     try:
         batch = space.batch(values)
@@ -85,7 +85,7 @@ def as_masks(name: str, values: Any, size: int) -> Tensor:
         masks.ndim == 2 and len(masks) == size and ((masks == 0) | (masks == 1)).all(),
         f"{name} must be [{size}, actions], with 1 for each legal action and 0 for the others.",
     )
-    return masks.bool() | ~masks.bool().any(1, keepdim=True)  # A last one may allow nothing.
+    return masks.bool()
 
 
 def _sparse(name: str, values: Any) -> Tensor | None:

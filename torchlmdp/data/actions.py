@@ -1,0 +1,241 @@
+"""A log's actions in its user's terms, and numbered from 0 as learners need them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from torchlmdp.data.readers import arrays
+from torchlmdp.envs.actions import action_combinations
+from torchlmdp.envs.columns import Label, codes, is_missing, plain, require_one_spelling
+from torchlmdp.envs.spec import EnvSpec, ObservationSpec
+from torchlmdp.errors import InputError, require, whole
+
+if TYPE_CHECKING:
+    from torchlmdp.data.logged import LoggedData
+
+_MOST_NUMBERED = 64  # A few actions that are larger numbers, such as doses, count as labels.
+
+
+@dataclass(frozen=True, eq=False)
+class ActionSet:
+    """What the actions 0 … num_actions − 1 stand for. The fields are those of `EnvSpec`."""
+
+    num_actions: int
+    first_action: int = 0
+    labels: Sequence[Label] | None = None
+    combinations: Tensor | None = None
+
+    @staticmethod
+    def of(space: Any) -> "ActionSet":
+        """From a Gymnasium action space, an `EnvSpec`, or a number of actions."""
+        if isinstance(space, ActionSet | EnvSpec):
+            labels = None if space.labels is None else list(space.labels)
+            return ActionSet(space.num_actions, space.first_action, labels, space.combinations)
+        if isinstance(space, spaces.Discrete):
+            return ActionSet(int(space.n), int(space.start))
+        if not isinstance(space, spaces.Space):
+            return ActionSet(whole("actions", space))
+        combinations = action_combinations(space)
+        return ActionSet(len(combinations), combinations=combinations)
+
+    @staticmethod
+    def labelled(labels: Sequence[Label]) -> "ActionSet":
+        return ActionSet(len(labels), labels=list(labels))
+
+    @property
+    def is_range(self) -> bool:
+        """Whether the actions are the whole numbers from `first_action` up."""
+        return self.labels is None and self.combinations is None
+
+    def values(self) -> list[Any]:
+        """The user's actions, in order: whole numbers, labels or tuples."""
+        if self.combinations is not None:
+            return _tuples(self.combinations)
+        return list(self.labels or range(self.first_action, self.first_action + self.num_actions))
+
+    def extended(self, new: list[Any]) -> "ActionSet":
+        if not new:
+            return self
+        if self.combinations is None:
+            return ActionSet.labelled(self.values() + new)
+        added = self.combinations.new_tensor(new).view(-1, *self.combinations.shape[1:])
+        combinations = torch.cat([self.combinations, added])
+        return ActionSet(len(combinations), combinations=combinations)
+
+    def indices(self, values: list[Any]) -> Tensor:
+        """The number of each of `values`, which must all be in the set."""
+        numbers = {value: number for number, value in enumerate(self.values())}
+        for value in values:
+            if value not in numbers:
+                raise InputError(
+                    f"The log has the action {value!r}, which is not one of the "
+                    f"{self.num_actions} of its action space: {self.values()[:10]}."
+                )
+        return torch.tensor([numbers[value] for value in values])
+
+
+class Numbered(NamedTuple):
+    """A log's `actions` [n], and the columns of its masks [n, A], numbered as in `spec`."""
+
+    spec: EnvSpec
+    actions: Tensor
+    masks: Tensor | None
+    next_masks: Tensor | None
+
+
+def read_actions(actions: Any, space: Any, size: int) -> tuple[Tensor, ActionSet | None]:
+    """`LoggedData.actions`, and the set of them. Whole numbers alone leave the set open."""
+    known = None if space is None else ActionSet.of(space)
+    if (known is not None and known.labels is not None) or _is_text(actions):
+        values = [plain(value) for value in _cells(actions, size)]
+        if known is None:
+            known = ActionSet.labelled(sorted(set(values), key=str))
+            require_one_spelling("actions", known.values(), "Give each action one spelling.")
+        return known.indices(values), known
+    given = arrays.as_tensor("actions", actions)
+    if len(given) == size and (given[0].numel() > 1 or (known and not known.is_range)):
+        if known is None:
+            require((given == given.long()).all(), "actions must be whole numbers.")
+            combinations = given.long().unique(dim=0)
+            known = ActionSet(len(combinations), combinations=combinations)
+        return known.indices(_tuples(given)), known
+    numbers = arrays.as_integers("actions", given, size)
+    if known is not None:
+        known.indices(numbers.unique().tolist())
+    return numbers, known
+
+
+def are_sparse(numbers: Any) -> bool:
+    """Whether distinct whole `numbers` are too far apart to be indices of actions."""
+    return bool(max(-numbers.min(), numbers.max()) >= max(_MOST_NUMBERED, 2 * len(numbers)))
+
+
+def require_legal(data: "LoggedData") -> None:
+    """Refuse masks that forbid a logged action, from whichever number the actions count."""
+    if data.masks is None:
+        return
+    rows, width = torch.arange(len(data)), data.masks.shape[1]
+    low, high = map(int, data.actions.aminmax())
+    firsts = range(high - width + 1, low + 1)
+    possible = (data.masks[rows, data.actions - first].all() for first in firsts)
+    if data.action_set is not None or not any(possible):
+        _require_allowed(data, *_logged(data, None))
+
+
+def numbered(data: "LoggedData", observation: ObservationSpec, actions: Any = None) -> Numbered:
+    """The log in the action space `actions`, or without one in that which it shows itself.
+
+    The spec has a horizon of 1.
+    """
+    given = None if actions is None else ActionSet.of(actions)
+    stated = data.action_set.num_actions if data.action_set else None
+    stated = stated if data.masks is None else data.masks.shape[1]
+    if given and not isinstance(actions, spaces.Space | EnvSpec) and given.num_actions == stated:
+        given = None  # A size alone says nothing of what the actions are called.
+    logged, numbers = _logged(data, given)
+    spec = EnvSpec(observation, 1, 1, masked=data.masks is not None, mask_columns=data.mask_columns)
+    if given is not None and given.values() != logged.values():
+        spec = replace(spec, mask_columns=None)  # They are in the order of the log's actions.
+    return _renumbered(data, logged, numbers, spec, given or logged)
+
+
+def numbered_against(data: "LoggedData", spec: EnvSpec) -> Numbered:
+    """The log in the actions of a policy's `spec`, to which those that it lacks are appended."""
+    known = ActionSet.of(spec)
+    if known.combinations is not None and data.action_set is None:
+        as_indices = numbered(data, spec.observation, known.num_actions)
+        return as_indices._replace(spec=spec)
+    logged, numbers = _logged(data, known)
+    values, familiar = logged.values(), set(known.values())
+    require(
+        familiar.intersection(values),
+        f"The log's actions are {values[:10]}, and the policy's are {known.values()[:10]}.",
+    )
+    if known.combinations is None:
+        codes("The log's action column", values, known.values())  # Refuses a respelling.
+    new = [value for value in values if value not in familiar]
+    return _renumbered(data, logged, numbers, spec, known.extended(new))
+
+
+def _logged(data: "LoggedData", likely: ActionSet | None) -> tuple[ActionSet, Tensor]:
+    """The set that orders the columns of the log's masks, and the actions [n] numbered in it.
+
+    A log of plain whole numbers takes the `likely` set, if it fits.
+    """
+    if data.action_set is not None:
+        return data.action_set, data.actions - data.action_set.first_action
+    taken, places = data.actions.unique(return_inverse=True)
+    low, high = int(taken[0]), int(taken[-1])
+    width = None if data.masks is None else data.masks.shape[1]
+    if likely and width in (None, likely.num_actions) and {*taken.tolist()} <= {*likely.values()}:
+        return likely, likely.indices(taken.tolist())[places]
+    if width is None:
+        if likely is not None or are_sparse(taken):
+            return ActionSet.labelled(taken.tolist()), places
+        return ActionSet(high - min(low, 0) + 1, min(low, 0)), data.actions - min(low, 0)
+    if 0 <= low <= high < width:
+        return ActionSet(width), data.actions
+    if high - low + 1 == width:
+        return ActionSet(width, low), data.actions - low
+    require(
+        len(taken) == width,
+        f"masks has {width} columns, and the logged actions {taken.tolist()[:10]} do not show "
+        "which action each is for. Give action_space=, or in from_frame a dict as mask=.",
+    )
+    return ActionSet.labelled(taken.tolist()), places
+
+
+def _require_allowed(data: "LoggedData", logged: ActionSet, numbers: Tensor) -> None:
+    if data.masks is None:
+        return
+    require(
+        data.masks.shape[1] == logged.num_actions,
+        f"masks has {data.masks.shape[1]} columns, for {logged.num_actions} actions.",
+    )
+    forbidden = (~data.masks.gather(1, numbers[:, None])).nonzero()[:, 0].tolist()
+    if forbidden:
+        values = logged.values()
+        raise InputError(
+            f"The masks forbid the action that was taken in {len(forbidden):,} of {len(data):,} "
+            f"transitions, first {values[int(numbers[forbidden[0]])]!r} in transition "
+            f"{forbidden[0]}. A 1 must mark each legal action, in the order {values[:10]}."
+        )
+
+
+def _renumbered(
+    data: "LoggedData", logged: ActionSet, numbers: Tensor, spec: EnvSpec, target: ActionSet
+) -> Numbered:
+    """An action of `target` that the log's masks have no column for was never legal."""
+    _require_allowed(data, logged, numbers)
+    places = target.indices(logged.values())
+
+    def widened(masks: Tensor | None) -> Tensor | None:
+        if masks is None:
+            return None
+        return masks.new_zeros(len(masks), target.num_actions).index_copy_(1, places, masks)
+
+    spec = replace(spec, **vars(target))
+    return Numbered(spec, places[numbers], widened(data.masks), widened(data.next_masks))
+
+
+def _is_text(actions: Any) -> bool:
+    kind = getattr(getattr(actions, "dtype", None), "kind", "O")
+    if isinstance(actions, Tensor) or kind in "biuf":
+        return False
+    return any(isinstance(cell, str) for cell in np.asarray(actions, object).flat)
+
+
+def _cells(actions: Any, size: int) -> list[Any]:
+    cells = np.asarray(actions, object).ravel().tolist()
+    require(len(cells) == size, f"actions has {len(cells)} labels, for {size} observations.")
+    require(not any(map(is_missing, set(cells))), "actions has a missing value. Drop or mend it.")
+    return cells
+
+
+def _tuples(combinations: Tensor) -> list[tuple[Any, ...]]:
+    return list(map(tuple, combinations.reshape(len(combinations), -1).tolist()))

@@ -1,0 +1,71 @@
+"""A log as a list of episodes, each a mapping or an object such as Minari's."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchlmdp.data.readers import arrays
+from torchlmdp.envs.outcomes import observed_mask
+from torchlmdp.envs.spec import MASK, ObservationSpec, Space
+from torchlmdp.errors import InputError, require
+
+_FIELDS = "observations", "actions", "rewards", "terminations"
+
+
+def read_episodes(episodes: Iterable[Any], space: Space | None) -> dict[str, Any]:
+    """The arrays that `LoggedData` takes."""
+    layout = None if space is None else ObservationSpec.of(space)
+    parts: list[dict[str, Any]] = []
+    for index, episode in enumerate(episodes):
+        try:
+            parts.append(_transitions(episode, layout))
+            _require_alike(parts[-1], parts[0])
+        except InputError as error:
+            raise InputError(f"episodes[{index}]: {error}") from error
+    require(parts, "episodes is empty. Give at least one.")
+    actions = np.concatenate([part.pop("actions") for part in parts])  # They may be labels.
+    joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    return {**joined, "actions": actions}
+
+
+def _transitions(episode: Any, layout: ObservationSpec | None) -> dict[str, Any]:
+    def read(name: str) -> Any:
+        return episode.get(name) if isinstance(episode, Mapping) else getattr(episode, name, None)
+
+    for name in _FIELDS:
+        require(read(name) is not None, f"{name} is missing. Give {', '.join(_FIELDS)}.")
+    seen = arrays.as_observations("observations", read("observations"), layout).to_dense()
+    actions = read("actions")
+    actions = np.atleast_1d(actions.cpu() if isinstance(actions, torch.Tensor) else actions)
+    length = len(actions)
+    require(length, "actions is empty. Give at least one.")
+    require(
+        len(seen) == length + 1,
+        f"observations has {len(seen)} rows for {length} actions. It needs one more than them.",
+    )
+    rows = {
+        "observations": seen[:-1],
+        "actions": actions,
+        "rewards": arrays.as_column("rewards", read("rewards"), length).double(),
+        "next_observations": seen[1:],
+        "terminated": arrays.as_flags("terminations", read("terminations"), length),
+        "truncated": torch.arange(length) == length - 1,
+        "steps": torch.arange(length),
+    }
+    if read("propensities") is not None:
+        rows["propensities"] = arrays.as_propensities(read("propensities"), length)
+    noted = read("infos").get(MASK) if isinstance(read("infos"), Mapping) else None
+    for masks in read("masks"), observed_mask(layout, read("observations"), seen), noted:
+        if masks is not None:
+            masks = arrays.as_masks("masks", masks, length + 1)
+            return rows | {"masks": masks[:-1], "next_masks": masks[1:]}
+    return rows
+
+
+def _require_alike(episode: dict[str, Any], first: dict[str, Any]) -> None:
+    for name in sorted(episode.keys() | first.keys()):
+        require(name in episode and name in first, f"Only some of the episodes have {name}.")
+        shape, usual = list(episode[name].shape[1:]), list(first[name].shape[1:])
+        require(shape == usual, f"each row of {name} has the shape {shape}, not {usual}.")

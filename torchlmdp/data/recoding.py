@@ -1,0 +1,46 @@
+"""A log's observations, in the layout that a featurizer or a policy reads."""
+
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from torchlmdp.envs.columns import UNKNOWN, codes
+from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.errors import require
+
+
+def recoded(batch: Tensor, source: ObservationSpec | None, target: ObservationSpec) -> Tensor:
+    """A batch in the layout `source` → the layout `target`, by name where both have names.
+
+    A category that `target` lacks gets the code `UNKNOWN`.
+    """
+    if source is None:
+        return batch
+    named = target.columns is not None or any(target.paths)
+    if source.columns is None:
+        return target.matched(batch, source) if named and any(source.paths) else batch
+    names = target.names
+    if not named or (list(source.columns), source.labels) == (names, target.labels):
+        return batch
+    table = dict(zip(source.columns, batch.to_dense().flatten(1).T.numpy(), strict=True))
+    given = dict(zip(source.columns, source.labels or (), strict=False))
+    wanted = dict(zip(names, target.labels or (), strict=False))
+    for name in table.keys() & names:
+        old, new = given.get(name), wanted.get(name)
+        if old is not None and new is not None:
+            # The last place serves a code that is `UNKNOWN` already.
+            lookup = np.append(codes(f"The column {name}", old, new), UNKNOWN)
+            table[name] = lookup[table[name].astype(int)]
+        elif new is not None:
+            table[name] = codes(f"The column {name}", table[name], new)
+        elif old is not None:
+            require(table[name].min() >= 0, f"The column {name} must hold numbers, not labels.")
+            table[name] = np.array(old, object)[table[name].astype(int)]
+    return replace(target, columns=names, labels=None).batch(table)
+
+
+def shaped(batch: Tensor, space: ObservationSpec) -> Tensor:
+    """`space.batch`, but a sparse batch that has the shape already stays sparse."""
+    fits = batch.is_sparse and batch.shape[1:] == tuple(space.shape)
+    return batch if fits else space.batch(batch)
