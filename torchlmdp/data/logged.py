@@ -46,6 +46,8 @@ class LoggedData:
     labels: Sequence[Label] | None = None  # What the actions 0, 1, … stand for.
     mask_columns: list[str] | None = None
     blind: Tensor | None = None  # [n]: the cut rows whose next observation is only a stand-in.
+    frame_rows: Tensor | None = None  # [n]: each row's position in the frame of `from_frame`.
+    frame_length: int | None = None
 
     def __init__(
         self,

@@ -111,6 +111,7 @@ def test_a_last_row_without_an_action_shows_where_its_episode_arrived():
     assert data.next_observations.flatten().tolist()[:3] == [11, 12, 21]
     assert data.actions.tolist() == [2, 0, 3, 0] and data.rewards.tolist() == [1, 2, 3, 4]
     assert data.terminated.tolist() == [False, True, False, True]
+    assert data.frame_rows.tolist() == [2, 4, 3, 0] and data.frame_length == 5
 
 
 @pytest.mark.parametrize("name", ["step", "visit"])

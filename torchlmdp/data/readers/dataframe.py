@@ -56,7 +56,11 @@ def read_frame(frame: Any, roles: Roles) -> tuple[dict[str, Any], dict[str, Any]
         "space": space,
         "action_space": action_set,
     }
-    attributes: dict[str, Any] = {"blind": torch.from_numpy(blind[kept])}
+    attributes: dict[str, Any] = {
+        "blind": torch.from_numpy(blind[kept]),
+        "frame_rows": torch.from_numpy(order.rows[kept]),
+        "frame_length": len(frame),
+    }
     if roles.propensity is not None:
         arguments["propensities"] = cells.numbers(frame[roles.propensity], acted)[kept]
     if roles.mask is not None:
