@@ -62,6 +62,7 @@ def test_names_and_labels_carry_through_to_selected_and_act(fit, tmp_path):
     for wrong, message in [
         (new.drop(columns="age"), "age"),
         (new.assign(plan="Pro "), "'Pro ', where the log had 'pro'"),
+        (new.assign(plan="pro."), "'pro.', where the log had 'pro'"),
         (new.assign(plan=7), "7, where the log had '007'"),
         (new.assign(plan=None), "plan has a missing value"),
         (new.assign(plan=" "), "plan has a missing value"),

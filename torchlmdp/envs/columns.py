@@ -49,8 +49,9 @@ def is_missing(value: Any) -> bool:
 
 
 def spelling(label: Any) -> str:
-    """What is left of a label without its case, its spaces and a number's idle zeros."""
-    text = "".join(unicodedata.normalize("NFKC", str(label)).casefold().split())
+    """What is left of a label without case, spaces, a final full stop and idle zeros."""
+    text = unicodedata.normalize("NFKC", str(label)).casefold()
+    text = re.sub(r"[\s\u200b\ufeff]", "", text).removesuffix(".")
     number = re.fullmatch(r"0*(\d+)(\.0*)?", text)
     return number[1] if number else text
 

@@ -89,7 +89,7 @@ def labels(column: Any) -> list[Label]:
 
 
 def require_spelled_alike(column: Any, values: Any) -> None:
-    """Refuse a column of text whose distinct `values` differ only in case or spaces."""
+    """Refuse a column of text whose distinct `values` are spellings of one another."""
     if column.dtype.kind == "O" and column.dtype != "category":
         remedy = f"Make them one, as with .str.strip().str.lower(). {_AS_LABELS}"
         require_one_spelling(f"The column {column.name}", values, remedy)
