@@ -132,3 +132,40 @@ def test_regress_is_a_ridge_fit_that_passes_gradients():
     assert not head.weights.any() and not head.bonus.gram.any()
     inputs = features.requires_grad_(), targets.requires_grad_()
     assert torch.autograd.gradcheck(lambda x, y: head.regress(x, y, actions), inputs)
+
+
+@pytest.mark.parametrize("diagonal", [False, True])
+def test_a_fit_on_other_rows_than_those_of_the_gram_matrix_is_refused(diagonal):
+    head, rows, actions = (
+        RidgeQ(4, blocks=2, diagonal=diagonal),
+        normal(60, 4),
+        torch.arange(60) % 2,
+    )
+    head.update(rows, actions)
+    head.fit(rows.flip(0) * (1 + 1e-7), rows[:, 0], actions.flip(0))
+    others = [(rows[30:], actions[30:]), (rows, 1 - actions), (normal(60, 4, seed=5), actions)]
+    others += [] if diagonal else [(rows * torch.tensor([1, -1, 1, 1]), actions)]
+    for features, taken in others:
+        with pytest.raises(InputError, match="not the rows that update was given"):
+            head.fit(features, features[:, 0], taken)
+
+
+@pytest.mark.parametrize("made_inside", [False, True])
+@pytest.mark.parametrize(
+    "make", [lambda: EllipticalBonus(4), lambda: EpisodicBonus(3, 4), lambda: RidgeQ(4)]
+)
+def test_a_head_survives_inference_mode(make, made_inside):
+    rows = normal(3, 4)
+    with torch.inference_mode(made_inside):
+        head = make()
+    with torch.inference_mode():
+        head.load_state_dict(make().state_dict())
+        head.update(rows)
+        if isinstance(head, RidgeQ):
+            head.fit(rows, rows[:, 0])
+        expected, state = head(rows), {k: v.clone() for k, v in head.state_dict().items()}
+    head.update(rows)
+    head.load_state_dict(state)
+    values = head(rows.requires_grad_())
+    values.sum().backward()
+    assert torch.equal(values, expected) and rows.grad.any()

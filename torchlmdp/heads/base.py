@@ -13,11 +13,22 @@ class Head(Rebuildable, nn.Module):
     """A module over feature tensors, with its state in buffers.
 
     Float64 buffers stay float64 when a parent module is cast, and the buffers named in
-    `_resizable` take their shape from the `state_dict` being loaded.
+    `_resizable` take their shape from the `state_dict` being loaded. No buffer is ever an inference
+    tensor, which could not be changed or differentiated through outside that mode.
     """
 
     _resizable: tuple[str, ...] = ()
 
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        super().register_buffer(name, None if tensor is None else _ordinary(tensor), persistent)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor) and name in self._buffers:
+            self._buffers[name] = _ordinary(value)
+        else:
+            super().__setattr__(name, value)
+
+    @torch.inference_mode(False)
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         exact = {
             name: buffer
@@ -29,8 +40,16 @@ class Head(Rebuildable, nn.Module):
             self._buffers[name] = buffer.to(getattr(self, name).device)
         return self
 
+    @torch.inference_mode(False)
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         for name in self._resizable:
             if prefix + name in state:
                 self._buffers[name] = getattr(self, name).new_empty(state[prefix + name].shape)
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _ordinary(tensor: Tensor) -> Tensor:
+    if not tensor.is_inference():
+        return tensor
+    with torch.inference_mode(False):
+        return tensor.clone()

@@ -10,6 +10,8 @@ from torchlmdp.errors import InputError, number, require, whole
 from torchlmdp.heads.base import Head
 from torchlmdp.memory import require_memory
 
+_ROUNDING = 1e-5  # Relative. It allows for float32 features that were computed again.
+
 
 class EllipticalBonus(Head, kind="elliptical_bonus"):
     """√(φᵀΛ⁻¹φ), where Λ = ridge·I + Σφφᵀ over the rows given to `update`.
@@ -61,7 +63,6 @@ class EllipticalBonus(Head, kind="elliptical_bonus"):
         """Add the rows [n, dim] to Λ. With blocks, `actions` [n] says which Λ each joins."""
         self._update(features, actions)
 
-    @torch.inference_mode(False)  # Or the new state could not be used outside that mode.
     @torch.no_grad()
     def _update(self, features: Tensor, actions: Tensor | None) -> list[Tensor | None]:
         """For each block, an R [n, dim] such that Λ⁻¹ fell by RᵀR; None if it was factored anew."""
@@ -105,6 +106,18 @@ class EllipticalBonus(Head, kind="elliptical_bonus"):
         )
         return [actions.flatten() == block for block in range(self.blocks)]
 
+    def holds(self, rows: Tensor, block: int) -> bool:
+        """Whether `rows` [n, dim] are those of a block's Λ, by its diagonal and one vᵀΛv."""
+        gram, squares = self.gram[block], rows.square().sum(0)
+        diagonal = gram if self.diagonal else gram.diagonal()
+        if not torch.allclose(squares, diagonal, _ROUNDING, _ROUNDING * self.ridge):
+            return False
+        if self.diagonal:
+            return True
+        probe = torch.arange(self.dim).to(gram).square().cos() * (diagonal + self.ridge).rsqrt()
+        gap = (rows @ probe).square().sum() - probe @ gram @ probe
+        return bool(gap.abs() <= _ROUNDING * self.dim)
+
     def solve(self, vectors: Tensor) -> Tensor:
         """Λ⁻¹v for each block's vectors, [blocks, dim] or [blocks, dim, T], in float64."""
         whitener, vectors = self.whitener, vectors.double()
@@ -114,7 +127,7 @@ class EllipticalBonus(Head, kind="elliptical_bonus"):
             return whitener.mT @ (whitener @ vectors)
         # For one vector, a product for each block is much quicker than a batched one.
         return torch.stack(
-            [own.mT @ (own @ each) for own, each in zip(whitener, vectors, strict=True)]
+            [block.mT @ (block @ each) for block, each in zip(whitener, vectors, strict=True)]
         )
 
     def log_determinant(self) -> Tensor:

@@ -43,14 +43,20 @@ class RidgeQ(Head, kind="ridge_q"):
 
     @torch.no_grad()
     def fit(self, features: Tensor, targets: Tensor, actions: Tensor | None = None) -> None:
-        """Regress `targets` [n] on `features` [n, dim], which are all the rows in Λ."""
+        """Regress `targets` [n] on `features` [n, dim], which must be all the rows in Λ."""
         rows = checked_rows(features, self.bonus.dim)
         require(
             targets.shape == rows.shape[:-1] and targets.isfinite().all(),
             f"targets must be finite, one for each row: the shape {list(rows.shape[:-1])}.",
         )
         rows, targets = rows.reshape(-1, self.bonus.dim), targets.double().flatten()
-        moments = [targets[own] @ rows[own] for own in self.bonus.split(actions, len(rows))]
+        blocks = self.bonus.split(actions, len(rows))
+        require(
+            all(self.bonus.holds(rows[chosen], block) for block, chosen in enumerate(blocks)),
+            "features are not the rows that update was given. Pass every row since the last reset, "
+            "with its action, or use regress to fit other rows alone.",
+        )
+        moments = [targets[chosen] @ rows[chosen] for chosen in blocks]
         self.weights = self.bonus.solve(torch.stack(moments))
 
     def regress(self, features: Tensor, targets: Tensor, actions: Tensor | None = None) -> Tensor:
