@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
-from torch import Tensor
 
 from torchlmdp.cli.arguments import split_arguments
 from torchlmdp.cli.build import (
@@ -22,12 +21,12 @@ from torchlmdp.cli.build import (
 )
 from torchlmdp.cli.refusals import plain_refusals, unknown_setting
 from torchlmdp.cli.sweep import RECORD
-from torchlmdp.data.sampler import Sampler
+from torchlmdp.envs.gym import GymEnvironment
 from torchlmdp.errors import checked_seed, require, whole
 from torchlmdp.evaluation.exact import optimal_return
 from torchlmdp.evaluation.film import record
-from torchlmdp.evaluation.returns import cut_warnings
-from torchlmdp.policies.base import Follower, Policy, choose, require_same_spaces
+from torchlmdp.evaluation.returns import cut_warnings, play
+from torchlmdp.policies.base import Policy, require_same_spaces
 from torchlmdp.runs import storage
 from torchlmdp.runs.checkpoint import Checkpoint
 from torchlmdp.runs.comparison import interval
@@ -74,15 +73,16 @@ def _replay(folder: Path, overrides: list[str], gif: Path | None) -> dict[str, A
     policy = _stored_policy(folder, config) if finished else _checkpoint_policy(folder, config)
     with closing(build_env(changed)) as env:
         require_same_spaces(policy, env.spec.observation, env.spec.num_actions)
+        if isinstance(env, GymEnvironment) and changed["env"] == config["env"]:
+            env.require_same_task()
         asked = changed["episodes"]
         episodes = default_eval_episodes(env) if asked is None else whole("episodes", asked)
         # The learner drew from `seed` itself, and must not be scored on those very episodes.
         generator = torch.Generator().manual_seed((seed + 2_000_000_011) % 2**63)
         if gif is not None:
-            record(env, _AsActed(policy), generator.clone_state(), gif.expanduser())
-        rollout = Sampler(env, episodes, generator).rollout(
-            _AsActed(policy), episodes, keep_from=env.spec.horizon
-        )
+            record(env, policy, generator.clone_state(), gif.expanduser())
+        rollout, cut = play(env, policy, episodes, generator)
+        episodes = len(rollout.returns)
         mean, half = interval(rollout.returns.numpy())
         return {
             "return": mean,
@@ -92,7 +92,7 @@ def _replay(folder: Path, overrides: list[str], gif: Path | None) -> dict[str, A
             "steps": int(rollout.lengths.sum()),
             "finished": finished,
             "warnings": [
-                *cut_warnings(env, int((rollout.lengths == env.spec.horizon).sum())),
+                *cut_warnings(env, cut),
                 *([] if finished else [_UNFINISHED]),
             ],
         }
@@ -143,21 +143,6 @@ def _checkpoint_policy(folder: Path, config: dict[str, Any]) -> Policy:
         algorithm = build_algorithm(config, env)
         algorithm.load_state_dict(state)
         return algorithm.policy
-
-
-class _AsActed(Follower):
-    """Keeps to the last step's rule when episodes outlast the horizon, as `act` does."""
-
-    def forward(
-        self,
-        observations: Tensor,
-        step: int,
-        generator: torch.Generator,
-        state: Tensor | None,
-        legal: Tensor | None = None,
-    ) -> Tensor:
-        step = min(step, self.spec.horizon - 1)
-        return choose(self.first, observations, step, generator, state, legal)
 
 
 def _summary(result: dict[str, Any]) -> str:

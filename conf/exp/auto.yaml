@@ -7,7 +7,5 @@ defaults:
 
 auto: true
 episodes: 200
-env:
-  action_mask: true
 featurizer: {}
 algo: {}

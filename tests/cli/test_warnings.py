@@ -1,7 +1,5 @@
 """What a run says about a result that should not be trusted."""
 
-from pathlib import Path
-
 import pytest
 
 from torchlmdp.evaluation.returns import Measurement, beats_uniform
@@ -43,21 +41,11 @@ def test_every_episode_is_accounted_for(cli):
     import my_module
 
     my_module.Corridor.episodes = 0
-    result = cli.train(*cli.corridor, "env.action_mask=true")
+    result = cli.train(*cli.corridor)
     assert my_module.Corridor.episodes == result["episodes"] + result["eval_episodes"]
     assert f"({result['check_episodes']} of them to check" in cli.out and not result["warnings"]
 
 
-def test_instances_with_layouts_of_their_own_are_refused_before_learning(cli):
-    settings = *cli.corridor, "env.id=my_module:Unseeded-v0"
-    assert "fixed seed" in cli.refusal(*settings, "hydra.run.dir=run")
-    assert not Path("run/checkpoint").exists()
-    assert cli.train(*settings, "env.copies=1")["return"] > 0
-
-
-@pytest.mark.parametrize(("size", "warns"), [(3, False), (1001, True)])
-def test_evaluation_episodes_that_the_stand_in_limit_cut(cli, size, warns):
-    settings = "env=gym", "env.id=my_module:Endless-v0", f"+env.kwargs.size={size}"
-    learner = "featurizer=fourier", "featurizer.width=4", "algo=lsvi_discounted"
-    result = cli.train(*settings, *learner, "episodes=1", "eval_episodes=2")
-    assert any("2 evaluation episodes were cut" in each for each in result["warnings"]) == warns
+def test_instances_with_layouts_of_their_own_leave_one_to_play(cli):
+    result = cli.train(*cli.corridor, "env.id=my_module:Unseeded-v0")
+    assert result["return"] > 0 and not result["warnings"]

@@ -16,8 +16,8 @@ class Counter(gymnasium.Env):
     observation_space = spaces.Box(0, 99, (2,))
     action_space = spaces.Discrete(3, start=-1)
 
-    def __init__(self, lengths, broken=None):
-        self.length, self.broken = next(lengths), broken
+    def __init__(self, broken=None):
+        self.length, self.broken = 1, broken
 
     def reset(self, *, seed=None, options=None):
         self.time = 0
@@ -39,7 +39,9 @@ class Always(Policy):
 
 
 def counters(lengths, horizon=9, budget=100, **options):
-    env = GymEnvironment(Counter, {"lengths": iter(lengths), **options}, horizon)
+    env = GymEnvironment(Counter, options, horizon, copies=len(lengths))
+    for index in range(env.batch_size(len(lengths))):  # Set after the check that they are alike.
+        env.instance(index).length = lengths[index]
     return Sampler(env, budget, torch.Generator().manual_seed(0))
 
 
@@ -136,3 +138,9 @@ def test_a_mixture_of_mixtures_keeps_each_draw():
     actions = outer.act(seen, 0, state=state)
     assert torch.equal(actions, outer.act(seen, 1, state=state))
     assert (actions.bincount() / 4000).tolist() == pytest.approx([0.4, 0.2, 0.4], abs=0.03)
+
+
+def test_an_illegal_action_is_refused_before_it_is_played():
+    env = GymEnvironment("Taxi-v4", copies=1)
+    with pytest.raises(InputError, match="Always chose an action that the mask forbids"):
+        Sampler(env, 1, torch.Generator()).rollout(Always(env.spec, 5), 1)

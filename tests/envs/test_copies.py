@@ -1,13 +1,21 @@
+"""Instances run side by side only if that changes nothing."""
+
 import random
+from contextlib import closing
 from itertools import count
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
 from torchlmdp import InputError
+from torchlmdp.algorithms import auto, collect
 from torchlmdp.envs import GymEnvironment, check_copies
+from torchlmdp.evaluation import mean_return
+from torchlmdp.policies import UniformPolicy
 
 
 class Line(gymnasium.Env):
@@ -63,34 +71,91 @@ class FarGoal(Line):
     goals = count(1000)
 
     def __init__(self):
-        self.goal = next(self.goals)
+        self.maze = SimpleNamespace(doors={"paying": next(self.goals)})
 
 
-@pytest.mark.parametrize(
-    ("env", "expected"),
-    [(SharedPlace, "env.copies=1"), (SharedBuffer, "env.copies=1"), (OwnLayout, "fixed seed")],
-)
-def test_instances_that_cannot_run_side_by_side_are_refused(env, expected):
-    with pytest.raises(InputError, match=expected):
-        check_copies(GymEnvironment(env, horizon=9))
-    assert check_copies(GymEnvironment(env, horizon=9, copies=1)) == []
+class Sticky(Line):
+    """Now and then it repeats the last action, even that of the episode before."""
+
+    last = 0
+
+    def step(self, action):
+        self.last = self.last if self.np_random.random() < 0.1 else action
+        return super().step(self.last)
 
 
-@pytest.mark.parametrize(("env", "expected"), [(FarGoal, "in goal"), (UnseededNoise, "same seed")])
-def test_what_is_only_suspect_is_a_warning(env, expected):
-    (warning,) = check_copies(GymEnvironment(env, horizon=9))
-    assert expected in warning
+class Arms(gymnasium.Env):
+    """Each instance has a paying arm of its own, and the first `alike` have the same."""
+
+    observation_space, action_space = spaces.Discrete(2), spaces.Discrete(4)
+
+    def __init__(self, made, alike):
+        self.paying = 3 if next(made) < alike else 1
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, float(action == self.paying), False, False, {}
+
+
+def episodes(env, number=6):
+    return collect(env, UniformPolicy(env.spec), number).next_observations
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("id", [SharedPlace, SharedBuffer, OwnLayout, FarGoal, [Line()].pop])
+def test_one_instance_plays_when_several_cannot(id):
+    env = GymEnvironment(id, horizon=9)
+    assert check_copies(env) == [] and env.max_batch == 1
+    assert len(episodes(env)) == 6 * 9
+    with pytest.raises(InputError, match="2 episodes cannot run at once"):
+        env.reset(2, torch.Generator())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(("alike", "workers"), [(1, 1), (20, 1), (20, 2)])
+def test_learning_and_evaluation_share_the_layout_of_one_instance(alike, workers):
+    with closing(
+        GymEnvironment(Arms, {"made": count(), "alike": alike}, 5, workers=workers)
+    ) as env:
+        assert mean_return(env, auto(env, episodes=30).learn(), 64) == 5
+
+
+def test_a_layout_that_cannot_be_made_again_is_refused_only_where_it_is_needed():
+    with pytest.raises(InputError, match=r"differ in FarGoal\.maze.*fixed seed"):
+        GymEnvironment(FarGoal, horizon=9).require_same_task()
+    GymEnvironment(FarGoal, horizon=9, copies=1).require_same_task()
+    GymEnvironment(SharedPlace, horizon=9).require_same_task()
+
+
+@pytest.mark.parametrize("id", [UnseededNoise, Sticky])
+def test_a_run_that_cannot_be_repeated_says_so(id):
+    env = GymEnvironment(id, horizon=9)
+    with pytest.warns(UserWarning, match="cannot be repeated"):
+        episodes(env)
+    assert len(check_copies(env)) == 1
 
 
 @pytest.mark.parametrize(
     "id", [Line, "Taxi-v4", "Acrobot-v1", "Blackjack-v1", "torchlmdp/PCIDLock-v0"]
 )
-def test_sound_environments_pass(id):
-    assert check_copies(GymEnvironment(id, horizon=9, action_mask=True)) == []
+def test_sound_environments_run_side_by_side(id):
+    env = GymEnvironment(id, horizon=9)
+    assert check_copies(env) == [] and env.batch_size(7) == 7
 
 
-def test_draws_from_global_generators_are_named_and_the_generators_left_alone():
+def test_draws_from_global_generators_follow_the_seed():
     before = random.getstate(), np.random.get_state()[1].tolist()
-    (warning,) = check_copies(GymEnvironment(GlobalNoise, horizon=9))
-    assert "global generator" in warning
+    env = GymEnvironment(GlobalNoise, horizon=9)
+    assert check_copies(env) == []
     assert before == (random.getstate(), np.random.get_state()[1].tolist())
+    assert episodes(env).equal(episodes(env))
+
+
+@pytest.mark.filterwarnings("ignore:.*WARN")
+def test_minatar_gives_one_result_for_one_seed():
+    pytest.importorskip("minatar")
+    env = GymEnvironment("MinAtar/Breakout-v1", {"sticky_action_prob": 0.5}, copies=8)
+    assert episodes(env, 16).equal(episodes(env, 16))
+    assert not env.warnings and env.max_batch == 8

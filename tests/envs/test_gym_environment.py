@@ -1,7 +1,5 @@
 """Gymnasium environments as users write them."""
 
-import itertools
-
 import gymnasium
 import numpy as np
 import pytest
@@ -11,6 +9,7 @@ from gymnasium import spaces
 from torchlmdp import InputError
 from torchlmdp.algorithms import auto
 from torchlmdp.envs import GymEnvironment
+from torchlmdp.evaluation import mean_return
 from torchlmdp.integrations import EllipticalBonusWrapper
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*WARN")
@@ -65,7 +64,7 @@ def play(env):
 @pytest.mark.parametrize("mask_in", ["dict", "info"])
 @pytest.mark.parametrize("form", [np.int8, np.bool_, np.float32, np.ndarray.tolist])
 def test_a_mask_is_read_in_any_form_and_is_no_part_of_the_observation(mask_in, form):
-    env = GymEnvironment(Walk, {"mask_in": mask_in, "form": form}, action_mask=True)
+    env = GymEnvironment(Walk, {"mask_in": mask_in, "form": form})
     masks, outcome = play(env)
     assert env.spec.masked and masks[0].dtype == torch.bool
     assert [mask.tolist() for mask in masks] == [[[1, 0]] * 2, [[0, 1]] * 2, [[1, 1]] * 2]
@@ -73,22 +72,59 @@ def test_a_mask_is_read_in_any_form_and_is_no_part_of_the_observation(mask_in, f
 
 
 @pytest.mark.parametrize(("mask_in", "size"), [("dict", 6), ("info", 4)])
-def test_a_mask_that_is_not_obeyed_is_noticed_once(mask_in, size):
-    env = GymEnvironment(Walk, {"mask_in": mask_in})
-    with pytest.warns(UserWarning, match="env.action_mask=true") as notices:
-        assert play(env)[0] == [None] * 3
-    assert len(notices) == 1 and not env.spec.masked and env.spec.observation.size == size
+def test_a_mask_can_be_ignored(mask_in, size):
+    env = GymEnvironment(Walk, {"mask_in": mask_in}, action_mask=False)
+    assert play(env)[0] == [None] * 3
+    assert not env.spec.masked and env.spec.observation.size == size
+
+
+class Forbidden(gymnasium.Env):
+    """Action 2 would pay most, but the mask forbids it from step `start` on."""
+
+    observation_space, action_space = spaces.Discrete(4), spaces.Discrete(3)
+
+    def __init__(self, start, method=False):
+        self.start = start
+        if method:
+            self.action_masks = lambda: [True, True, False]
+
+    def info(self):
+        shown = self.time >= self.start and not hasattr(self, "action_masks")
+        return {"action_mask": np.int8([1, 1, 0])} if shown else {}
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return 0, self.info()
+
+    def step(self, action):
+        assert action != 2 or self.time < self.start
+        self.time += 1
+        return self.time, [0, 1, 5][action], False, False, self.info()
+
+
+@pytest.mark.parametrize(
+    ("settings", "best"),
+    [({"start": 0}, 3), ({"start": 0, "method": True}, 3), ({"start": 2}, 11)],
+)
+def test_masks_are_obeyed_by_default(settings, best):
+    env = GymEnvironment(Forbidden, settings, 3)
+    policy = auto(env, episodes=60).learn()
+    assert mean_return(env, policy, 5) == best
+    assert policy.act(np.array([2]), 2, [[1, 1, 0]]).tolist() == [1]
+    with pytest.raises(InputError, match="learned with an action mask"):
+        policy.act(np.array([2]), 2)
+    with pytest.raises(InputError, match="no action in row 1"):
+        policy.act(np.array([2, 2]), 2, [[1, 1, 0], [0, 0, 0]])
 
 
 def test_obeying_masks_is_harmless_without_one():
-    env = GymEnvironment(Walk, action_mask=True)
+    env = GymEnvironment(Walk)
     assert not env.spec.masked and play(env)[0] == [None] * 3
 
 
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"mask_in": "steps"}, "none at its first reset"),
         ({"mask_in": "info", "form": np.zeros_like}, "at least one 1"),
         ({"mask_in": "info", "form": np.flatnonzero}, "for each of the 2 actions"),
         ({"mask_in": "info", "form": lambda legal: np.where(legal, 0, -np.inf)}, "must be 0 or 1"),
@@ -103,7 +139,7 @@ def test_obeying_masks_is_harmless_without_one():
 @pytest.mark.parametrize("id", [Walk, "UsersWalk-v0"])
 def test_a_broken_environment_is_told_why(id, settings, expected):
     with pytest.raises(InputError, match=expected):
-        play(GymEnvironment(id, settings, action_mask=True))
+        play(GymEnvironment(id, settings))
 
 
 @pytest.mark.parametrize("reward", [np.array([3.0]), [3], torch.tensor([[3]]), np.float32(3)])
@@ -114,39 +150,26 @@ def test_a_reward_may_be_an_array_of_one_number(reward):
     assert wrapper.step(0)[4]["extrinsic_reward"] == 3
 
 
-def test_a_second_instance_that_cannot_be_made_names_the_copies():
-    licences = [Walk()]
-    with pytest.raises(InputError, match=r"pop from empty list.*env\.copies=1"):
-        play(GymEnvironment(licences.pop))
-
-
 def test_without_a_limit_the_horizon_is_open():
     specs = [GymEnvironment(*given).spec for given in ([Walk], [Walk, {}, 7], ["UsersWalk-v0"])]
     assert [(s.horizon, s.open_ended) for s in specs] == [(1000, True), (7, False), (5, False)]
 
 
-def test_a_policy_follows_a_text_field():
-    class Orders(Walk):
-        def reset(self, *, seed=None, options=None):
-            self.order = int(np.random.default_rng(seed).integers(2))
-            self.text = lambda _: ["go left", "go right"][self.order]
-            return super().reset()
-
-        def step(self, action):
-            return self.observe()[0], float(action == self.order), True, False, {}
-
-    env = GymEnvironment(Orders, {"text": str}, horizon=1)
-    policy = auto(env, episodes=100).learn()
-    seen = {"grid": np.zeros((2, 2, 2)), "mission": ("go right", "go left")}
-    assert policy.act(seen, 0).tolist() == [1, 0] and not env.warnings
-
-
-def test_text_with_too_many_values_gets_a_warning():
-    texts = map(str, itertools.count())
-    env = GymEnvironment(Walk, {"text": lambda _: next(texts)})
-    with pytest.warns(UserWarning, match="cannot tell apart"):
-        env.reset(40, torch.Generator())
-    assert len(env.warnings) == 1
+@pytest.mark.parametrize(
+    ("id", "settings", "horizon", "limit"),
+    [
+        (lambda: gymnasium.wrappers.TimeLimit(gymnasium.make("MountainCar-v0"), 5), {}, None, 5),
+        (lambda: gymnasium.wrappers.TimeLimit(Forbidden(9), 2), {}, None, 2),
+        (lambda: gymnasium.wrappers.TimeLimit(Forbidden(9), 2), {}, 3, 2),
+        ("torchlmdp/Cluttered-v0", {"task": "MountainCar-v0", "inputs": 4}, 500, 200),
+        ("MountainCar-v0", {}, 210, 210),
+    ],
+)
+def test_the_horizon_is_the_limit_that_holds(id, settings, horizon, limit):
+    env = GymEnvironment(id, settings, horizon, copies=1)
+    env.reset(1, torch.Generator())
+    ends = [bool(env.step(torch.tensor([0])).truncated) for _ in range(limit)]
+    assert (env.spec.horizon, env.spec.open_ended, ends.index(True)) == (limit, False, limit - 1)
 
 
 def test_an_action_of_several_numbers_is_one_of_their_combinations():
@@ -163,3 +186,11 @@ def test_an_action_of_several_numbers_is_one_of_their_combinations():
     Dials.action_space = spaces.MultiBinary(11)
     with pytest.raises(InputError, match="2,048 combinations"):
         GymEnvironment(Dials)
+
+
+def test_rows_belong_to_actions_only_where_the_environment_says_so():
+    def lock():
+        return gymnasium.make("torchlmdp/SparseLock-v0", dim=32)
+
+    makers = lock, lambda: gymnasium.wrappers.FlattenObservation(lock()), Walk
+    assert [GymEnvironment(make).spec.action_rows for make in makers] == [True, False, False]

@@ -23,7 +23,7 @@ def log(task, **options):
 
 @pytest.mark.parametrize("task", ["CartPole-v1", "Taxi-v4"])
 def test_a_seed_gives_the_same_episodes(task):
-    here, there = (log(task, action_mask=True, workers=count) for count in (1, 3))
+    here, there = (log(task, workers=count) for count in (1, 3))
     for name in "observations", "actions", "rewards", "terminated", "truncated":
         assert torch.equal(getattr(here, name), getattr(there, name))
 
@@ -38,10 +38,15 @@ def test_the_steps_run_in_so_many_other_processes_which_then_end():
     assert len(ids - {os.getpid()}) == 2 and not any(map(psutil.pid_exists, ids))
 
 
-def test_a_fault_in_a_worker_keeps_its_message():
-    def make():
-        return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda _: "much")
+def faulty_in_workers(fault):
+    main = os.getpid()
+    return lambda: gymnasium.wrappers.TransformReward(
+        gymnasium.make("CartPole-v1"), lambda paid: paid if os.getpid() == main else fault(paid)
+    )
 
+
+def test_a_fault_in_a_worker_keeps_its_message():
+    make = faulty_in_workers(lambda _: "much")
     with pytest.raises(InputError, match="the reward 'much'"):
         log(make, workers=2)
 
@@ -60,8 +65,6 @@ def lose_licence(_):
     [(lose_licence, "LicenceError: 7: licence lost"), (lambda _: os._exit(3), "process died")],
 )
 def test_an_error_that_does_not_pickle_and_a_dead_worker_are_named(fault, message):
-    def make():
-        return gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), fault)
-
+    make = faulty_in_workers(fault)
     with pytest.raises(RuntimeError, match=message):
         log(make, workers=2)

@@ -138,7 +138,8 @@ def test_every_runtime_agrees_for_any_batch(name, tmp_path):
     module, seen, steps, expected = exported(name)
     batch = {0: torch.export.Dim("batch", max=2**31)}
     program = torch.export.export(module, (seen[:3], steps[:3]), dynamic_shapes=(batch, batch))
-    torch.onnx.export(program, (), tmp_path / "policy.onnx", verbose=False)
+    torch.onnx.export(program, f=tmp_path / "policy.onnx", external_data=False, verbose=False)
+    assert os.listdir(tmp_path) == ["policy.onnx"]
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     torch.compiler.reset()
     compiled = torch.compile(module, fullgraph=True, backend="inductor" if ALL else "eager")
@@ -161,3 +162,14 @@ def test_the_module_is_a_copy_and_other_policies_are_refused():
     assert torch.equal(policy.action_values(seen, 0), before)
     with pytest.raises(InputError, match="no action values"):
         UniformPolicy(policy.spec).export()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_export_of_a_masked_policy_takes_the_mask():
+    policy, seen = random_policy(BOX, F.Identity(BOX))
+    policy.spec.mark_masked()
+    steps, mask = torch.zeros(9, dtype=torch.long), torch.arange(27).view(9, 3) % 2 == 0
+    module = torch.export.export(policy.export(), (seen, steps, mask)).module()
+    assert module(seen, steps, mask).argmax(1).equal(policy.act(seen, steps, mask))
+    with pytest.raises(InputError, match="learned with an action mask"):
+        policy.export()(seen, steps)

@@ -1,17 +1,19 @@
 """Running policies in an environment, against a budget of episodes or steps."""
 
 import math
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchlmdp.data.cutoff import Cutoff
 from torchlmdp.data.dataset import Frames, Transitions
 from torchlmdp.envs.base import Environment, Step, spec_of
-from torchlmdp.errors import InputError
+from torchlmdp.errors import InputError, require
 from torchlmdp.policies.base import Policy, choose
 
-_FEWEST_EPISODES = 20
+_FEWEST_EPISODES = 20  # That a budget in steps allows at first, where there is no time limit.
 
 
 class Rollout(NamedTuple):
@@ -31,7 +33,8 @@ class Sampler:
     """A learner's only access to its environment, within `episodes` episodes and `steps` steps.
 
     Either limit may be None. An episode starts only if the steps that are left could finish it,
-    unless `cuts` is set.
+    unless `cuts` is set. A `Cutoff` stops the episodes of an environment without a time limit.
+    Only the environment's own limit counts as `truncated`: a cut of ours sets neither flag.
     """
 
     def __init__(
@@ -46,18 +49,21 @@ class Sampler:
         self.spec, self.most_steps, self.generator = spec_of(env), steps, generator
         self.episodes = 0
         self.steps = 0
-        self._longest = self.spec.horizon
-        if steps is not None and self.spec.open_ended:  # It may never end an episode by itself.
-            self._longest = min(self._longest, math.ceil(steps / _FEWEST_EPISODES))
+        self.latest_cut = 0  # Episodes of the latest batch that we stopped before their end.
+        usual = self.spec.horizon
+        if steps is not None and self.spec.open_ended:
+            usual = min(usual, math.ceil(steps / _FEWEST_EPISODES))
+        self._cutoff = Cutoff(usual, env.max_steps)
 
     @property
     def remaining(self) -> int:
         """The episodes that are left. Under a limit on steps this is an estimate."""
         left = math.inf if self._most_episodes is None else self._most_episodes - self.episodes
         if self.most_steps is not None:
-            length = self.steps / self.episodes if self.steps else self._longest
+            usual = self._cutoff.usual
+            length = self.steps / self.episodes if self.steps else usual
             steps = self.most_steps - self.steps
-            left = min(left, math.ceil(steps / length) if self._affordable(self._longest) else 0)
+            left = min(left, math.ceil(steps / length) if self._affordable(usual) else 0)
         return int(left)
 
     @property
@@ -99,11 +105,19 @@ class Sampler:
                 f"{self.limit} is too small: {self.remaining} are left, "
                 f"and the next fit needs {episodes}."
             )
-        stop = self._longest if stop is None else min(stop, self._longest)
         batches, goal = [], self.episodes + episodes
-        while size := int(min(goal - self.episodes, self._env.max_batch, self._affordable(stop))):
-            left = (self.most_steps or math.inf) - self.steps
-            batches.append(self._batch(policy, size, int(min(stop, left)), keep_from))
+        while wanted := goal - self.episodes:
+            if stop is None:
+                wanted, longest = self._cutoff.next_batch(wanted)
+            else:
+                longest = min(stop, self._env.max_steps)
+            if not (size := int(min(wanted, self._affordable(longest)))):
+                break
+            longest = int(min(longest, (self.most_steps or math.inf) - self.steps))
+            batch, rewards = self._batch(policy, self._env.batch_size(size), longest, keep_from)
+            if stop is None and self.spec.open_ended:
+                self._cutoff.record(len(batch.lengths), self.latest_cut, rewards)
+            batches.append(batch)
         return Rollout.joined(batches)
 
     def uncut(self, latest: Rollout) -> list[float]:
@@ -111,52 +125,71 @@ class Sampler:
         return latest.returns[: len(latest.returns) - (self.steps == self.most_steps)].tolist()
 
     def warnings(self, pieces: list[Transitions]) -> list[str]:
-        """Whether the budget cut most episodes short of the horizon."""
-        cut = sum(int(((x.steps == self._longest - 1) & ~x.terminated).sum()) for x in pieces)
-        if self._longest == self.spec.horizon or 2 * cut <= self.episodes:
-            return []
-        return [
-            f"The environment has no time limit, so steps={self.most_steps} cut most episodes at "
-            f"{self._longest} steps. If later steps matter, set env.horizon."
-        ]
+        return []
 
-    def _batch(self, policy: Policy, episodes: int, stop: int, keep_from: int) -> Rollout:
+    def _batch(
+        self, policy: Policy, episodes: int, stop: int, keep_from: int
+    ) -> tuple[Rollout, Tensor]:
+        """Play episodes side by side. Also returns every reward, in the order of the steps."""
+        env, layout, generator = self._env, self.spec.observation, self.generator
         self.episodes += episodes
-        observations, legal = self._env.reset(episodes, self.generator), self._env.action_mask()
+        observations, legal = env.reset(episodes, generator), env.action_mask()
         _require_finite(observations, "observation", 0)
-        state = policy.start(episodes, self.generator)
-        running = torch.arange(episodes)
-        rewards: list[tuple[Tensor, Tensor]] = []
-        kept = _Recorder()
+        state = policy.start(episodes, generator)
+        # As in `act`, the last step's rule serves an episode that outlasts the policy's horizon.
+        matched, last_rule = policy.spec.observation.matched, policy.spec.horizon - 1
+        stand_in = env.max_steps - 1 if self.spec.open_ended else None
+        running, owners, rewards = torch.arange(episodes), [], []
+        kept = _Recorder(max(keep_from, 0))
         for step in range(stop):
-            actions = choose(policy, observations, step, self.generator, state, legal)
-            if step == max(keep_from, 0):
-                kept.begin(observations, legal)
-            outcome, legal = self._env.step(actions), self._env.action_mask()
+            seen = matched(observations, layout, legal)
+            actions = choose(policy, seen, min(step, last_rule), generator, state, legal)
+            if step == kept.first_step:
+                kept.add_frames(observations, legal)
+            outcome, legal = env.step(actions), env.action_mask()
+            if step == stand_in:
+                outcome = outcome._replace(truncated=torch.zeros_like(outcome.truncated))
             _require_finite(outcome.rewards, "reward", step)
             _require_finite(outcome.observations, "observation", step + 1)
-            rewards.append((running, outcome.rewards.clone()))
+            owners.append(running)
+            rewards.append(outcome.rewards.clone())
             if step >= keep_from:
-                kept.add(step, actions, outcome, legal)
+                kept.add_step(actions, outcome, legal)
             observations, ended = outcome.observations, outcome.terminated | outcome.truncated
             if ended.any():
                 going = ~ended
                 running, observations = running[going], observations[going]
                 state, legal = (None if each is None else each[going] for each in (state, legal))
-                kept.drop_ended(going)
                 if not len(running):
                     break
-        owners, amounts = map(torch.cat, zip(*rewards, strict=True))
-        self.steps += len(owners)
-        return Rollout(kept.pieces(), owners.bincount(amounts.double()), owners.bincount())
+        episode_of, paid = torch.cat(owners), torch.cat(rewards)
+        self.steps += len(paid)
+        self.latest_cut = len(running)
+        returns, lengths = episode_of.bincount(paid.double()), episode_of.bincount()
+        return Rollout(kept.pieces(paid), returns, lengths), paid
 
     def state(self) -> dict[str, Any]:
-        generator = self.generator.get_state()
-        return {"episodes": self.episodes, "steps": self.steps, "generator": generator}
+        """The counts and the generator, and what the episodes have shown of the environment."""
+        return {
+            "episodes": self.episodes,
+            "steps": self.steps,
+            "generator": self.generator.get_state(),
+            "cutoff": asdict(self._cutoff) if self.spec.open_ended else None,
+            "masked": self.spec.masked,
+            "texts": [list(each.codes_of) for each in self.spec.observation.vocabularies],
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.episodes, self.steps = state["episodes"], state["steps"]
         self.generator.set_state(state["generator"])
+        if cutoff := state.get("cutoff"):
+            usual = max(cutoff["usual"], self._cutoff.usual)  # The budget may have been raised.
+            self._cutoff = Cutoff(**cutoff | {"usual": usual})
+        if state.get("masked"):
+            self.spec.mark_masked()
+        vocabularies = self.spec.observation.vocabularies
+        for vocabulary, texts in zip(vocabularies, state.get("texts", ()), strict=False):
+            vocabulary.restore(texts)
 
 
 class _Recorder:
@@ -165,41 +198,46 @@ class _Recorder:
     It copies what it is given, since an environment may write each step into the same tensors.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, first_step: int) -> None:
+        self.first_step = first_step
         self._frames: list[Tensor] = []
-        self._masks: list[Tensor] = []
-        self._stored = 0
-        self._current = torch.zeros(0, dtype=torch.long)
-        self._rows: list[tuple[Tensor, ...]] = []
+        self._masks: list[Tensor | None] = []
+        self._rows: list[tuple[Tensor, Tensor, Tensor]] = []
 
-    def begin(self, observations: Tensor, legal: Tensor | None) -> None:
-        self._current = self._store(observations, legal)
+    def add_frames(self, observations: Tensor, legal: Tensor | None) -> None:
+        self._frames.append(observations.clone())
+        self._masks.append(None if legal is None else legal.clone())
 
-    def add(self, step: int, actions: Tensor, outcome: Step, legal: Tensor | None) -> None:
-        before, self._current = self._current, self._store(outcome.observations, legal)
-        steps = torch.full_like(actions, step)
-        self._rows.append((before, self._current, steps, actions, *map(torch.clone, outcome[1:])))
+    def add_step(self, actions: Tensor, outcome: Step, legal: Tensor | None) -> None:
+        self.add_frames(outcome.observations, legal)
+        self._rows.append((actions, outcome.terminated.clone(), outcome.truncated.clone()))
 
-    def drop_ended(self, going: Tensor) -> None:
-        if self._rows:
-            self._current = self._current[going]
-
-    def pieces(self) -> list[Transitions]:
+    def pieces(self, rewards: Tensor) -> list[Transitions]:
+        """`rewards` are those of all the batch's steps, of which the last were kept."""
         if not self._rows:
             return []
-        columns = map(torch.cat, zip(*self._rows, strict=True))
-        legal = torch.cat(self._masks) if self._masks else None
-        return [Transitions(Frames.of(self._frames, legal), *columns)]
+        actions, terminated, truncated = map(torch.cat, zip(*self._rows, strict=True))
+        starts, *sizes = (frames.shape[0] for frames in self._frames)
+        count = len(actions)
+        after = torch.arange(starts, starts + count)
+        before = torch.cat([torch.arange(starts), after[~(terminated | truncated)]])[:count]
+        steps = self.first_step + torch.repeat_interleave(torch.tensor(sizes))
+        frames, rewards = Frames.of(self._frames, self._legal()), rewards[-count:].clone()
+        return [Transitions(frames, before, after, steps, actions, rewards, terminated, truncated)]
 
-    def _store(self, observations: Tensor, legal: Tensor | None) -> Tensor:
-        self._frames.append(observations.clone())
-        if legal is not None:
-            self._masks.append(legal.clone())
-        self._stored += len(observations)
-        return torch.arange(self._stored - len(observations), self._stored)
+    def _legal(self) -> Tensor | None:
+        """Every action was legal until the environment showed its first mask."""
+        masks = [mask for mask in self._masks if mask is not None]
+        if not masks:
+            return None
+        unmasked = sum(map(len, self._frames[: len(self._frames) - len(masks)]))
+        return torch.cat([masks[0].new_ones(unmasked, masks[0].shape[1]), *masks])
 
 
 def _require_finite(values: Tensor, what: str, step: int) -> None:
     # The sum is a quick screen; it can overflow, so the entries have the last word.
-    if values.is_floating_point() and not values.sum().isfinite() and not values.isfinite().all():
-        raise InputError(f"The environment gave a NaN or infinite {what} at step {step}.")
+    if values.is_floating_point() and not math.isfinite(values.sum()):
+        require(
+            values.isfinite().all(),
+            f"The environment gave a NaN or infinite {what} at step {step}.",
+        )

@@ -4,10 +4,9 @@ from torchlmdp.envs import registration  # noqa: F401  It registers the locks wi
 from torchlmdp.envs.base import Environment, Step
 from torchlmdp.envs.block_locks import DiabolicalLock, PCIDLock
 from torchlmdp.envs.clutter import Clutter
-from torchlmdp.envs.copies import check_copies
 from torchlmdp.envs.deep_sea import DeepSea
 from torchlmdp.envs.finite import FiniteLinearMDP
-from torchlmdp.envs.gym import GymEnvironment
+from torchlmdp.envs.gym import GymEnvironment, check_copies
 from torchlmdp.envs.locks import SignedLock, SparseLock
 from torchlmdp.envs.sensor_locks import ImageLock, NoisyInputLock
 from torchlmdp.envs.spec import EnvSpec, ObservationSpec

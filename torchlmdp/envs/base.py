@@ -23,7 +23,7 @@ class Environment(ABC):
     """Runs a batch of episodes in step, on the CPU, with no autoreset.
 
     An episode leaves the batch once a `Step` has reported its end; the others keep their order.
-    Every episode ends within `spec.horizon` steps.
+    Every episode ends within `max_steps` steps.
     """
 
     spec: EnvSpec
@@ -32,6 +32,15 @@ class Environment(ABC):
     def max_batch(self) -> int:
         """The most episodes to run at once."""
         return max(1, min(4096, 2**23 // self.spec.observation.size))
+
+    @property
+    def max_steps(self) -> int:
+        """The most steps of an episode. It may exceed `spec.horizon` only if that is open."""
+        return self.spec.horizon
+
+    def batch_size(self, episodes: int) -> int:
+        """How many of `episodes` episodes the next `reset` may start."""
+        return min(episodes, self.max_batch)
 
     @abstractmethod
     def reset(self, episodes: int, generator: torch.Generator) -> Tensor:
@@ -66,11 +75,11 @@ def spec_of(env: Environment) -> EnvSpec:
 def vouches_for(env: object, claim: str) -> bool:
     """Whether `env` has the method `claim`, and no user's code has since changed its episodes."""
     for owner in (env, *type(env).__mro__):
-        own = getattr(owner, "__dict__", {})
-        if claim in own:
-            return own[claim] is not None
-        changes = own.keys() & {"reset", "step", "_outcomes", "action_mask"}
-        if changes and not own.get("__module__", "").startswith("torchlmdp."):
+        members = getattr(owner, "__dict__", {})
+        if claim in members:
+            return members[claim] is not None
+        changes = members.keys() & {"reset", "step", "_outcomes", "action_mask"}
+        if changes and not members.get("__module__", "").startswith("torchlmdp."):
             break
     return False
 

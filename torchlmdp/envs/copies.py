@@ -1,103 +1,147 @@
-"""A check that instances of a Gymnasium environment are alike, and leave each other alone."""
+"""Finding out whether instances of a Gymnasium environment can run side by side.
+
+They can if one seed gives one episode, if they hold the same data after the same reset, and if they
+leave each other's episodes alone. Otherwise one instance plays every episode.
+"""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from numbers import Number
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
 
-from torchlmdp.envs.gym import GymEnvironment
+from torchlmdp.envs.fingerprints import attribute_fingerprints, fingerprint
+from torchlmdp.envs.outcomes import legal_actions, started, stepped
+from torchlmdp.envs.spec import EnvSpec
+from torchlmdp.envs.workers import Instances, Workers
 from torchlmdp.errors import InputError
 
-_MOST_STEPS = 200
-_MOST_OTHERS = 4  # A layout that is one coin's flip escapes them one time in 16.
-_SEED_IT = (
-    "Draw a layout that all instances share from a fixed seed, and all else from self.np_random "
-    "in reset. Or set env.copies=1."
-)
+_REPLAYED_INSTANCES = 5  # These play an episode. Of later ones, only the attributes are compared.
+_REPLAYED_STEPS = 200
+_SHORT_REPLAYS = 64  # They show state that survives a reset, even if few episodes depend on it.
+_SHORT_STEPS = 2
 
 
-def check_copies(env: GymEnvironment) -> list[str]:
-    """Refuse `env` if running its instances side by side would change its episodes.
+class CopyCheck:
+    """Compares each instance with the first, before it plays an episode that counts.
 
-    One seed and one list of actions are played on the first instance twice, on a few others, and
-    on the first beside another. Returns warnings about what is only suspect.
+    `first` holds the first one's attributes after `first_reset`. `mask_of` finds the mask in an
+    observation and its info. `resets` counts the episodes that the check has started.
     """
-    if env.max_batch == 1:
-        return []
+
+    def __init__(
+        self,
+        instances: Instances,
+        copies: int,
+        first: Mapping[str, int],
+        spec: EnvSpec,
+        mask_of: Callable[[Any, Mapping[str, Any]], Any],
+    ) -> None:
+        self._instances, self._first, self._spec, self._mask_of = instances, first, spec, mask_of
+        self._replayed, self._compared = min(copies, _REPLAYED_INSTANCES), 0
+        self.resets = 0
+        self.side_by_side = self.repeatable = True
+        self.draws_globally = False
+        self.difference: str | None = None  # In what two instances were seen to differ.
+
+    def allows(self, count: int) -> bool:
+        """Whether the first `count` instances can run side by side."""
+        if not self._compared:
+            self._replay_all()
+            self._compared = self._replayed
+        if self.side_by_side and count > self._compared:
+            self.compare(self._instances, range(self._compared, count))
+            self._compared = count
+        return self.side_by_side
+
+    def compare(self, instances: Instances | Workers, indices: range) -> None:
+        """Make these instances, and compare their attributes with the first one's."""
+        try:
+            outcomes = instances.each(first_reset, dict.fromkeys(indices))
+        except InputError:  # No more can be made, as when a simulator has one licence.
+            self.side_by_side = False
+            return
+        self.resets += len(indices)
+        for attributes, _ in outcomes:
+            if names := [k for k, v in attributes.items() if self._first.get(k, v) != v]:
+                self.side_by_side, self.difference = False, ", ".join(names[:5])
+
+    def _replay_all(self) -> None:
+        alone = self._play([0])
+        if self._play([0], global_seed=_REPLAYED_STEPS + 1) != alone:
+            self.draws_globally = self.repeatable = self._play([0]) == alone
+        self.side_by_side = self.repeatable = self.repeatable and self._forgets_episodes()
+        for index in range(1, self._replayed):
+            if self.side_by_side:
+                self.compare(self._instances, range(index, index + 1))
+            if self.side_by_side and not self._plays_alike([index], alone):
+                self.side_by_side, self.difference = False, "their episodes"
+        self.side_by_side = self.side_by_side and self._plays_alike([0, 1], alone)
+
+    def _forgets_episodes(self) -> bool:
+        """Whether an episode is the same whichever came before it."""
+        self.resets += 1
+        if first_reset(self._instances[0], None)[0] == self._first:
+            return True
+        seeds = range(_SHORT_REPLAYS)
+        forwards = [self._play([0], seed, _SHORT_STEPS) for seed in seeds]
+        backwards = [self._play([0], seed, _SHORT_STEPS) for seed in reversed(seeds)]
+        return forwards == backwards[::-1]
+
+    def _plays_alike(self, indices: list[int], alone: list[int]) -> bool:
+        try:
+            return self._play(indices) == alone
+        except Exception:  # The first instance has just played this episode without an error.
+            return False
+
+    def _play(
+        self, indices: list[int], seed: int = 1, steps: int = _REPLAYED_STEPS, global_seed: int = 0
+    ) -> list[int]:
+        """Fingerprints of what the first of these instances shows, while each acts at random."""
+        self.resets += len(indices)
+        draws = {index: np.random.default_rng([seed, place]) for place, index in enumerate(indices)}
+        with _global_generators_kept():
+            _seed_global_generators(global_seed)
+            seeds = {index: seed + place for place, index in enumerate(indices)}
+            running = dict(zip(indices, self._instances.each(started, seeds), strict=True))
+            shown = [fingerprint(running[indices[0]][0])]
+            for step in range(min(steps, self._spec.horizon)):
+                actions = {i: self._random_action(running[i], draws[i], step) for i in running}
+                _seed_global_generators(global_seed + step + 1)
+                outcomes = self._instances.each(stepped, actions)
+                shown.append(fingerprint(outcomes[0][:4]))
+                going = zip(actions, outcomes, strict=True)
+                running = {index: outcome for index, outcome in going if not any(outcome[2:4])}
+                if indices[0] not in running:
+                    break
+        return shown
+
+    def _random_action(
+        self, outcome: tuple[Any, ...], draws: np.random.Generator, step: int
+    ) -> Any:
+        scores = torch.from_numpy(draws.random((1, self._spec.num_actions)))
+        if (mask := self._mask_of(outcome[0], outcome[-1])) is not None:
+            scores += legal_actions([mask], [False], self._spec.num_actions, step)
+        return self._spec.listed_actions(scores.argmax(1))[0]
+
+
+def first_reset(env: gymnasium.Env, _: None) -> tuple[dict[str, int], Mapping[str, Any]]:
+    """The same reset for every instance → its attributes afterwards, and the info."""
     with _global_generators_kept():
-        alone = _play(env, 0)
-        draws_globally = _play(env, 0, global_seed=_MOST_STEPS + 1) != alone
-        if draws_globally and _play(env, 0) != alone:
-            return [
-                "The environment played differently from the same seed, so this run cannot be "
-                "repeated, and its copies could not be checked. Draw all randomness from "
-                "self.np_random, and set env.copies=1 if instances share any state."
-            ]
-        first, differing = _numbers(env.instance(0)), set()
-        for index in range(1, min(env.max_batch, 1 + _MOST_OTHERS)):
-            _seed_global_generators(_MOST_STEPS + index)  # Each constructor gets other draws.
-            other = env.instance(index)
-            _require_same(env, alone, [index], f"differ under the same seed. {_SEED_IT}")
-            differing |= {k for k, v in _numbers(other).items() if first.get(k, v) != v}
-        shared = "change each other's episodes, through shared state or arrays. Set env.copies=1."
-        _require_same(env, alone, [0, 1], shared)
-    names = ", ".join(sorted(differing))
-    suspect = f"Instances of the environment differ in {names}, under the same seed. If that is"
-    found = [f"{suspect} part of the task, the result is wrong. {_SEED_IT}"] if names else []
-    unrepeatable = (
-        "The environment draws from the global generator of NumPy, random or torch. Unless its "
-        "reset seeds that, this run cannot be repeated. Draw from self.np_random instead."
-    )
-    return found + [unrepeatable] * draws_globally
+        _, info = started_with_global_seed(env, 0)
+    return attribute_fingerprints(env), info
 
 
-def _require_same(env: GymEnvironment, alone: list[Any], indices: list[int], fault: str) -> None:
-    message = f"Instances of the environment {fault}"
-    try:
-        same = _play(env, *indices) == alone
-    except Exception as error:  # The same episode has just run without one.
-        raise InputError(f"{message} ({type(error).__name__}: {error})") from error
-    if not same:
-        raise InputError(message)
-
-
-def _play(env: GymEnvironment, *indices: int, global_seed: int = 0) -> list[Any]:
-    """What the first of these instances shows, while each acts at random from its own seed."""
-    draws = np.random.default_rng(0)
-    _seed_global_generators(global_seed)
-    observations = env.start({index: seed for seed, index in enumerate(indices, 1)})
-    seen: list[Any] = [observations[0].numpy().tobytes()]
-    going = torch.ones(len(indices), dtype=torch.bool)
-    for step in range(1, _MOST_STEPS + 1):
-        scores = torch.from_numpy(draws.random((2, env.spec.num_actions)))[: int(going.sum())]
-        mask = env.action_mask()
-        _seed_global_generators(global_seed + step)
-        outcome = env.step((scores if mask is None else scores + mask[going]).argmax(1))
-        seen += [part[0].numpy().tobytes() for part in outcome]
-        going = ~(outcome.terminated | outcome.truncated)
-        if not going[0]:
-            break
-    return seen
-
-
-def _numbers(instance: Any) -> dict[str, bytes]:
-    """The attributes that hold numbers, in which a goal that no episode reached would show."""
-    found = {}
-    for name, value in vars(instance.unwrapped).items():
-        entries = value if isinstance(value, list | tuple) else [value]
-        if isinstance(value, np.ndarray) and value.dtype != object:
-            found[name] = value.tobytes()
-        elif all(isinstance(entry, Number) for entry in entries) and name != "_np_random_seed":
-            found[name] = repr(value).encode()
-    return found
+def started_with_global_seed(env: gymnasium.Env, seed: int) -> tuple[Any, Mapping[str, Any]]:
+    """A reset after which an environment that draws from global generators is repeatable too."""
+    _seed_global_generators(seed)
+    return started(env, seed)
 
 
 def _seed_global_generators(seed: int) -> None:
-    """An environment that draws from these is then as repeatable as one that has its own."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)

@@ -29,7 +29,7 @@ class FiniteLinearMDP(LatentEnvironment):
         )
         rewards = torch.einsum("hsad,hd->hsa", self.features, reward_weights.double())
         model = TabularModel(transitions.clamp(min=0), rewards, start.double())
-        super().__init__(model, Box(-np.inf, np.inf, features.shape[2:]))
+        super().__init__(model, Box(-np.inf, np.inf, features.shape[2:]), action_rows=True)
 
     @classmethod
     def random(

@@ -13,10 +13,12 @@ from torchlmdp.envs.tabular import TabularModel
 class LatentEnvironment(Environment):
     """Runs `model`, and shows its states through `_emit`. Episodes last exactly H steps."""
 
-    def __init__(self, model: TabularModel, space: Space) -> None:
+    def __init__(self, model: TabularModel, space: Space, action_rows: bool = False) -> None:
         horizon, _, num_actions = model.rewards.shape
         self.model = model
-        self.spec = EnvSpec(ObservationSpec.of(space), num_actions, horizon)
+        self.spec = EnvSpec(
+            ObservationSpec.of(space), num_actions, horizon, action_rows=action_rows
+        )
         self._states = torch.zeros(0, dtype=torch.long)
         self._step = 0
         self._generator = torch.Generator()

@@ -47,7 +47,7 @@ class _HiddenFeatureLock(LatentEnvironment):
         self._rank = states * actions
         dim = whole("dim", dim, self._rank)
         copies = min(4 * self._rank, dim // 8, dim - self._rank)
-        super().__init__(model, Box(low, 1, (actions, dim), dtype))
+        super().__init__(model, Box(low, 1, (actions, dim), dtype), action_rows=True)
         self._originals = torch.arange(copies) % self._rank
         self._places = torch.stack(
             [

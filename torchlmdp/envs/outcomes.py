@@ -43,6 +43,8 @@ def stepped(env: gymnasium.Env, action: Any) -> tuple[Any, float, bool, bool, Ma
 
 def as_reward(reward: Any) -> float:
     """A number, or an array that holds one."""
+    if isinstance(reward, float | int):
+        return float(reward)
     try:
         return float(np.asarray(reward).item())
     except (TypeError, ValueError) as error:

@@ -35,6 +35,7 @@ class _SingleEpisode(gymnasium.Env):
 
     def __init__(self, batched: Environment) -> None:
         self.batched = batched
+        self.metadata = {"render_modes": [], "action_rows": batched.spec.action_rows}
         self.observation_space = _space(batched.spec.observation)
         self.action_space = spaces.Discrete(batched.spec.num_actions)
         self._generator = torch.Generator()

@@ -13,15 +13,15 @@ from gymnasium import spaces
 from torch import Tensor
 
 from torchlmdp.envs.actions import action_combinations, storable_dtype
-from torchlmdp.envs.columns import Label, as_array, by_name, column_names, is_frame
-from torchlmdp.envs.texts import BUCKETS, text_codes
+from torchlmdp.envs.columns import CONSTANT, Label, as_array, by_name, column_names, is_frame
+from torchlmdp.envs.texts import BUCKETS, Vocabulary
 from torchlmdp.errors import InputError, require, whole
 from torchlmdp.serialization import Rebuildable
 
 Path = Sequence[str | int]
 
 MASK = "action_mask"
-OPEN_HORIZON = 1000  # Where the episodes of an environment without a time limit are cut.
+OPEN_HORIZON = 1000  # Stands in for the time limit of an environment that has none.
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,9 +30,10 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
 
     A single array keeps its shape. The arrays of a Tuple or Dict, found at `paths` and of
     `sizes` entries each, are flattened and joined. The text at each of `texts` becomes two
-    categories. `low`, `high` and `categorical` have one value for each entry; `categorical` marks
-    those, and the entries of Discrete and MultiDiscrete spaces. Entries that come from a table have
-    the names `columns`, by which a DataFrame is matched. `labels` say what categories stand for.
+    categories, by its entry of `vocabularies`, or by its hash alone if there are none. `low`,
+    `high` and `categorical` have one value for each entry; `categorical` marks those of texts, and
+    of Discrete and MultiDiscrete spaces. Entries that come from a table have the names `columns`,
+    by which a DataFrame is matched. `labels` say what categories stand for.
     """
 
     shape: Sequence[int]
@@ -46,6 +47,7 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
     columns: Sequence[str] | None = None
     labels: Sequence[Sequence[Label] | None] | None = None
     texts: Sequence[Path] = ()
+    vocabularies: Sequence[Vocabulary] = ()
 
     @staticmethod
     def of(space: "Space") -> "ObservationSpec":
@@ -87,11 +89,25 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
 
     def label(self, entry: int, value: int) -> Label:
         """What a value of an entry stands for."""
-        own = self.labels[entry] if self.labels else None
-        return own[value] if own and 0 <= value < len(own) else value
+        for path, vocabulary in zip(self.texts, self.vocabularies, strict=False):
+            if (position := entry - self._first_entry(path)) in (0, 1):
+                return vocabulary.label(position, value) or value
+        labels = self.labels[entry] if self.labels else None
+        return labels[value] if labels and 0 <= value < len(labels) else value
 
-    def batch(self, observations: Any) -> Tensor:
-        """A batch as a Gymnasium vector environment gives it, or as a tensor → [B, *shape]."""
+    def _first_entry(self, path: Path) -> int:
+        return sum(self.sizes[: self.paths.index(path)])
+
+    def _vocabulary(self, path: Path) -> Vocabulary:
+        return self.vocabularies[self.texts.index(path)] if self.vocabularies else Vocabulary()
+
+    def batch(self, observations: Any, add_texts: bool = True) -> Tensor:
+        """A batch as a Gymnasium vector environment gives it, or as a tensor → [B, *shape].
+
+        New texts join their vocabulary, unless `add_texts` is false.
+        """
+        if self.columns == [CONSTANT] and getattr(observations, "shape", ())[1:] == (0,):
+            return torch.ones(len(observations), 1, dtype=self.dtype)
         if isinstance(observations, Tensor):
             return self._shaped(observations)
         listed = isinstance(observations, list | tuple) and len(observations) > 0
@@ -101,12 +117,13 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
         )
         if listed and self._lists_singles(observations):
             if self.columns is None:
-                return self.stack(observations)
+                return self.stack(observations, add_texts)
             return torch.cat([self.batch(single) for single in observations])
         try:
             if self.columns is not None and self._has_names(observations):
                 return self._joined([by_name(observations, self.columns, self.labels)])
-            return self._joined([reduce(getitem, path, observations) for path in self.paths])
+            leaves = [reduce(getitem, path, observations) for path in self.paths]
+            return self._joined(leaves, add_texts)
         except (LookupError, TypeError) as error:
             raise InputError(
                 f"Expected a batch of numbers, with the entries {self.names[:10]}, not this "
@@ -124,6 +141,9 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
         """
         if source is self:
             return batch
+        return self._recoded(self._reordered(batch, source, legal), source)
+
+    def _reordered(self, batch: Tensor, source: "ObservationSpec", legal: Tensor | None) -> Tensor:
         wanted, given = self._named_parts(), source._named_parts()
         if (self.columns is None) != (source.columns is None) and wanted and given:
             # Columns beside a Dict may name its entries, or else only list them in order.
@@ -152,6 +172,19 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
             f"learned for {_listed(wanted, sizes)}. Entries are matched by name.",
         )
         return torch.cat([parts[name] for name in wanted], 1).reshape(len(batch), *self.shape)
+
+    def _recoded(self, batch: Tensor, source: "ObservationSpec") -> Tensor:
+        """The batch, with the codes that `source` gave each text replaced by this layout's."""
+        known = dict(zip(map(tuple, source.texts), source.vocabularies, strict=False))
+        for path in self.texts:
+            if theirs := known.get(tuple(path)):
+                first, ours = self._first_entry(path), self._vocabulary(path)
+                batch = batch.clone()
+                entries = batch.view(len(batch), self.size)[:, first : first + 2]
+                pairs = [(one, two) for one, two in entries.long().tolist()]
+                codes = [ours.codes(theirs.text_of[p]) if p in theirs.text_of else p for p in pairs]
+                entries.copy_(torch.tensor(codes).view(-1, 2))
+        return batch
 
     def _named_parts(self) -> dict[str, int]:
         """The size of each column, or of each array under a Dict key. Empty if none has a name."""
@@ -184,15 +217,16 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
         tuples = isinstance(items, list) and isinstance(items[0], tuple) and len(items[0]) == parts
         return whole and (tuples or (len(items) != parts and len(items[0]) == parts))
 
-    def stack(self, observations: Sequence[Any]) -> Tensor:
+    def stack(self, observations: Sequence[Any], add_texts: bool = True) -> Tensor:
         """One observation from each of B environments → [B, *shape]."""
-        return self._joined(
-            [[reduce(getitem, path, single) for single in observations] for path in self.paths]
-        )
+        leaves = [[reduce(getitem, path, single) for single in observations] for path in self.paths]
+        return self._joined(leaves, add_texts)
 
-    def _joined(self, leaves: list[Any]) -> Tensor:
-        for index in (self.paths.index(path) for path in self.texts):
-            leaves[index] = [text_codes(text) for text in leaves[index]]
+    def _joined(self, leaves: list[Any], add_texts: bool = False) -> Tensor:
+        for path in self.texts:
+            index, vocabulary = self.paths.index(path), self._vocabulary(path)
+            encode = vocabulary.add if add_texts and self.vocabularies else vocabulary.codes
+            leaves[index] = [encode(text) for text in leaves[index]]
         arrays = [np.atleast_1d(as_array(leaf)) for leaf in leaves]
         if len(arrays) > 1:
             if any(a.size != len(arrays[0]) * n for a, n in zip(arrays, self.sizes, strict=True)):
@@ -203,6 +237,8 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
             flat = [array.reshape(len(arrays[0]), -1) for array in arrays]
             arrays = [np.concatenate(flat, axis=1)]
         given = torch.from_numpy(arrays[0])
+        if given.dtype == self.dtype:
+            return self._shaped(given)
         batch = given.to(self.dtype)
         # A cast to integers would hide a NaN, and round a column that the log held whole.
         lossy = given.is_floating_point() and not batch.is_floating_point()
@@ -211,6 +247,8 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
         return self._shaped(batch)
 
     def _shaped(self, batch: Tensor) -> Tensor:
+        if batch.shape[1:] == tuple(self.shape) and batch.layout == torch.strided:
+            return batch
         if batch.ndim == 0 or math.prod(batch.shape[1:]) != self.size:
             raise InputError(
                 f"Expected a batch of observations, each of shape {tuple(self.shape)} as the "
@@ -228,8 +266,9 @@ class EnvSpec(Rebuildable, kind="env_spec"):
 
     `reward_range` bounds one step's reward, where that is known. `masked` says that the
     environment has an `action_mask`, and `open_ended` that it has no horizon of its own, so that
-    `horizon` is only where episodes are cut. Where an action is several numbers, `combinations`
-    [A, ...] lists them. A log's actions may have `labels`, and their mask `mask_columns`.
+    `horizon` only stands in for one, and episodes may outlast it. Where an action is several
+    numbers, `combinations` [A, ...] lists them. A log's actions may have `labels`, and their mask
+    `mask_columns`. `action_rows` says that an observation is a row of features for each action.
     """
 
     observation: ObservationSpec
@@ -242,6 +281,7 @@ class EnvSpec(Rebuildable, kind="env_spec"):
     combinations: Tensor | None = None
     labels: Sequence[Label] | None = None
     mask_columns: Sequence[str] | None = None
+    action_rows: bool = False
 
     @staticmethod
     def of(
@@ -277,6 +317,16 @@ class EnvSpec(Rebuildable, kind="env_spec"):
         if self.combinations is None:
             return actions + self.first_action
         return self.combinations[actions]
+
+    def listed_actions(self, actions: Tensor) -> list[Any]:
+        """The library's actions [B] → what the `step` of each Gymnasium instance takes."""
+        if self.combinations is None:
+            return [action + self.first_action for action in actions.tolist()]
+        return list(self.combinations[actions].numpy())
+
+    def mark_masked(self) -> None:
+        """Note a mask that first appears after a step, for all learners and policies at once."""
+        object.__setattr__(self, "masked", True)
 
 
 def layout(space: spaces.Space, left_out: Sequence[Path] = ()) -> ObservationSpec:
@@ -314,6 +364,7 @@ def layout(space: spaces.Space, left_out: Sequence[Path] = ()) -> ObservationSpe
         shapes=[[int(size) for size in leaf.shape] for leaf in leaves],
         labels=labels if texts else None,
         texts=texts,
+        vocabularies=[Vocabulary() for _ in texts],
     )
 
 

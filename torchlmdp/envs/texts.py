@@ -1,39 +1,68 @@
-"""A text field as a category.
+"""A text field as a category, held in two codes of 64 values.
 
-A text is hashed, so that it has the same codes in every process, with no vocabulary to store. Two
-small codes tell many more texts apart than one of twice the size.
+Two small codes need far fewer indicators than one of 4,096 values. A text's hash chooses its pair
+of codes, and the next free pair stands in if another text has that one.
 """
 
 import hashlib
+from collections.abc import Iterable
+from typing import Any
 
-from torchlmdp.envs.columns import Label
+from torchlmdp.errors import require
+from torchlmdp.serialization import Rebuildable
 
 BUCKETS = 64
+_PAIRS = BUCKETS**2
+_MOST_TEXTS = _PAIRS - 1  # One pair stays free, for texts that a policy has never seen.
+_STRIDE = BUCKETS + 1  # It changes both codes, and is odd, so that it reaches every pair.
+
+Codes = tuple[int, int]
 
 
-def text_codes(text: str) -> tuple[int, int]:
-    first, second = hashlib.blake2b(str(text).encode(errors="replace"), digest_size=2).digest()
-    return first % BUCKETS, second % BUCKETS
+class Vocabulary(Rebuildable, kind="vocabulary"):
+    """The `texts` of one field, in the order in which they appeared, each with its own codes.
 
+    While it is empty, every text has the codes of its hash.
+    """
 
-class TextField:
-    """Names the values of a field's two codes, in their lists of `labels`, as its texts appear."""
+    def __init__(self, texts: Iterable[str] = ()) -> None:
+        self.restore(texts)
 
-    def __init__(self, *labels: list[Label]) -> None:
-        self._labels, self._doubted = labels, False
-        self._texts: dict[tuple[int, int], str] = {}
+    def _arguments(self) -> dict[str, Any]:
+        return {"texts": list(self.codes_of)}
 
-    def note(self, text: str) -> str | None:
-        """The first time that the codes fail the texts, the end of a sentence that says so."""
-        codes = text_codes(text)
-        if self._doubted or self._texts.get(codes) == text:
-            return None
-        other = self._texts.setdefault(codes, text)
-        for index, (own, code) in enumerate(zip(self._labels, codes, strict=True)):
-            sharing = [each for key, each in self._texts.items() if key[index] == code]
-            own[code] = " or ".join(sorted(sharing))
-        most = BUCKETS // 2
-        self._doubted = other != text or len(self._texts) > most
-        cause = f"takes over {most} values" if other == text else f"is {other!r} and {text!r}"
-        remedy = "If it matters, encode it as numbers with an observation wrapper."
-        return f"{cause}, which the policy cannot tell apart. {remedy}" if self._doubted else None
+    def restore(self, texts: Iterable[str]) -> None:
+        self.codes_of: dict[str, Codes] = {}
+        self.text_of: dict[Codes, str] = {}
+        for text in texts:
+            self.add(text)
+
+    def codes(self, text: str) -> Codes:
+        """The text's codes. A new text gets a pair that no known text has."""
+        text = str(text)
+        if text in self.codes_of:
+            return self.codes_of[text]
+        first, second = hashlib.blake2b(text.encode(errors="replace"), digest_size=2).digest()
+        pair = first % BUCKETS * BUCKETS + second % BUCKETS
+        while divmod(pair, BUCKETS) in self.text_of:
+            pair = (pair + _STRIDE) % _PAIRS
+        return divmod(pair, BUCKETS)
+
+    def add(self, text: str) -> Codes:
+        """The text's codes, which it keeps from now on."""
+        text, codes = str(text), self.codes(text)
+        if text not in self.codes_of:
+            require(
+                len(self.codes_of) < _MOST_TEXTS,
+                f"A text in the observation takes over {_MOST_TEXTS:,} values, such as {text!r}, "
+                "which is too many for a category. Drop it, or encode it as numbers, with an "
+                "observation wrapper.",
+            )
+            self.codes_of[text], self.text_of[codes] = codes, text
+        return codes
+
+    def label(self, position: int, code: int) -> str:
+        """The texts whose first or second code, by `position`, is `code`."""
+        return " or ".join(
+            sorted(t for t, codes in self.codes_of.items() if codes[position] == code)
+        )

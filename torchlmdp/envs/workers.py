@@ -4,16 +4,17 @@ import signal
 import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
+from multiprocessing.util import Finalize
 from typing import Any
 
 import gymnasium
 from gymnasium.spaces import Discrete
 from gymnasium.vector import AsyncVectorEnv
 
-from torchlmdp.envs.outcomes import MASK
+from torchlmdp.envs.spec import MASK
 from torchlmdp.errors import InputError
 
-# `outcomes.started` or `outcomes.stepped`. The last item that it returns is the info.
+# A reset or a step, such as `outcomes.stepped`. The last item that it returns is the info.
 Move = Callable[[gymnasium.Env, Any], tuple[Any, ...]]
 
 
@@ -25,14 +26,14 @@ class Instances:
         self.made: dict[int, gymnasium.Env] = {}
 
     def __getitem__(self, index: int) -> gymnasium.Env:
-        try:
-            if index not in self.made:
+        if index not in self.made:
+            try:
                 self.made[index] = self._make()
-        except Exception as error:
-            raise InputError(
-                f"Instance {index + 1} of the environment cannot be made "
-                f"({type(error).__name__}: {error}). Set env.copies={max(index, 1)}."
-            ) from error
+            except Exception as error:
+                raise InputError(
+                    f"Instance {index + 1} of the environment cannot be made "
+                    f"({type(error).__name__}: {error})."
+                ) from error
         return self.made[index]
 
     def each(self, move: Move, arguments: Mapping[int, Any]) -> list[tuple[Any, ...]]:
@@ -50,13 +51,15 @@ class Workers:
     def __init__(self, make: Callable[[], gymnasium.Env], count: int) -> None:
         hosts = [partial(_Host, make, number, count) for number in range(count)]
         self._processes = AsyncVectorEnv(hosts, shared_memory=False)
-        self._processes.call("ignore_interrupts")
+        # Workers ignore SIGTERM, with which multiprocessing would end them at exit.
+        self._kill = Finalize(self, _kill, [self._processes], exitpriority=0)
+        self._processes.call("ignore_stop_signals")
 
     def each(self, move: Move, arguments: Mapping[int, Any]) -> list[tuple[Any, ...]]:
         try:
             answers = self._processes.call("each", move, arguments)
         except (EOFError, ConnectionError):
-            self._abandon()
+            self._kill()
             raise RuntimeError("A worker process died. To see why, set env.workers=1.") from None
         for answer in answers:
             if isinstance(answer, Exception):
@@ -67,12 +70,13 @@ class Workers:
     def close(self) -> None:
         self._processes.close(terminate=False)
 
-    def _abandon(self) -> None:
-        """Gymnasium's own `close` would wait for the dead worker's answer."""
-        for process in self._processes.processes:
-            process.kill()
-            process.join()
-        self._processes.closed = True
+
+def _kill(workers: AsyncVectorEnv) -> None:
+    """Gymnasium's own `close` would wait for a dead worker's answer."""
+    for process in workers.processes:
+        process.kill()
+        process.join()
+    workers.closed = True
 
 
 class _Host(gymnasium.Env):
@@ -83,15 +87,16 @@ class _Host(gymnasium.Env):
     def __init__(self, make: Callable[[], gymnasium.Env], number: int, count: int) -> None:
         self._instances, self._number, self._count = Instances(make), number, count
 
-    def ignore_interrupts(self) -> None:
-        """Ctrl-C reaches the workers too, and the run needs them to finish its fit."""
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+    def ignore_stop_signals(self) -> None:
+        """Ctrl-C and a group's SIGTERM reach the workers too, and the run needs them to save."""
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, signal.SIG_IGN)
 
     def each(self, move: Move, arguments: Mapping[int, Any]) -> Any:
         """Only each info's mask and an error's text go back, as the rest may not pickle."""
-        own = {index: x for index, x in arguments.items() if index % self._count == self._number}
+        share = {i: x for i, x in arguments.items() if i % self._count == self._number}
         try:
-            outcomes = self._instances.each(move, own)
+            outcomes = self._instances.each(move, share)
         except InputError as error:
             return error
         except Exception as error:

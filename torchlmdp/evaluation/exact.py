@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import gymnasium
+import numpy as np
 import torch
 from gymnasium import wrappers
 from torch import Tensor
@@ -11,7 +11,9 @@ from torch import Tensor
 from torchlmdp.envs.base import Environment, GroundTruth, vouches_for
 from torchlmdp.envs.deep_sea import DeepSea
 from torchlmdp.envs.gym import GymEnvironment
+from torchlmdp.envs.instances import layers
 from torchlmdp.errors import InputError
+from torchlmdp.policies.base import greedy_probabilities
 from torchlmdp.policies.greedy import ValuePolicy
 
 _HARMLESS = (
@@ -36,25 +38,24 @@ def exact_return(env: Environment, policy: ValuePolicy) -> float:
     if not _is_toy_text(env):
         raise InputError("env has no table of transitions. Estimate the return from episodes.")
 
+    core, legal = _layers(env)[-1], None
+    if env.spec.masked:  # Taxi's.
+        legal = torch.from_numpy(np.array([core.action_mask(state) for state in core.P], bool))
+
     def follow(action_values: Tensor, step: int) -> Tensor:
-        own = policy.action_values(torch.arange(len(action_values))[:, None], step).cpu()
-        best = own == own.amax(1, keepdim=True)
-        return (action_values * best).sum(1) / best.sum(1)
+        values = policy.action_values(torch.arange(len(action_values))[:, None], step)
+        return (action_values * greedy_probabilities(values, legal)).sum(1)
 
     return _start_value(env, follow)
 
 
 def _layers(env: Any) -> list[Any]:
-    """The first instance's wrappers from the outside in, and then the environment itself."""
-    layers = [env.instance(0)]
-    while isinstance(layers[-1], gymnasium.Wrapper):
-        layers.append(layers[-1].env)
-    return layers
+    return layers(env.instance(0))
 
 
 def _is_toy_text(env: Environment) -> bool:
     """Whether the table `P` and the initial distribution are the whole truth about `env`."""
-    if not isinstance(env, GymEnvironment) or not vouches_for(env, "start"):
+    if not isinstance(env, GymEnvironment) or not vouches_for(env, "instance"):
         return False
     *outer, core = _layers(env)
     return (
@@ -72,8 +73,7 @@ def _is_toy_text(env: Environment) -> bool:
 
 def _start_value(env: Environment, choose: Callable[[Tensor, int], Tensor]) -> float:
     """Backward induction, in which `choose` turns a step's Q [S, A] into its V [S]."""
-    *outer, core = _layers(env)
-    limits = [layer._max_episode_steps for layer in outer if type(layer) is wrappers.TimeLimit]
+    core = _layers(env)[-1]
     actions = env.spec.num_actions
     entries = [
         (state * actions + action, *outcome)
@@ -84,7 +84,7 @@ def _start_value(env: Environment, choose: Callable[[Tensor, int], Tensor]) -> f
     pairs, probabilities, successors, rewards, ends = torch.tensor(entries, dtype=torch.float64).T
     start = torch.tensor(core.initial_state_distrib, dtype=torch.float64)
     values = torch.zeros_like(start)
-    for step in reversed(range(min([env.spec.horizon, *limits]))):
+    for step in reversed(range(env.spec.horizon)):
         gains = probabilities * (rewards + (1 - ends) * values[successors.long()])
         values = choose(pairs.long().bincount(gains, len(start) * actions).view(-1, actions), step)
     return float(start @ values)

@@ -23,7 +23,7 @@ def record(env: Environment, policy: Policy, generator: torch.Generator, path: P
         raise InputError("--gif needs a Gymnasium environment that renders, and locks do not.")
     try:
         with closing(env._filmed()) as filmed:
-            Sampler(filmed, 1, generator).rollout(policy, 1, keep_from=env.spec.horizon)
+            Sampler(filmed, 1, generator).rollout(policy, 1, keep_from=filmed.max_steps)
             instance: Any = filmed.instance(0)
             first, *others = map(_picture, instance.render())
             delay = 1000 / instance.metadata.get("render_fps", 10)

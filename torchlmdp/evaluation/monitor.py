@@ -20,6 +20,13 @@ class Onlooker(Environment):
     def max_batch(self) -> int:
         return self._env.max_batch
 
+    @property
+    def max_steps(self) -> int:
+        return self._env.max_steps
+
+    def batch_size(self, episodes: int) -> int:
+        return self._env.batch_size(episodes)
+
     def reset(self, episodes: int, generator: torch.Generator) -> Tensor:
         self._step = 0
         return self._env.reset(episodes, generator)

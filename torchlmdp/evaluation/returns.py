@@ -6,19 +6,22 @@ from typing import NamedTuple
 
 import torch
 
-from torchlmdp.data.sampler import Sampler
+from torchlmdp.data.sampler import Rollout, Sampler
 from torchlmdp.envs.base import Environment, GroundTruth
 from torchlmdp.errors import checked_seed, whole
 from torchlmdp.evaluation.monitor import Monitor
 from torchlmdp.policies.base import Policy, require_same_spaces
 
+_FEWEST_CUT = 5  # Episodes, before an evaluation gives up on the rest.
+
 
 class Measurement(NamedTuple):
-    """An estimate of a return, its standard error, and the episodes that a stand-in limit cut."""
+    """An estimate of a return, its standard error, and how many of its `episodes` were `cut`."""
 
     value: float
     error: float
     cut: int
+    episodes: int = 0
 
 
 def mean_return(env: Environment, policy: Policy, episodes: int = 1000, seed: int = 0) -> float:
@@ -35,21 +38,40 @@ def mean_return(env: Environment, policy: Policy, episodes: int = 1000, seed: in
 
 def measure(env: Environment, policy: Policy, episodes: int, seed: int) -> Measurement:
     monitor = Monitor(env)
-    require_same_spaces(policy, env.spec.observation, env.spec.num_actions)
-    sampler = Sampler(monitor, episodes, torch.Generator().manual_seed(seed))
-    rollout = sampler.rollout(policy, episodes, keep_from=env.spec.horizon)
+    rollout, cut = play(monitor, policy, episodes, torch.Generator().manual_seed(seed))
+    episodes = len(rollout.returns)
     value, regret = float(rollout.returns.mean()), monitor.regret()
     if regret is not None and isinstance(env, GroundTruth):
         value = env.optimal_return() - regret / episodes
     error = float(rollout.returns.std()) / episodes**0.5 if episodes > 1 else 0.0
-    return Measurement(value, error, int((rollout.lengths == env.spec.horizon).sum()))
+    return Measurement(value, error, cut, episodes)
+
+
+def play(
+    env: Environment, policy: Policy, episodes: int, generator: torch.Generator
+) -> tuple[Rollout, int]:
+    """Whole episodes, and the number of them that had to be cut because they did not end.
+
+    Those are slow, so no more episodes start once a tenth of `episodes` were cut.
+    """
+    sampler = Sampler(env, episodes, generator)
+    require_same_spaces(policy, env.spec.observation, env.spec.num_actions)
+    most_cut = max(_FEWEST_CUT, episodes // 10) if env.spec.open_ended else episodes
+    batches, cut = [], 0
+    while sampler.remaining and cut < most_cut:
+        ended = sampler.episodes - cut
+        size = env.batch_size(min(sampler.remaining, most_cut - cut + ended))
+        batches.append(sampler.rollout(policy, size, stop=env.max_steps, keep_from=env.max_steps))
+        cut += sampler.latest_cut
+    return Rollout.joined(batches), cut
 
 
 def cut_warnings(env: Environment, cut: int) -> list[str]:
-    """What to say if `cut` episodes reached the horizon, where that is only a stand-in."""
+    """What the return means, if `cut` episodes of an environment without a time limit were cut."""
     warning = (
         f"The environment has no time limit, and {cut:,} evaluation episodes were cut at "
-        f"{env.spec.horizon:,} steps, so the return counts only those steps. Set env.horizon."
+        f"{env.max_steps:,} steps, so the return is the sum of rewards over at most so many steps. "
+        "To choose that number, set env.horizon."
     )
     return [warning] if cut and env.spec.open_ended else []
 

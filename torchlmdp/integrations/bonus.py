@@ -1,5 +1,6 @@
 """The elliptical bonus as a reward: the part that every host library's wrapper shares."""
 
+from dataclasses import replace
 from itertools import compress
 from math import isfinite
 from typing import Any, TypedDict
@@ -76,7 +77,9 @@ class RewardBonus(Head):
         seed: int = 0,
     ) -> None:
         super().__init__()
-        self.space, self.num_envs = ObservationSpec.of(space), whole("num_envs", num_envs)
+        # A bonus takes any number of texts, by their hashes: a collision only merges two counts.
+        self.space = replace(ObservationSpec.of(space), vocabularies=())
+        self.num_envs = whole("num_envs", num_envs)
         self.episodic, self.normalize = bool(episodic), bool(normalize)
         self.weight = None if weight is None else number("weight", weight)
         self.frozen = False

@@ -6,8 +6,7 @@ from typing import Any, SupportsFloat
 import gymnasium
 import torch
 
-from torchlmdp.envs.outcomes import MASK
-from torchlmdp.envs.spec import layout
+from torchlmdp.envs.spec import MASK, layout
 from torchlmdp.errors import InputError, require
 from torchlmdp.policies.base import Policy, RollIn, require_same_spaces
 

@@ -1,6 +1,5 @@
 """The contract of a policy, and the policies made from other policies."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchlmdp.envs.columns import as_array, by_name, column_names
-from torchlmdp.envs.outcomes import listed_mask, observed_mask
+from torchlmdp.envs.columns import as_array
 from torchlmdp.envs.spec import EnvSpec, ObservationSpec
 from torchlmdp.errors import InputError, require
+from torchlmdp.policies.masks import given_mask
 from torchlmdp.serialization import Rebuildable
 
 
@@ -74,19 +73,19 @@ class Policy(Rebuildable, nn.Module):
 
         `step` counts from 0 within the episode, and is an int or [B]. A tensor gives a tensor;
         any other batch gives a NumPy array. `mask` [B, A] marks the legal actions. A policy that
-        was learned with masks reads one from a Dict observation's `action_mask` by itself.
+        was learned with masks needs one, and reads a Dict observation's `action_mask` by itself.
         A policy from a log with named columns matches a DataFrame's by name, and gives labels.
         """
         batch = self._batch(observations)
-        legal = self._legal(observations, batch, mask)
+        legal = given_mask(self.spec, observations, batch, mask)
         steps = checked_steps(step, len(batch), self.spec.horizon)
         actions = torch.empty(len(batch), dtype=torch.long)
         generator = self._generator(generator)
         for value in steps.unique().tolist():
             rows = steps == value
             members = None if state is None else torch.as_tensor(state)[rows]
-            own = None if legal is None else legal[rows]
-            actions[rows] = choose(self, batch[rows], value, generator, members, own)
+            allowed = None if legal is None else legal[rows]
+            actions[rows] = choose(self, batch[rows], value, generator, members, allowed)
         if self.spec.labels is not None:
             mixed = len(set(map(type, self.spec.labels))) > 1
             return np.array(self.spec.labels, object if mixed else None)[actions.numpy()]
@@ -94,44 +93,12 @@ class Policy(Rebuildable, nn.Module):
         return actions.to(batch.device) if isinstance(observations, Tensor) else actions.numpy()
 
     def _batch(self, observations: Any) -> Tensor:
-        batch = self.spec.observation.batch(observations)
+        batch = self.spec.observation.batch(observations, add_texts=False)
         if batch.is_floating_point() and not batch.isfinite().all():
             row, entry = (~batch.isfinite()).flatten(1).nonzero()[0].tolist()
             name = self.spec.observation.names[entry]
             raise InputError(f"observations has a NaN or infinite {name} in row {row}. Fill it.")
         return batch
-
-    def _legal(self, observations: Any, batch: Tensor, mask: Any) -> Tensor | None:
-        names = self.spec.mask_columns
-        if mask is None and self.spec.masked:
-            keys = observations.keys() if hasattr(observations, "keys") else ()
-            if not names or not set(names) <= set(map(str, keys)):
-                mask = observed_mask(self.spec.observation, observations, batch)
-            elif len(names) < self.spec.num_actions:
-                mask = listed_mask(observations[names[0]])
-            else:
-                mask = by_name(observations, names)
-            if mask is None:
-                warnings.warn(
-                    "This policy was learned with an action mask, and was given none, so it may "
-                    "play an illegal action. Pass mask= to act.",
-                    stacklevel=4,
-                )
-        if mask is None:
-            return None
-        if given := column_names(mask):
-            labels = [str(label) for label in self.spec.labels or ()]
-            own = names if names and len(names) == self.spec.num_actions else given
-            mask = by_name(mask, labels if set(labels) == set(given) else own)
-        legal = torch.as_tensor(mask if isinstance(mask, Tensor) else as_array(mask)).cpu()
-        shape = len(batch), self.spec.num_actions
-        require(
-            legal.shape in (shape, shape[1:]) and ((legal == 0) | (legal == 1)).all(),
-            f"mask must hold 1 for each legal action and 0 for the others, in the shape "
-            f"{list(shape)}. It has the shape {list(legal.shape)}.",
-        )
-        # A vector env shows an episode's last observation too, which may allow nothing.
-        return legal.bool().expand(shape) | ~legal.bool().any(-1, keepdim=True)
 
     def _generator(self, given: torch.Generator | None) -> torch.Generator:
         if given is not None:
@@ -190,8 +157,8 @@ class Mixture(Policy, kind="mixture"):
         state = torch.multinomial(self.weights.cpu(), episodes, True, generator=generator)
         for index, member in enumerate(self.members):
             # A member that is a mixture itself keeps its own draw in the higher digits.
-            if (own := member.start(episodes, generator)) is not None:
-                state += (state == index) * own * len(self.members)
+            if (inner := member.start(episodes, generator)) is not None:
+                state += (state == index) * inner * len(self.members)
         return state
 
     def forward(
@@ -207,14 +174,14 @@ class Mixture(Policy, kind="mixture"):
                 "A mixture keeps one member for a whole episode. "
                 "Call state = policy.start(episodes) at each reset, and pass state=state to act."
             )
-        drawn, own = state % len(self.members), state // len(self.members)
+        drawn, inner = state % len(self.members), state // len(self.members)
         actions = torch.empty(len(observations), dtype=torch.long)
         for index, member in enumerate(self.members):
             rows = (drawn == index).nonzero().squeeze(1)
             if len(rows):
                 allowed = None if legal is None else legal[rows]
                 actions[rows] = choose(
-                    member, observations[rows], step, generator, own[rows], allowed
+                    member, observations[rows], step, generator, inner[rows], allowed
                 )
         return actions
 
@@ -282,12 +249,12 @@ class Relay(Follower):
 
 def require_same_spaces(policy: Policy, observation: ObservationSpec, actions: int) -> None:
     """Refuse a policy that was learned for other observations or actions."""
-    own = list(policy.spec.observation.shape), policy.spec.num_actions
     require(
-        own == (list(observation.shape), actions),
-        f"env has observations of shape {list(observation.shape)} and {actions} actions, but the "
-        f"policy was learned for the shape {own[0]} and {own[1]} actions.",
+        policy.spec.num_actions == actions,
+        f"env has {actions} actions, but the policy was learned for {policy.spec.num_actions}.",
     )
+    blank, legal = torch.zeros(1, *observation.shape), torch.ones(1, actions, dtype=torch.bool)
+    policy.spec.observation.matched(blank, observation, legal)
 
 
 def checked_steps(step: Any, count: int, horizon: int) -> Tensor:
@@ -344,7 +311,7 @@ def best_actions(
 ) -> Tensor:
     """[B, A] → [B] on the CPU: the legal action of the highest value, ties broken at random."""
     best = _is_best(action_values, legal)
-    return (best + torch.rand(best.shape, generator=generator) / 2).argmax(-1)
+    return torch.add(best, torch.rand(best.shape, generator=generator), alpha=0.5).argmax(-1)
 
 
 def greedy_probabilities(action_values: Tensor, legal: Tensor | None = None) -> Tensor:

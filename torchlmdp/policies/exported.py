@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchlmdp.errors import InputError
 from torchlmdp.features.base import Featurizer
 from torchlmdp.features.declared import reads_the_step
 from torchlmdp.features.selected import place_among
@@ -14,6 +15,7 @@ from torchlmdp.heads.values import ListedQ, StepwiseQ, TableQ
 class ActionValues(nn.Module):
     """Observations [B, ...] and steps [B] → action values [B, A], as a `ValuePolicy` gives them.
 
+    An action that the `mask` [B, A] forbids has the value −∞.
     Every distinct rule is applied to the whole batch, and each row then takes its step's.
     """
 
@@ -24,7 +26,7 @@ class ActionValues(nn.Module):
     def __init__(self, policy: Any) -> None:
         super().__init__()
         self.featurizer, self.shape = policy.featurizer, tuple(policy.spec.observation.shape)
-        self.num_actions = policy.spec.num_actions
+        self.num_actions, self.masked = policy.spec.num_actions, policy.spec.masked
         self.indexed = not isinstance(policy.featurizer, Featurizer)
         device, heads = policy.featurizer.device, policy.heads
         horizon = 1 if policy.stationary else policy.spec.horizon
@@ -41,11 +43,11 @@ class ActionValues(nn.Module):
         self.heads: Any = heads if stacked else nn.ModuleList(heads[step] for step in self.steps)
         self.selects = policy.columns is not None and not self.indexed and depth > 0
         if self.selects:
-            own = [policy.columns[step].to(device) for step in self.steps]
-            columns, places = torch.cat(own).unique(return_inverse=True)
+            by_rule = [policy.columns[step].to(device) for step in self.steps]
+            columns, places = torch.cat(by_rule).unique(return_inverse=True)
             self.register_buffer("columns", columns)
             self.register_buffer("places", places)
-            self.sizes = [len(each) for each in own]
+            self.sizes = [len(each) for each in by_rule]
         only_tables = self.indexed and all(type(head) in (TableQ, ListedQ) for head in heads)
         self.tabular = only_tables and not self.each_step and depth > 0
         if self.tabular:  # One look-up, however long the horizon.
@@ -57,17 +59,27 @@ class ActionValues(nn.Module):
                 tables.append(torch.zeros_like(tables[0]))
             self.heads = TableQ(torch.stack(tables))
 
-    def forward(self, observations: Tensor, step: Tensor) -> Tensor:
+    def forward(self, observations: Tensor, step: Tensor, mask: Tensor | None = None) -> Tensor:
+        if mask is not None:
+            return torch.where(mask.bool(), self._values(observations, step), -torch.inf)
+        if self.masked:
+            raise InputError(
+                "This policy was learned with an action mask. Pass the mask [B, A] as the third "
+                "input, with True for each legal action."
+            )
+        return self._values(observations, step)
+
+    def _values(self, observations: Tensor, step: Tensor) -> Tensor:
         batch = observations.reshape(observations.shape[0], *self.shape)
         rules = self.rule_at[step.long().clamp(0, self.rule_at.shape[0] - 1)].expand(batch.shape[0])
         if self.tabular:
             return self.heads.table[rules, self.row_of[self.featurizer.index(batch, 0)]]
         values = rules.new_zeros(batch.shape[0], self.num_actions, dtype=torch.float32)
         places = self.places.split(self.sizes) if self.selects else None  # type: ignore[operator]
-        for rule, own in enumerate(self.steps):
+        for rule, first_step in enumerate(self.steps):
             if rule == 0 or self.each_step:
-                inputs = self._inputs(batch, own)
-            head = self.heads[own if isinstance(self.heads, StepwiseQ) else rule]
+                inputs = self._inputs(batch, first_step)
+            head = self.heads[first_step if isinstance(self.heads, StepwiseQ) else rule]
             found = head(inputs if places is None else inputs.index_select(-1, places[rule]))
             values = torch.where((rules == rule)[:, None], found, values.to(found.dtype))
         return demoted(values, self.played)

@@ -37,6 +37,8 @@ class ValuePolicy(Policy, kind="value_policy"):
     others. `fitted_on` holds a hash of each logged episode that the policy has seen.
     """
 
+    _like: Tensor
+
     def __init__(
         self,
         spec: EnvSpec,
@@ -50,6 +52,8 @@ class ValuePolicy(Policy, kind="value_policy"):
         super().__init__(spec)
         self.featurizer, self.stationary = featurizer, stationary
         self.played, self.fitted_on = played, fitted_on
+        # It follows `.to()`, and spares each step a search of the featurizer for its device.
+        self.register_buffer("_like", torch.zeros(0, device=featurizer.device), persistent=False)
         self.heads: Any = heads if isinstance(heads, StepwiseQ) else nn.ModuleList(heads)
         if isinstance(columns, Tensor):
             self.register_buffer("columns", columns)
@@ -71,15 +75,14 @@ class ValuePolicy(Policy, kind="value_policy"):
         return joined[steps.argsort(stable=True).argsort()]
 
     def _values(self, batch: Tensor, step: int) -> Tensor:
-        step = 0 if self.stationary else step
-        if step >= len(self.heads):
+        step, heads = 0 if self.stationary else step, self.heads
+        if step >= len(heads):
             return torch.zeros(len(batch), self.spec.num_actions)
-        featurizer = self.featurizer
-        batch = batch.to(featurizer.device)
+        featurizer, batch = self.featurizer, batch.to(self._like.device)
         if not isinstance(featurizer, Featurizer):
-            return self.heads[step](featurizer.index(batch, step))
+            return heads[step](featurizer.index(batch, step))
         columns = None if self.columns is None else self.columns[step].to(batch.device)
-        return demoted(self.heads[step](featurizer.rows(batch, step, columns)), self.played)
+        return demoted(heads[step](featurizer.rows(batch, step, columns)), self.played)
 
     def repeats(self, step: int) -> bool:
         """Whether the rule at `step` is surely that of the step before."""
@@ -95,7 +98,8 @@ class ValuePolicy(Policy, kind="value_policy"):
     def export(self) -> nn.Module:
         """A plain module, with a copy of the featurizer inside, for `torch.export` and ONNX.
 
-        It maps observations [B, ...] and steps [B] to the action values [B, A].
+        It maps observations [B, ...], steps [B] and a mask [B, A] to the action values [B, A].
+        The mask is optional unless the policy was learned with one.
         """
         return ActionValues(copy.deepcopy(self)).eval().requires_grad_(False)
 
@@ -176,8 +180,8 @@ class Dithered(Follower):
     def _probabilities(
         self, observations: Tensor, step: int, legal: Tensor | None
     ) -> Tensor | None:
-        own = known_probabilities(self.first, observations, step, legal)
-        if own is None:
+        followed = known_probabilities(self.first, observations, step, legal)
+        if followed is None:
             return None
-        uniform = greedy_probabilities(torch.zeros_like(own), legal)
-        return own.lerp(uniform, self.chance)
+        uniform = greedy_probabilities(torch.zeros_like(followed), legal)
+        return followed.lerp(uniform, self.chance)

@@ -116,5 +116,6 @@ class Curves:
         curve.append([sampler.episodes, tally.regret])
 
     def _measure(self, policy: Policy, episodes: int) -> Measurement:
-        self._tally.eval_episodes += episodes
-        return measure(self._env, policy, episodes, self.evaluation_seed())
+        measured = measure(self._env, policy, episodes, self.evaluation_seed())
+        self._tally.eval_episodes += measured.episodes
+        return measured

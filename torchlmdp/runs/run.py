@@ -15,8 +15,7 @@ from tqdm import tqdm
 from torchlmdp import files
 from torchlmdp.algorithms.base import Algorithm, Progress
 from torchlmdp.envs.base import Environment
-from torchlmdp.envs.copies import check_copies
-from torchlmdp.envs.gym import GymEnvironment
+from torchlmdp.envs.gym import GymEnvironment, check_copies
 from torchlmdp.errors import InputError, require
 from torchlmdp.evaluation.monitor import Monitor
 from torchlmdp.policies.base import Policy
@@ -95,8 +94,7 @@ class Run:
             )
         tally.spaces = resumption.describe_spaces(env.spec)
         if isinstance(env, GymEnvironment):
-            tally.warnings = check_copies(env)
-            tally.eval_episodes = tally.check_episodes = env.resets
+            check_copies(env)
         self._write_checkpoint()
 
     def _changed_budgets(self) -> list[str]:
@@ -121,6 +119,8 @@ class Run:
         tally, state = self._checkpoint.load()
         self._tally, sampler = Tally(**tally), self._algorithm.sampler
         resumption.require_same_spaces(self._tally.spaces, self._env.spec)
+        if isinstance(self._env, GymEnvironment):
+            self._env.require_same_task()
         if not (changed := self._changed_budgets()):
             self._algorithm.load_state_dict(state)
             return None
