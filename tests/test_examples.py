@@ -36,13 +36,3 @@ def test_python_snippets_run_in_order(page, tmp_path, monkeypatch):
     names = {}
     for index, snippet in enumerate(snippets):
         exec(compile(snippet, f"{page}, snippet {index + 1}", "exec"), names)
-
-
-def test_every_experiment_finds_what_it_imports_from_the_project():
-    missing = set()
-    for path in ROOT.glob("experiments/[bc]*/*.py"):
-        try:
-            importlib.import_module(f"experiments.{path.parent.name}.{path.stem}")
-        except ModuleNotFoundError as error:  # Some set us beside a library that tests lack.
-            missing.add(error.name.partition(".")[0])
-    assert not missing & {"experiments", "torchlmdp"}

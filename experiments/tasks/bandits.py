@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from sklearn import datasets
 
+from experiments.common import EVALUATION_SEED
 from torchlmdp.envs import Clutter
 
 
@@ -52,7 +53,7 @@ def training_rounds(env, rounds, seed):
 
 def held_out_rounds(env, seed):
     """The observation and the label of each row that training never shows."""
-    return _observe(env, env.unwrapped.held_out_rows, seed + 1_000_000)
+    return _observe(env, env.unwrapped.held_out_rows, EVALUATION_SEED + seed)
 
 
 def _observe(env, rows, seed):

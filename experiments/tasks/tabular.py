@@ -1,5 +1,6 @@
 """Tasks whose every policy has an exact value, and quick logs of them."""
 
+import functools
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -144,12 +145,13 @@ def mixed(probabilities, share):
     return (1 - share) * probabilities + share / probabilities.shape[1]
 
 
-def sepsis():
+@functools.cache
+def sepsis(horizon=500):
     """ICU-Sepsis, with the clinicians' policy [S, A] and each state's 47 vital signs."""
     # Importing the package would need the old Gym.
     folder = Path(find_spec("icu_sepsis").submodule_search_locations[0])
     tables = np.load(folder / "envs/assets/dynamics.npz")
-    task = Task(tables["tx_mat"], tables["r_mat"], tables["d_0"], np.arange(716) >= 713, 500)
+    task = Task(tables["tx_mat"], tables["r_mat"], tables["d_0"], np.arange(716) >= 713, horizon)
     return task, tables["expert_policy"], tables["state_cluster_centers"]
 
 

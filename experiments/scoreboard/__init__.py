@@ -1,0 +1,1 @@
+"""The benchmarks: `rows` lists them, `measures` and `peers` run them, and `tables` prints them."""
