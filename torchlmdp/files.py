@@ -11,7 +11,7 @@ import torch
 
 from torchlmdp.errors import InputError, require
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DAMAGED = "{} is damaged, or is not a torchlmdp file. Restore it from a copy, or train again."
 
 

@@ -5,6 +5,6 @@ algo:
   beta: null      # 0.3, or 1 while the basis is a table.
   ridge: null     # 0.01, or 0.0001 for a table.
   discount: null  # 0.99, or at least 1 - 1 / (2 * horizon) for a table.
-  growth: 0.15    # A batch is at most this share of the episodes before it.
-  explore: 0.3    # The first share of the budget, in which every plan is optimistic.
-  race: 0.2       # The last share, in which the best policies so far play against each other.
+  growth: null  # A batch is at most this share of the episodes before it.
+  explore: null  # The first share of the budget, in which every plan is optimistic.
+  race: null  # The last share, in which the best policies so far play against each other.

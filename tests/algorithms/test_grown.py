@@ -11,14 +11,12 @@ from gymnasium.spaces import Box, Discrete
 from scipy import sparse
 
 from torchlmdp import InputError, algorithms, load_policy, save_policy
-from torchlmdp.data.steps import Rows
+from torchlmdp.data.rows import Rows
 from torchlmdp.envs import GymEnvironment, SparseLock, TreeLock
 from torchlmdp.evaluation import mean_return
 from torchlmdp.features import Conjunctions, GrownConjunctions, Identity, PerAction
 from torchlmdp.features.centred import centred
-from torchlmdp.planning.grown import GrownRidge, Term
-from torchlmdp.planning.regressors import NextActions
-from torchlmdp.planning.states import Seen
+from torchlmdp.planning.grown import GrownRidge, SparseStates, Term
 from torchlmdp.policies import UniformPolicy
 from torchlmdp.selection.conjunction_search import Literal, best_products
 
@@ -43,9 +41,9 @@ def test_the_fit_is_ridge_on_the_terms_and_an_indicator_of_each_pair():
     pairs, targets = torch.tensor(random.integers(14, size=60)), torch.tensor(random.random(60))
     ends, ones = torch.full((60,), -1), torch.ones(60).double()
     rows = Rows(pairs, ends, ones, targets, 0 * ones)
-    seen = Seen(sparse.csr_array(inputs), torch.arange(8), 3, 2, rows, NextActions(), ends)
+    seen = SparseStates(sparse.csr_array(inputs), torch.arange(8), 3)
     terms = [Term((Literal(0, 1, 1),), -1), Term((Literal(1, 0, 0), Literal(2, 1, 1)), 1)]
-    fit = GrownRidge(seen, terms, 0.9).fit(targets)
+    fit = GrownRidge(seen, rows, 2, terms).fit(targets)
 
     states, actions = inputs.repeat(2, 0), np.arange(16) % 2
     design = np.c_[states[:, 0], (1 - states[:, 1]) * states[:, 2] * actions, np.eye(16)]
@@ -75,7 +73,8 @@ def test_a_rule_on_bits_and_a_threshold_is_found_and_named(learner, tmp_path):
     features = GrownConjunctions(env.spec.observation, 128)
     if learner is None:
         data = algorithms.collect(env, UniformPolicy(env.spec), 1500)
-        policy, selected = algorithms.fit_offline(data, features)
+        fit = algorithms.fit_offline(data, features)
+        policy, selected = fit.policy, fit.selected
         assert not features.trained
     else:
         features = features.inputs if learner == "GrownLSVI" else features

@@ -8,12 +8,12 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from torchlmdp.algorithms import LSVIUCB, DiscountedLSVI, LSVIUCBPlusPlus, SparseLSVI
-from torchlmdp.algorithms.sparse_lsvi import _companions
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs import DeepSea, FiniteLinearMDP, GymEnvironment, SparseLock
 from torchlmdp.errors import InputError
 from torchlmdp.evaluation.exact import exact_return, optimal_return
 from torchlmdp.features import Fourier, Identity, OneHot, PerAction
+from torchlmdp.representation.selected_columns import _companions
 from torchlmdp.serialization import describe, rebuild
 
 ALGORITHMS = [LSVIUCB, DiscountedLSVI, LSVIUCBPlusPlus, SparseLSVI]
@@ -99,7 +99,7 @@ def test_the_planner_equals_the_papers_recursion():
     options = {"beta": 1e-3, "ridge": 1, "schedule": "theory", "growth": 0}
     algorithm = LSVIUCB(env, PerAction(env.spec.observation), 12, **options)
     algorithm.learn()
-    policy = algorithm._explorer()[0]
+    policy = algorithm.learner.behaviour
     beta = 1e-3 * 40 * 3 * math.log(2 * 40 * 36 / 0.05) ** 0.5
 
     def action_values(states, step):
@@ -126,7 +126,7 @@ def test_unclipped_values_are_optimistic_only_with_a_bonus(beta, optimistic):
     env = FiniteLinearMDP.random(states=6, actions=3, horizon=4, dim=5)
     algorithm = LSVIUCB(env, PerAction(env.spec.observation), 150, beta=beta)
     algorithm.learn()
-    policy, margins = algorithm._explorer()[0], []
+    policy, margins = algorithm.learner.behaviour, []
     for step, head in enumerate(policy.heads):
         values = policy.action_values(env.features[step].float(), step)
         assert values.max() < head.confidence.top
@@ -210,7 +210,7 @@ def test_steps_share_their_data_only_if_they_are_alike(offset, flips, columns):
     env = GymEnvironment(Clocked, {"flips": flips, "columns": columns, "step": offset}, 4)
     algorithm = LSVIUCB(env, Identity(env.spec.observation), 80)
     assert mean_return(env, algorithm.learn()) - 4 * offset > 3.7
-    assert (algorithm._store.shared() is None) == flips
+    assert (algorithm.learner.representation.shared(algorithm.dataset) is None) == flips
 
 
 def test_cliff_walking_is_solved_exactly():

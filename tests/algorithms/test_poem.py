@@ -3,9 +3,9 @@ import io
 import gymnasium
 import pytest
 import torch
+from experiments.tasks.bit_lock import BitLock
+from experiments.tasks.room import Room
 
-from experiments.benchmarks.bit_lock import BitLock
-from experiments.benchmarks.room import Room
 from torchlmdp import InputError
 from torchlmdp.algorithms import POEM, PublishedPOEM, SparseLSVI
 from torchlmdp.data.sampler import Sampler
@@ -53,7 +53,7 @@ def test_it_solves_the_lock_on_true_features(explored):
 def test_uniform_exploration_with_the_same_planner_fails(explored):
     env, _ = explored
     ablated = learner(env, 5000)
-    ablated.dataset.extend(ablated.sampler.rollout(UniformPolicy(env.spec), 5000).pieces)
+    ablated.dataset.add(ablated.sampler.rollout(UniformPolicy(env.spec), 5000).pieces)
     assert share_of_optimal(env, ablated.plan()) < 0.2
 
 

@@ -10,7 +10,7 @@ from torchlmdp.algorithms import POEM, collect
 from torchlmdp.envs import GymEnvironment, TreeLock
 from torchlmdp.evaluation import mean_return
 from torchlmdp.features import Identity, Polynomial
-from torchlmdp.planning.alike import pooling_predicts
+from torchlmdp.planning.stationarity import pooling_predicts
 
 CELLS, HORIZON = 8, 10
 

@@ -6,16 +6,18 @@ from torchlmdp.algorithms.baselines.epoch_lasso import EpochLasso
 from torchlmdp.algorithms.baselines.lasso_fqi import LassoFQI
 from torchlmdp.algorithms.baselines.olive import OLIVE
 from torchlmdp.algorithms.baselines.pcid import PCID
-from torchlmdp.algorithms.grown_lsvi import GrownLSVI
 from torchlmdp.algorithms.inputs import InputSelection, select_inputs
-from torchlmdp.algorithms.lsvi_discounted import DiscountedLSVI
-from torchlmdp.algorithms.lsvi_ucb import LSVIUCB
 from torchlmdp.algorithms.lsvi_ucb_pp import LSVIUCBPlusPlus
 from torchlmdp.algorithms.offline import OfflineFit, fit_offline
 from torchlmdp.algorithms.poem import POEM
 from torchlmdp.algorithms.poem_published import PublishedPOEM
-from torchlmdp.algorithms.sparse_discounted import SparseDiscountedLSVI
-from torchlmdp.algorithms.sparse_lsvi import SparseLSVI
+from torchlmdp.algorithms.presets import (
+    LSVIUCB,
+    DiscountedLSVI,
+    GrownLSVI,
+    SparseDiscountedLSVI,
+    SparseLSVI,
+)
 from torchlmdp.data.logged import LoggedData, collect
 from torchlmdp.training.encoders import fit_encoder
 from torchlmdp.training.trainer import PathPoint

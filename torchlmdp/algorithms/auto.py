@@ -1,16 +1,17 @@
 """Choosing a featurizer and an algorithm from an environment's spaces, horizon and budget."""
 
 import math
-import warnings
 from typing import NamedTuple
 
 from torchlmdp.algorithms.base import Algorithm
-from torchlmdp.algorithms.grown_lsvi import GrownLSVI
-from torchlmdp.algorithms.lsvi_discounted import DiscountedLSVI
-from torchlmdp.algorithms.lsvi_ucb import LSVIUCB
 from torchlmdp.algorithms.poem import POEM
-from torchlmdp.algorithms.sparse_discounted import SparseDiscountedLSVI
-from torchlmdp.algorithms.sparse_lsvi import SparseLSVI
+from torchlmdp.algorithms.presets import (
+    LSVIUCB,
+    DiscountedLSVI,
+    GrownLSVI,
+    SparseDiscountedLSVI,
+    SparseLSVI,
+)
 from torchlmdp.envs.base import Environment, spec_of
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import require
@@ -69,19 +70,14 @@ def choose(spec: EnvSpec, episodes: int | None = None, steps: int | None = None)
     if coded_image(spec.observation):
         reason = "The observation holds a small image of codes, so conjunctions of its cells grow."
         return Choice("identity", "grown_lsvi", reason)
-    if not _row_for_each_action(spec):
+    if not getattr(spec, "action_rows", False):
         reason = (
             f"Any of the observation's {spec.observation.size:,} entries may be irrelevant, so the "
             "data decides which to keep, and the basis to put on them."
         )
         return Choice("identity", "sparse_discounted", reason)
     width = spec.observation.shape[1]
-    seen = f"The observation is read as a row of {width:,} features for each action"
-    warnings.warn(
-        f"{seen}, as it has {spec.num_actions} rows. If they are something else, such as stacked "
-        "frames, wrap the environment in gymnasium.wrappers.FlattenObservation.",
-        stacklevel=3,
-    )
+    seen = f"The observation is a row of {width:,} features for each action"
     if not short:
         return Choice("per_action", "sparse_discounted", f"{seen}, and {pooled}.")
     if width <= _MOST_FEATURES:
@@ -103,12 +99,3 @@ def _states(spec: EnvSpec) -> int | None:
         return None
     states = float((space.high - space.low + 1).prod())
     return int(states) if states <= _MOST_STATES or space.size == 1 else None
-
-
-def _row_for_each_action(spec: EnvSpec) -> bool:
-    """A board may have as many rows as there are actions, but it is small and holds indicators."""
-    space = spec.observation
-    if len(space.shape) != 2 or space.shape[0] != spec.num_actions:
-        return False
-    real = space.dtype.is_floating_point and not space.in_unit_range
-    return real or space.shape[1] >= 8 * spec.num_actions

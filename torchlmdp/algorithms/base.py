@@ -1,5 +1,6 @@
 """The contract of an algorithm."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,14 +11,12 @@ from torch import Tensor
 
 from torchlmdp.algorithms.rules import decision_lists
 from torchlmdp.data.dataset import Dataset
-from torchlmdp.data.limits import limit_warnings
-from torchlmdp.data.rounding import rounding_warnings
 from torchlmdp.data.sampler import Rollout, Sampler
 from torchlmdp.envs.base import Environment, spec_of
 from torchlmdp.errors import checked_seed, require, whole
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
 from torchlmdp.features.conjunctions import Conjunctions
-from torchlmdp.features.declared import declared_space, require_reads
+from torchlmdp.features.declared import require_reads
 from torchlmdp.features.grown import grown_parts
 from torchlmdp.features.learned import learned_parts
 from torchlmdp.features.observed import indicators_of
@@ -95,9 +94,11 @@ class Algorithm(ABC):
         return self.policy
 
     def learn(self) -> Policy:
-        """Run to the end, and return the policy."""
+        """Run to the end, raise any `warnings()` as Python warnings, and return the policy."""
         for _ in self.run():
             pass
+        for message in self.warnings():
+            warnings.warn(message, stacklevel=2)
         return self.policy
 
     def selected(self) -> dict[int, list[str]]:
@@ -135,34 +136,34 @@ class Algorithm(ABC):
             if len(part._held()) == part.width:
                 return [f"All {part.width} conjunctions are taken. Raise featurizer.width."]
         pieces = self.dataset.pieces
-        seen = (chunk for piece in pieces for chunk in piece.frames.chunks())
-        read = seen if declared_space(self.featurizer) else ()  # A user's module may centre them.
-        found = rounding_warnings(read, self.spec.observation) + self.sampler.warnings(pieces)
-        found += limit_warnings(pieces) if self.spec.open_ended else []
         rewards = torch.cat([piece.rewards for piece in pieces]).unique() if pieces else []
         last = self.spec.horizon - 1
         early = any((piece.ended & (piece.steps < last)).any() for piece in pieces)
         if len(rewards) != 1 or (early and rewards[0] != 0):  # Then lengths set the return.
-            return found
+            return []
         return [
-            *found,
             f"Every reward was {rewards[0]:g}. If the task has another, exploration has not found "
             "it: raise episodes, or give finer features.",
         ]
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain values only. Subclasses add their own keys."""
+        return self._common_state() | {"experience": self.dataset.state()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._load_common_state(state)
+        self.dataset.restore(state["experience"])
+
+    def _common_state(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
             "sampler": self.sampler.state(),
             "featurizer": self.featurizer.state_dict(),
-            "experience": self.dataset.state(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def _load_common_state(self, state: dict[str, Any]) -> None:
         self.sampler.restore(state["sampler"])
         self.featurizer.load_state_dict(state["featurizer"])
-        self.dataset.restore(state["experience"])
 
     @property
     def _features_ready(self) -> bool:
@@ -191,25 +192,13 @@ class Algorithm(ABC):
             "Lower episodes, or use a featurizer with fewer features.",
         )
 
-    def _require_storage(self) -> None:
-        """Refuse a budget whose observations would not fit, judging by the episodes so far."""
-        sampler = self.sampler
-        stored = sum(piece.frames.data.nbytes for piece in self.dataset.pieces)
-        # Without a time limit, the first episodes can be a hundred times as long as later ones.
-        unknown = self.spec.open_ended and sampler.most_steps is None
-        require_memory(
-            stored / (0.5 if unknown else sampler.spent),
-            f"Storing the observations of {sampler.limit}",
-            "Lower the budget, or make the observations smaller.",
-        )
-
     def _calibrate(self) -> Rollout | None:
         """If the featurizer needs a scale, spend a few uniform episodes on it, and store them."""
         if self.featurizer.calibrated:
             return None
         episodes = min(20, max(1, self.sampler.remaining // 20))
         rollout = self.sampler.rollout(UniformPolicy(self.spec), episodes)
-        self.dataset.extend(rollout.pieces)
+        self.dataset.add(rollout.pieces)
         seen = [
             x for piece in rollout.pieces for x in (piece.observations, piece.next_observations)
         ]

@@ -6,21 +6,11 @@ from torchlmdp.data.episodes import logged_episodes
 from torchlmdp.data.logged import LoggedData, layout_of, require_log
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import require
-from torchlmdp.features.base import Crossed, Encoder, FeatureMap
+from torchlmdp.features.base import Crossed, Encoder
 from torchlmdp.features.observed import Identity
 from torchlmdp.features.selected import Selected, real_space
-from torchlmdp.selection.sequential import STEP, Reason, Relevance, relevant_inputs
-
-WHOLE = Reason("whole")
-_WORDS = {
-    "moved": "actions move it",
-    "reward": "it bears on the reward",
-    "end": "it bears on the end",
-    "unlit": "it is on only while the indicators kept before it are off",
-    "few": "there are too few inputs to risk dropping one",
-    "whole": "whole observations recur, so a table can hold them",
-    "rules": "what follows an action changes with it",
-}
+from torchlmdp.representation.relevance import doubts, named_reasons
+from torchlmdp.selection.sequential import STEP, relevant_inputs
 
 
 @dataclass(frozen=True)
@@ -73,35 +63,3 @@ def select_inputs(data: LoggedData, encoder: Encoder | None = None) -> InputSele
             warnings.append("The step bears on the task, and no input shows it.")
         del found.kept[STEP]
     return InputSelection(sorted(found.kept), named_reasons(found.kept, encoder), warnings, encoder)
-
-
-def named_reasons(kept: dict[int, Reason], inputs: FeatureMap) -> dict[str, str]:
-    """Each kept input's name, and why it is kept."""
-
-    def name(column: int) -> str:
-        return "the step" if column == STEP else inputs.name(column)
-
-    def why(link: str, other: int | None) -> str:
-        if link == "moved" and other is not None:
-            return f"actions and {name(other)} move it"
-        return _WORDS[link] if other is None else f"it bears on {name(other)}"
-
-    return {
-        "every input" if kept[column] == WHOLE else name(column): why(*kept[column])
-        for column in sorted(kept)
-    }
-
-
-def doubts(found: Relevance) -> list[str]:
-    """Reasons to distrust a selection."""
-    if not found.any_input:
-        return [
-            "No input was kept: none showed that actions move it, or that it bears on the reward "
-            "or the end. If some should, give it more episodes."
-        ]
-    if found.incomplete:
-        return [
-            "The reward follows something slow that the kept inputs do not explain. An input may "
-            "have been missed: give it more episodes."
-        ]
-    return []

@@ -1,22 +1,24 @@
 """A practical LSVI-UCB++ (after He, Zhao, Zhou and Gu, 2023)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchlmdp.algorithms.lsvi import plan_scalars
-from torchlmdp.algorithms.lsvi_ucb import LSVIUCB
+from torchlmdp.algorithms.learner import Learner, plan_scalars
+from torchlmdp.algorithms.presets import LSVIUCB
 from torchlmdp.envs.base import Environment
+from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import whole
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.heads.values import Envelope
-from torchlmdp.planning.bonuses import Estimate
+from torchlmdp.planning.bonuses import Estimate, ScaledBonus
 from torchlmdp.planning.loops import plan_backward
 from torchlmdp.planning.regressors import Linear
 from torchlmdp.policies.base import Policy
+from torchlmdp.representation.base import Representation
 from torchlmdp.serialization import describe, rebuild
 
 # The quietest rows count this many times as much as the noisiest.
@@ -28,7 +30,8 @@ class LSVIUCBPlusPlus(LSVIUCB):
 
     The optimistic values are the lowest of the last `memory` plans' and the pessimistic ones the
     highest. The gap between them bounds the error of the variance estimate. Plans are forgotten
-    when a reward widens the known range, since they were not optimistic about it.
+    when a reward widens the known range, since they were not optimistic about it, and when the
+    features change.
     """
 
     def __init__(
@@ -46,24 +49,28 @@ class LSVIUCBPlusPlus(LSVIUCB):
         memory: int = 3,
     ) -> None:
         self.memory = whole("memory", memory)
-        self._plans: list[list[Sequence[nn.Module]]] = []  # By step: the two heads.
-        self._planned_for = 0.0
         knobs: dict[str, Any] = {"beta": beta, "ridge": ridge, "growth": growth, "steps": steps}
         super().__init__(env, featurizer, episodes, seed, share_steps=share_steps, **knobs)
 
-    def _require_memory(self, heads: int, states: float) -> None:
-        super()._require_memory(heads * (1 + self.memory // 3), states)
+    def _learner_on(self, representation: Representation, share_steps: bool) -> Learner:
+        return _VarianceWeighted(self.spec, representation, share_steps, self.memory)
 
-    def _rebuild(self) -> None:
-        super()._rebuild()
-        self._plans = []
 
-    def _explorer(self) -> tuple[Policy, dict[str, float]]:
-        spread = self._scale.high - self._scale.low
-        if spread > 1.5 * self._planned_for:
+class _VarianceWeighted(Learner):
+    def __init__(
+        self, spec: EnvSpec, representation: Representation, share_steps: bool, memory: int
+    ) -> None:
+        super().__init__(spec, representation, share_steps)
+        self._memory, self._planned_for = memory, 0.0
+        self._plans: list[list[Sequence[nn.Module]]] = []  # By step: the two heads.
+
+    def _explorer(self, optimism: ScaledBonus) -> tuple[Policy, dict[str, float]]:
+        representation, dataset = self.representation, self.dataset
+        regressors = [representation.regressor(dataset, step) for step in range(dataset.depth)]
+        spread = self.scale.high - self.scale.low
+        if spread > 1.5 * self._planned_for or not representation.freshness(self._planned_at):
             self._plans, self._planned_for = [], spread
-        earlier = self._plans[max(0, len(self._plans) + 1 - self.memory) :]
-        optimism = self._optimism()
+        earlier = self._plans[max(0, len(self._plans) + 1 - self._memory) :]
         plan: list[Sequence[nn.Module]] = []
 
         def backup(regressor: Any, targets: Tensor, step: int) -> Estimate:
@@ -81,21 +88,22 @@ class LSVIUCBPlusPlus(LSVIUCB):
             plan.insert(0, (high.head(), weighted.head(low_fit, low)))
             return high._replace(action_values=torch.stack([upper, lower], -1))
 
-        scalars = plan_scalars(plan_backward(self._store.regressors(), backup))
+        scalars = plan_scalars(plan_backward(regressors, backup))
         self._plans = [*earlier, list(plan)]
         heads = [
             Envelope([each[step][0] for each in self._plans if step < len(each)])
             for step in range(len(plan))
         ]
-        return self._greedy(heads), scalars
+        return representation.policy(heads, stationary=False, frozen=False), scalars
 
-    def state_dict(self) -> dict[str, Any]:
-        own = {"plans": describe(self._plans), "planned_for": self._planned_for}
-        return super().state_dict() | own
+    def state(self) -> dict[str, Any]:
+        return super().state() | {"plans": describe(self._plans), "planned_for": self._planned_for}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        device, self._planned_for = self.featurizer.device, state["planned_for"]
+    def restore(
+        self, state: Mapping[str, Any], featurizer: nn.Module, device: torch.device
+    ) -> None:
+        super().restore(state, featurizer, device)
+        self._planned_for = state["planned_for"]
         self._plans = [
             [[head.to(device) for head in pair] for pair in plan]
             for plan in rebuild(state["plans"])

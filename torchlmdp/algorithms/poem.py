@@ -25,11 +25,11 @@ from torchlmdp.migrations import current_state
 from torchlmdp.planning.bonuses import Bonus
 from torchlmdp.planning.growth import grow_by_step, grow_for_dynamics
 from torchlmdp.planning.loops import plan_backward
-from torchlmdp.planning.pooled import SharedTable, can_share, shared_table
 from torchlmdp.planning.reach import ReachPlanner, beats_uniform
 from torchlmdp.planning.selected import Selected
 from torchlmdp.policies.base import Mixture, Policy, Relay, RollIn, UniformPolicy
 from torchlmdp.policies.greedy import linear_policy
+from torchlmdp.representation.pooled import SharedTable, can_share, shared_table
 from torchlmdp.serialization import describe, rebuild
 from torchlmdp.training.encoders import next_state_summary, train_encoders, training_figures
 
@@ -113,7 +113,7 @@ class POEM(Algorithm):
             first = step - self._steps_kept
             for policy, share in self._roll_ins(step, episodes):
                 rollout = self.sampler.rollout(policy, share, stop=step + 2, keep_from=first)
-                self.dataset.extend(rollout.pieces)
+                self.dataset.add(rollout.pieces)
             if step == 0:
                 self._start_sweep()
             losses, histograms = self._train_encoders(step)

@@ -1,4 +1,4 @@
-"""Stored transitions: each observation once, in its own dtype, with bits packed."""
+"""The one store of transitions, played or logged. Each observation is held once, bits packed."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.bits import pack, unpack
+from torchlmdp.data.rows import Rows
 from torchlmdp.serialization import Rebuildable, describe, rebuild
 
 _CHUNK_ENTRIES = 2**23
@@ -19,6 +20,7 @@ _CHUNK_ENTRIES = 2**23
 class Frames(Rebuildable, kind="frames"):
     """Observations of one `shape` and `dtype`; `packed` when every entry is 0 or 1.
 
+    `data` may be a sparse tensor, of which only the rows that are asked for are made dense.
     `legal` [frames, A] marks the actions that each allows, where the environment has a mask.
     """
 
@@ -39,8 +41,14 @@ class Frames(Rebuildable, kind="frames"):
     def take(self, index: Tensor) -> Tensor:
         return self.unpacked(self.data.index_select(0, index))
 
+    @property
+    def nbytes(self) -> int:
+        return self.data._values().nbytes if self.data.is_sparse else self.data.nbytes
+
     def chunks(self, stride: int = 1) -> Iterator[Tensor]:
         """Every `stride`-th observation, in chunks that are small once unpacked."""
+        if self.data.is_sparse:
+            return map(self.take, torch.arange(0, len(self.data), stride).split(self.chunk))
         return map(self.unpacked, self.data[::stride].split(self.chunk))
 
     @property
@@ -49,7 +57,7 @@ class Frames(Rebuildable, kind="frames"):
 
     def unpacked(self, rows: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         if not self.packed:
-            return rows
+            return rows.to_dense()
         return unpack(rows, math.prod(self.shape)).to(dtype or self.dtype).reshape(-1, *self.shape)
 
     def entries(self, index: Tensor, places: Tensor) -> Tensor:
@@ -89,6 +97,18 @@ class Transitions(Rebuildable, kind="transitions"):
     def ended(self) -> Tensor:
         return self.terminated | self.truncated
 
+    def successors(self) -> Tensor:
+        """[n]: the transition that continues each one's episode, or −1 if none of these does."""
+        leaving = torch.full((len(self.frames.data),), -1)
+        return leaving.index_put_((self.before,), torch.arange(len(self)))[self.after]
+
+    def by_episode(self) -> "Transitions":
+        """The same transitions, in episode order."""
+        roots = torch.arange(len(self.frames.data)).index_put_((self.after,), self.before)
+        for _ in range(int(self.steps.max()).bit_length() + 1):  # Each turn doubles the reach.
+            roots = roots[roots]
+        return self[(roots[self.before] * (self.steps.max() + 1) + self.steps).argsort()]
+
 
 Rewards = Callable[[Transitions], Tensor]  # [n]: what n transitions at one step are paid.
 
@@ -111,63 +131,103 @@ class Part(NamedTuple):
 
 
 class Dataset:
-    """Transitions in append-only pieces, read back one step at a time.
+    """Transitions in append-only `pieces`, read back one step at a time or all steps pooled.
 
-    In a `pooled` one every transition counts as step 0, and only a termination ends an episode.
+    Wherever a step is asked for, None pools the steps. A pooled reading looks past time limits:
+    only a termination leaves a row without a next state. `pieces` limits a reading to those pieces,
+    whose states keep their numbers.
     """
 
-    def __init__(self, pieces: Sequence[Transitions] = (), pooled: bool = False) -> None:
-        self.pieces, self._pooled = list(pieces), pooled
-        self._forget()
+    LEAST_BYTES = 5 * 8 + 2  # Of one transition, without its observation.
 
-    def _forget(self) -> None:
-        self._parts: dict[int, dict[int, Part]] = {}  # By step, and then by piece.
-        self._states = torch.zeros(0, dtype=torch.long)  # How many each step has.
-        self._indexed = self._depth = 0
+    def __init__(self, pieces: Iterable[Transitions] = ()) -> None:
+        self._start_with(pieces)
 
-    def extend(self, pieces: Sequence[Transitions]) -> None:
-        self.pieces.extend(pieces)
+    def _start_with(self, pieces: Iterable[Transitions]) -> None:
+        self.pieces: list[Transitions] = []
+        self.transitions = self.episodes = self.depth = 0  # Depth is the longest episode's length.
+        self.nbytes = 0
+        self._by_step, self._pooled = _Index(pooled=False), _Index(pooled=True)
+        self.add(pieces)
 
-    @property
-    def depth(self) -> int:
-        """One more than the last step that has transitions."""
-        self._index()
-        return self._depth
+    def add(self, pieces: Iterable[Transitions]) -> None:
+        for piece in pieces:
+            self.pieces.append(piece)
+            self.transitions += len(piece)
+            self.nbytes += piece.frames.nbytes + self.LEAST_BYTES * len(piece)
+            self.episodes += int((piece.steps == 0).sum())
+            self.depth = max(self.depth, int(piece.steps.max()) + 1)
 
-    def count(self, step: int) -> int:
+    def column(self, name: str) -> Tensor:
+        """[n]: one field of every transition, such as "rewards", in the pooled rows' order."""
+        return torch.cat([getattr(piece, name) for piece in self.pieces])
+
+    def rows(self, step: int | None, num_actions: int, pieces: range | None = None) -> Rows:
+        """A row for each transition at `step`, oldest first."""
+        return Rows.joined(
+            *(
+                Rows.single(start * num_actions + rows.actions, successor, rows.rewards.double())
+                for rows, _, start, successor in self.parts(step, pieces)
+            )
+        )
+
+    def successors(self) -> Tensor:
+        """[n]: the pooled row that continues each one's episode, or −1."""
+        found, first = [], 0
+        for piece in self.pieces:
+            within = piece.successors()
+            found.append(torch.where(within < 0, -1, within + first))
+            first += len(piece)
+        return torch.cat(found)
+
+    def count(self, step: int | None) -> int:
         return sum(len(part.rows) for part in self.parts(step))
 
-    def parts(self, step: int, pieces: range | None = None) -> list[Part]:
-        """What all or some pieces hold of `step`, oldest first."""
-        self._index()
-        own = self._parts.get(step, {})
-        return list(own.values()) if pieces is None else [own[i] for i in pieces if i in own]
+    def parts(self, step: int | None, pieces: range | None = None) -> list[Part]:
+        """What each piece holds of `step`, oldest first."""
+        index = self._pooled if step is None else self._by_step
+        by_piece = index.parts(self.pieces).get(step or 0, {})
+        if pieces is None:
+            return list(by_piece.values())
+        return [by_piece[number] for number in pieces if number in by_piece]
 
-    def chunks(self, step: int) -> Iterator[Transitions]:
+    def chunks(self, step: int | None) -> Iterator[Transitions]:
         """The transitions at `step`, oldest first, in chunks that are small once unpacked."""
         for rows, *_ in self.parts(step):
             for first in range(0, len(rows), rows.frames.chunk):
                 yield rows[first : first + rows.frames.chunk]
 
-    def gather(self, step: int, read: Callable[[Transitions], Tensor]) -> Tensor:
+    def gather(self, step: int | None, read: Callable[[Transitions], Tensor]) -> Tensor:
         """`read` of every chunk at `step`, joined. The step must have transitions."""
         return joined(self.count(step), self.chunks(step), lambda chunk, _: read(chunk))
+
+    def sample(self, entries: int) -> Tensor:
+        """Evenly spaced observations, with about so many entries in all."""
+        stride = 1 + self.transitions * math.prod(self.pieces[0].frames.shape) // entries
+        return torch.cat([chunk for piece in self.pieces for chunk in piece.frames.chunks(stride)])
 
     def state(self) -> list[Any]:
         return describe(self.pieces)
 
     def restore(self, state: list[Any]) -> None:
-        self.pieces = rebuild(state)
-        self._forget()
+        self._start_with(rebuild(state))
 
-    def _index(self) -> None:
-        """Sort new pieces by step. It waits until it is needed, as a table never needs it."""
-        for piece in self.pieces[self._indexed :]:
+
+class _Index:
+    """Sorts pieces by step and numbers each step's states, when they are first asked for."""
+
+    def __init__(self, pooled: bool) -> None:
+        self._pooled, self._indexed = pooled, 0
+        self._parts: dict[int, dict[int, Part]] = {}  # By step, and then by piece.
+        self._states = torch.zeros(0, dtype=torch.long)  # How many each step has.
+
+    def parts(self, pieces: list[Transitions]) -> dict[int, dict[int, Part]]:
+        for piece in pieces[self._indexed :]:
             for step, part in enumerate(self._split(piece)):
                 if len(part.states):
                     self._parts.setdefault(step, {})[self._indexed] = part
-                    self._depth = max(self._depth, step + 1 if len(part.rows) else 0)
             self._indexed += 1
+        return self._parts
 
     def _split(self, piece: Transitions) -> Iterator[Part]:
         steps = torch.zeros_like(piece.steps) if self._pooled else piece.steps

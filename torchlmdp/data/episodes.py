@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchlmdp.data.dataset import Transitions
-from torchlmdp.data.logged import LoggedData, by_episode, episode_steps
+from torchlmdp.data.logged import LoggedData, episode_steps
 from torchlmdp.data.matching import rows_of
 from torchlmdp.errors import require
 from torchlmdp.features.base import Featurizer, finite, row_of
@@ -33,9 +33,14 @@ class _Source(NamedTuple):
 
 
 def stored_episodes(pieces: Sequence[Transitions], featurizer: Featurizer) -> Episodes:
-    ordered = [by_episode(piece) for piece in pieces]
-    names = _Source._fields[1:]
-    sources = [_Source(x.frames.take, *(getattr(x, name) for name in names)) for x in ordered]
+    ordered = [piece.by_episode() for piece in pieces]
+    sources = []
+    for piece in ordered:
+        # A piece may hold only part of an episode, which then counts as one of its own.
+        rows, follows = torch.arange(len(piece)), piece.before == piece.after.roll(1)
+        steps = rows - (rows * ~follows).cummax(0).values
+        outcomes = piece.actions, piece.rewards, piece.terminated
+        sources.append(_Source(piece.frames.take, piece.before, piece.after, steps, *outcomes))
     return _read(sources, featurizer)
 
 

@@ -3,13 +3,13 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchlmdp.data.candidates import Candidates
 from torchlmdp.data.dataset import Dataset, Part, Transitions, joined, observations
+from torchlmdp.data.rows import Rows
 from torchlmdp.features.base import Featurizer, finite, row_of
 from torchlmdp.features.declared import passes_entries
 from torchlmdp.matrices.columns import unit_columns
@@ -18,40 +18,22 @@ from torchlmdp.selection.dynamics import Dynamics, find_dynamics
 _CHEAP_SEARCH = 2**28  # Products of a feature and a next feature.
 
 
-class Rows(NamedTuple):
-    """n rows, each of which stands for `counts` transitions that differ only in their reward.
-
-    `pairs` is state·A + action. `after` is the next state, and −1 where nothing follows.
-    `rewards` is the mean reward and `scatter` its variance within the row.
-    """
-
-    pairs: Tensor
-    after: Tensor
-    counts: Tensor
-    rewards: Tensor
-    scatter: Tensor
-
-    @staticmethod
-    def single(pairs: Tensor, after: Tensor, rewards: Tensor) -> "Rows":
-        """Rows of one transition each."""
-        return Rows(pairs, after, torch.ones_like(rewards), rewards, torch.zeros_like(rewards))
-
-    def take(self, chosen: Tensor | slice) -> "Rows":
-        """Some of the rows."""
-        return Rows(*(column[chosen] for column in self))
-
-
 class StepData:
     """Reads the n transitions at `step` through `featurizer`, onto its device, oldest first.
 
-    The step's m states are those that a transition starts from or arrives at. `pieces` limits the
-    reading to those pieces of the experience, whose states keep their numbers.
+    The step's m states are those that a transition starts from or arrives at. `step` and `pieces`
+    are as in `Dataset`. Pooled steps are featurized as the first.
     """
 
     def __init__(
-        self, dataset: Dataset, featurizer: Featurizer, step: int, pieces: range | None = None
+        self,
+        dataset: Dataset,
+        featurizer: Featurizer,
+        step: int | None,
+        pieces: range | None = None,
     ) -> None:
-        self.dataset, self.featurizer, self.step = dataset, featurizer, step
+        self.dataset, self.featurizer, self.step = dataset, featurizer, step or 0
+        self._selection = step, pieces
         self._parts, self._device = dataset.parts(step, pieces), featurizer.device
 
     def __len__(self) -> int:
@@ -73,9 +55,9 @@ class StepData:
 
     @cached_property
     def rows(self) -> Rows:
-        pairs = self._column(lambda part: part.start) * self.featurizer.num_actions + self.actions
-        after = self._column(lambda part: part.successor)
-        return Rows.single(pairs, after, self._column(lambda part: part.rows.rewards).double())
+        step, pieces = self._selection
+        rows = self.dataset.rows(step, self.featurizer.num_actions, pieces)
+        return Rows(*(column.to(self._device) for column in rows))
 
     @property
     def ended(self) -> Tensor:

@@ -75,7 +75,7 @@ class Centred(Encoder, kind="centred"):
 
 def centred(encoder: Encoder, observations: Tensor) -> Encoder:
     """`encoder`, with views from what moves in `observations` if it reads a small image."""
-    if type(encoder) is not Identity or coded_image(encoder.space) is None:
+    if not isinstance(encoder, Identity) or coded_image(encoder.space) is None:
         return encoder
     images = Centred(encoder, []).image(encoder(observations.to(encoder.device)))
     return Centred(encoder, _markers(images)).to(encoder.device)

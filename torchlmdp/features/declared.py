@@ -7,12 +7,12 @@ from torch import nn
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import require
 from torchlmdp.features.base import Crossed, FeatureMap
-from torchlmdp.features.observed import Identity, PerAction
+from torchlmdp.features.observed import Identity, PerAction, computes_as
 
 
 def declared_space(featurizer: nn.Module) -> ObservationSpec | None:
     """The `space` of a library featurizer, or of the first one inside it; otherwise None."""
-    if getattr(featurizer, "_kind", None) is None and not isinstance(featurizer, nn.ModuleList):
+    if not _as_built_in(featurizer) and not isinstance(featurizer, nn.ModuleList):
         return None  # The user's own module may reshape observations before passing them on.
     space = getattr(featurizer, "space", None)
     if isinstance(space, ObservationSpec):
@@ -41,15 +41,24 @@ def name_entries(featurizer: nn.Module, space: ObservationSpec) -> None:
 
 def passes_entries(featurizer: nn.Module) -> bool:
     """Whether its rows of features are just the observation's entries, in their order."""
-    if type(featurizer) is Crossed:
-        return type(featurizer.encoder) is Identity and featurizer.encoder._plain
-    return type(featurizer) is PerAction
+    if computes_as(featurizer, Crossed):
+        featurizer = featurizer.encoder  # type: ignore[assignment]
+        plain = computes_as(featurizer, Identity) and featurizer._plain
+    else:
+        plain = computes_as(featurizer, PerAction)
+    return bool(plain) and (featurizer.origin is None or not featurizer.origin.any())  # type: ignore[operator]
 
 
 def reads_the_step(featurizer: nn.Module) -> bool:
     """Whether the features may change with the step, as those of a user's own module may."""
     maps = [module for module in featurizer.modules() if isinstance(module, FeatureMap)]
     return any(
-        each._kind is None or getattr(each, "clock", False) or not getattr(each, "shared", True)
+        not _as_built_in(each) or getattr(each, "clock", False) or not getattr(each, "shared", True)
         for each in maps
     )
+
+
+def _as_built_in(module: nn.Module) -> bool:
+    """Whether it is one of the library's modules, or a subclass that gives the same features."""
+    kinds = [each for each in type(module).__mro__ if getattr(each, "_kind", None)]
+    return bool(kinds) and computes_as(module, kinds[0])

@@ -9,12 +9,65 @@ from torch import Tensor
 
 from torchlmdp.envs.spec import ObservationSpec, Space
 from torchlmdp.errors import InputError, require
-from torchlmdp.features.base import Crossed, Encoder, Featurizer, row_of
+from torchlmdp.features.base import Crossed, Encoder, FeatureMap, Featurizer, row_of
 
 _MOST_STATES = 10_000_000
+_FAR = 1024  # An entry that is this many times its range from 0 would lose ten bits as a float.
+UNKNOWN = -1  # The code of a label that the space does not list. It lights no indicator.
 
 
-class PerAction(Featurizer, kind="per_action"):
+class _ReadsEntries(FeatureMap):
+    """Casts an observation's entries to floats, less an `origin` where those would lose digits.
+
+    Only an entry of a wide dtype whose variation is tiny beside its size, as a timestamp's is, has
+    an origin other than 0. It is taken from the first observations that `calibrate` is given.
+    """
+
+    space: ObservationSpec
+
+    @property
+    def origin(self) -> Tensor | None:
+        """[size], exact in float32 so that no cast of the module changes it."""
+        return self._buffers.get("_origin")
+
+    @cached_property
+    def _may_lose_digits(self) -> bool:
+        space = self.space
+        large = (torch.maximum(space.low.abs(), space.high.abs()) > _FAR) & ~space.categorical
+        return space.dtype in (torch.float64, torch.int32, torch.int64) and bool(large.any())
+
+    @property
+    def calibrated(self) -> bool:
+        return self.origin is not None or not self._may_lose_digits
+
+    def calibrate(self, observations: Tensor) -> None:
+        if self.calibrated:
+            return
+        low, high = self._by_entry(observations).double().aminmax(dim=0)
+        far = torch.minimum(low.abs(), high.abs()) > _FAR * (high - low).clamp(min=1)
+        far &= ~self.space.categorical[: len(far)].to(far.device)
+        self.register_buffer("_origin", torch.where(far, low, 0).float().to(self._like.device))
+
+    def _by_entry(self, observations: Tensor) -> Tensor:
+        return observations.reshape(-1, self.space.size)
+
+    def _floats(self, values: Tensor, entries: Tensor | slice = slice(None)) -> Tensor:
+        """[..., c] → floats. `entries` says which entries the c columns are."""
+        if (origin := self.origin) is not None:
+            values = values.double() - origin[entries].double()
+        # Bytes convert several times faster than booleans.
+        if values.dtype == torch.bool and not torch.compiler.is_compiling():
+            values = values.view(torch.uint8)
+        return values.to(self._like.dtype)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        self._buffers.pop("_origin", None)
+        if (origin := state.get(f"{prefix}_origin")) is not None:
+            self.register_buffer("_origin", torch.empty_like(origin, device=self._like.device))
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class PerAction(_ReadsEntries, Featurizer, kind="per_action"):
     """For an observation that is already the [A, d] array of features."""
 
     def __init__(self, space: Space, names: list[str] | None = None) -> None:
@@ -34,10 +87,15 @@ class PerAction(Featurizer, kind="per_action"):
         return f"x{column}"
 
     def forward(self, observations: Tensor, step: int = 0) -> Tensor:
-        return _floats(observations, self._like)
+        return self._floats(observations)
+
+    def _by_entry(self, observations: Tensor) -> Tensor:
+        return observations.reshape(-1, self.width)  # A feature has one origin for all actions.
 
     def rows(self, observations: Tensor, step: int, columns: Tensor | None = None) -> Tensor:
-        return self(observations if columns is None else observations[..., columns])
+        if columns is None:
+            return self(observations)
+        return self._floats(observations[..., columns], columns)
 
     def taken(self, observations: Tensor, actions: Tensor, step: int) -> Tensor:
         return self(row_of(observations, actions))
@@ -63,6 +121,9 @@ class SpaceEncoder(Encoder):
             return
         low, high = self.space.low.to(flat.device), self.space.high.to(flat.device)
         outside = ((flat < low) | (flat > high)) & counted
+        if outside.any() and self.space.labels:
+            labelled = torch.tensor([labels is not None for labels in self.space.labels])
+            outside &= ~(labelled.to(flat.device) & (flat == UNKNOWN))
         if outside.any():
             place = tuple(outside.nonzero()[0].tolist())
             entry = place[-1]
@@ -79,7 +140,7 @@ class SpaceEncoder(Encoder):
         return self.space.names
 
 
-class Identity(SpaceEncoder, kind="identity"):
+class Identity(_ReadsEntries, SpaceEncoder, kind="identity"):
     """The flattened observation. As in Gymnasium, a Discrete entry becomes its indicators."""
 
     _entries: Tensor
@@ -104,7 +165,7 @@ class Identity(SpaceEncoder, kind="identity"):
 
     def forward(self, observations: Tensor, step: int = 0) -> Tensor:
         if self._plain:
-            return _floats(self._flat(observations), self._like)
+            return self._floats(self._flat(observations))
         return self.columns(observations, step, torch.arange(self.width, device=self.device))
 
     def columns(self, observations: Tensor, step: int, columns: Tensor) -> Tensor:
@@ -113,7 +174,8 @@ class Identity(SpaceEncoder, kind="identity"):
             self._require_inside(flat, self.space.categorical.to(flat.device))
         entries = flat[..., self._entries[columns]]
         indicators = (entries == self._values[columns]).to(self._like.dtype)
-        return torch.where(self._indicator[columns], indicators, _floats(entries, self._like))
+        numbers = self._floats(entries, self._entries[columns])
+        return torch.where(self._indicator[columns], indicators, numbers)
 
 
 class OneHot(SpaceEncoder, kind="one_hot"):
@@ -156,7 +218,9 @@ class OneHot(SpaceEncoder, kind="one_hot"):
         flat = self._flat(observations)
         if not self._lit:
             self._require_inside(flat, True)
-            return ((flat.long() - self._low) * self._strides).sum(-1)
+            codes = flat.long() - self._low
+            index = (codes * self._strides).sum(-1)
+            return torch.where((codes < 0).any(-1), UNKNOWN, index) if self.space.labels else index
         peak, place = flat.max(-1)
         if not torch.compiler.is_compiling() and not (flat.sum(-1) == (peak == 1)).all():
             raise InputError(
@@ -174,25 +238,28 @@ class OneHot(SpaceEncoder, kind="one_hot"):
 
 def indicators_of(featurizer: Featurizer) -> OneHot | None:
     """An encoder of the same features, if they are the indicators of a state and an action."""
-    encoder: Any = featurizer.encoder if _computes_as(featurizer, Crossed) else None
-    if _computes_as(encoder, Identity) and encoder.space.categorical.tolist() == [True]:
+    encoder: Any = featurizer.encoder if computes_as(featurizer, Crossed) else None
+    if computes_as(encoder, Identity) and encoder.space.categorical.tolist() == [True]:
         return OneHot(encoder.space).to(featurizer.device)
-    return encoder if _computes_as(encoder, OneHot) else None
+    return encoder if computes_as(encoder, OneHot) else None
 
 
-def _computes_as(module: object, known: type) -> bool:
+def rows_reading(featurizer: Featurizer) -> PerAction | None:
+    """A reader of the rows, if `featurizer` flattens an array with as many rows as actions."""
+    encoder: Any = featurizer.encoder if computes_as(featurizer, Crossed) else None
+    if not computes_as(encoder, Identity) or list(encoder.space.shape)[:-1] != [
+        featurizer.num_actions
+    ]:
+        return None
+    return PerAction(encoder.space).to(featurizer.device)
+
+
+def computes_as(module: object, known: type) -> bool:
     """Whether `module` is of the class `known`, or of a subclass that gives the same features."""
     return isinstance(module, known) and all(
         getattr(type(module), name, None) is getattr(known, name, None)
         for name in ("forward", "columns", "rows")
     )
-
-
-def _floats(values: Tensor, like: Tensor) -> Tensor:
-    # Bytes convert several times faster than booleans.
-    if values.dtype == torch.bool and not torch.compiler.is_compiling():
-        values = values.view(torch.uint8)
-    return values.to(like.dtype)
 
 
 def _require_few(width: int, featurizer: str) -> None:

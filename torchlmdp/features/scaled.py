@@ -41,18 +41,23 @@ class ScaledEncoder(Encoder):
     def _bounds(self) -> tuple[Tensor, Tensor, Tensor]:
         entries, indicator = self.inputs._entries.cpu(), self.inputs._indicator.cpu()
         # Indicators keep their 0 and 1, so that the unlit ones add nothing to a projection.
-        low = torch.where(indicator, -0.5, self.space.low[entries])
-        high = torch.where(indicator, 0.5, self.space.high[entries])
+        origin = 0 if self.inputs.origin is None else self.inputs.origin.cpu()
+        low = torch.where(indicator, -0.5, (self.space.low - origin)[entries])
+        high = torch.where(indicator, 0.5, (self.space.high - origin)[entries])
         high = torch.where(high == low, low + 1, high)
         return low, high, torch.maximum(low.abs(), high.abs()) < _HUGE
 
     @property
     def calibrated(self) -> bool:
-        return bool(self._seen)
+        return bool(self._seen) and self.inputs.calibrated
 
     def calibrate(self, observations: Tensor) -> None:
         if not self.calibrated:
-            self._adopt(*self._ranges(observations), ~self._bounds()[2])
+            unbounded = ~self._bounds()[2]
+            self.inputs.calibrate(observations)
+            if self.inputs.origin is not None:
+                unbounded |= (self.inputs.origin != 0)[self.inputs._entries].cpu()
+            self._adopt(*self._ranges(observations), unbounded)
 
     def rescale(self, observations: Tensor) -> bool:
         """Fit the ranges to `observations` if they have drifted far from them, and say so.

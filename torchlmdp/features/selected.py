@@ -12,6 +12,7 @@ from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.features.base import Encoder
 from torchlmdp.features.declared import declared_space
+from torchlmdp.matrices.columns import centre_and_spread
 
 _MIXER = 0x1E3779B97F4A7C15  # Odd, with irregular bits: products with it wrap around 2⁶⁴.
 
@@ -88,6 +89,43 @@ class Distinct(Encoder, kind="distinct"):
 
     def place(self, hashes: Tensor) -> Tensor:
         return place_among(self.seen, hashes)
+
+    def forward(self, observations: Tensor, step: int = 0) -> Tensor:
+        return torch.nn.functional.one_hot(self.index(observations), self.width).to(self._like)
+
+
+class Nearest(Encoder, kind="nearest"):
+    """An indicator for each of `points` [m, k], and a last one for what is none of them.
+
+    A vector counts as the nearest point, each entry measured by its spread among the points. With
+    `exact`, one that is not a point gets the last indicator.
+    """
+
+    points: Tensor
+    _centre: Tensor
+    _spread: Tensor
+    _scaled: Tensor
+
+    def __init__(self, points: Tensor, exact: bool) -> None:
+        super().__init__(len(points) + 1)
+        centre, spread = centre_and_spread(points.double())
+        derived = {"_centre": centre, "_spread": spread, "_scaled": (points - centre) / spread}
+        for name, values in {"points": points, **derived}.items():
+            self.register_buffer(name, values, persistent=False)
+        self.exact = exact
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"points": self.points, "exact": self.exact}
+
+    def index(self, observations: Tensor, step: int = 0) -> Tensor:
+        """[..., k] → [...]: the column that is 1."""
+        scaled = (observations - self._centre) / self._spread
+        nearest = (self._scaled.square().sum(1) - 2 * scaled @ self._scaled.T).argmin(-1)
+        if not self.exact:
+            return nearest
+        return torch.where(
+            (self.points[nearest] == observations).all(-1), nearest, len(self.points)
+        )
 
     def forward(self, observations: Tensor, step: int = 0) -> Tensor:
         return torch.nn.functional.one_hot(self.index(observations), self.width).to(self._like)

@@ -1,29 +1,28 @@
-"""How many episodes to play before planning again."""
+"""How much to play before planning again."""
 
-from torchlmdp.data.sampler import Sampler
+from typing import NamedTuple
 
-_FRESH = 0.6
+# A batch doubles if this share of its information was fresh, and halves if less than that was.
+_FRESH, _STALE = 0.85, 0.6
+_GROWING_SHARE = 1 / 3  # Of the budget. Batches then stop growing, which leaves plans for the end.
 
 
-class BatchSchedule:
+class Batch(NamedTuple):
+    """Whole episodes, until there are so many, or they have taken so many `steps`."""
+
+    episodes: int
+    steps: float
+
+
+def largest_batch(episodes: int, steps: int, growth: float, spent: float) -> Batch:
+    """`growth` times the data so far, which has used the share `spent` of the budget."""
+    share = growth * min(1.0, _GROWING_SHARE / spent if spent else 1.0)
+    return Batch(max(1, int(share * episodes)), share * steps)
+
+
+def next_size(episodes: int, fresh: float) -> int:
     """Batches double while their episodes learn different things, and halve when they repeat.
 
-    A batch is at most `growth` times all those before it.
+    `fresh` is the last batch's rise in log det Λ, over what its rows would have added alone.
     """
-
-    def __init__(self, sampler: Sampler, growth: float) -> None:
-        self._sampler, self._growth = sampler, growth
-        self.wanted = 1
-
-    def largest(self) -> int:
-        sampler = self._sampler
-        # The cap by the budget leaves enough plans for the end of a run.
-        most = int(self._growth * min(sampler.episodes, sampler.budget / 3))
-        return max(1, min(most, sampler.remaining))
-
-    def size(self) -> int:
-        return min(self.wanted, self.largest())
-
-    def update(self, size: int, fresh: float) -> None:
-        """`fresh` is a batch's rise in log det Λ, over what its rows would have added alone."""
-        self.wanted = 2 * size if fresh > _FRESH else max(1, size // 2)
+    return 2 * episodes if fresh > _FRESH else episodes if fresh > _STALE else max(1, episodes // 2)

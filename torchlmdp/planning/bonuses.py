@@ -69,53 +69,51 @@ class ScaledBonus(Bonus):
 
 @dataclass
 class Optimism(ScaledBonus):
-    """The elliptical bonus, scaled to the rewards and their noise, after so many `episodes`.
+    """Adds (`deviations`·σ + `width`)·u + (`novelty` + `untried`·λ)·u² to Q.
 
-    For one-hot features it is β(deviations·σ/√n + retry/n) after n visits, and β·unknown before.
+    u is the elliptical bonus √(φᵀΛ⁻¹φ), λ the ridge and σ the noise of the targets. For one-hot
+    features u² is 1/(n + λ) after n visits, so only an action that was never tried gets `untried`.
+    u² counts as at most `widest`. A step with n rows, after t `episodes`, also gets
+    `thin`·(1/n − 1/t).
     """
 
     hopeful = True
-    beta: float
-    episodes: int
-    deviations: float | None = None
+    deviations: float = 0.0
+    width: float = 0.0
+    novelty: float = 0.0
+    untried: float = 0.0
+    widest: float = math.inf
+    thin: float = 0.0
+    episodes: int = 1
 
     def confidence(self, fit: Fit, step: int) -> Confidence:
-        scale, ridge = self.scale, fit.regressor.ridge
-        unknown = 2 * scale.worth()
-        # A few equal outcomes do not prove that there is no noise, so every action is retried.
-        retry = scale.spread() * self.episodes**0.5 / (5 * scale.horizon)
-        # Bonuses add up along an episode, whereas independent errors add up in squares.
-        deviations = self.deviations or 1.5 / scale.horizon**0.5
-        noise, novelty = deviations * fit.regressor.noise(fit), unknown * ridge + retry
-        top = self.bounds(fit, step)[1]
-        return Confidence(fit.offset, self.beta * noise, self.beta * novelty, 1 / ridge, top)
+        ridge = fit.regressor.ridge
+        noise = self.deviations and self.deviations * fit.regressor.noise(fit)
+        offset = fit.offset + self.thin * max(1 / len(fit.targets) - 1 / self.episodes, 0)
+        novelty, widest = self.novelty + self.untried * ridge, min(self.widest, 1 / ridge)
+        return Confidence(offset, noise + self.width, novelty, widest, self.bounds(fit, step)[1])
 
 
-@dataclass
-class Curiosity(ScaledBonus):
-    """An episode that tries something new at every step is worth twice the rewards' range."""
+def scaled_optimism(
+    scale: RewardScale, beta: float, episodes: int, deviations: float | None = None
+) -> Optimism:
+    """β times a bonus that is scaled to the rewards and their noise, after so many `episodes`."""
+    # A few equal outcomes do not prove that there is no noise, so every action is retried.
+    retry = scale.spread() * episodes**0.5 / (5 * scale.horizon)
+    # Bonuses add up along an episode, whereas independent errors add up in squares.
+    deviations = deviations or 1.5 / scale.horizon**0.5
+    return Optimism(
+        scale, beta * deviations, 0.0, beta * retry, beta * 2 * scale.worth(), episodes=episodes
+    )
 
-    hopeful = True
 
-    def confidence(self, fit: Fit, step: int) -> Confidence:
-        novelty = 2 * self.scale.spread() / self.scale.ahead(step)
-        return Confidence(fit.offset, 0.0, novelty, math.inf, math.inf)
-
-
-@dataclass
-class TheoremBonus(ScaledBonus):
-    """β·dH·√log(2dT/δ)·√(φᵀΛ⁻¹φ), for `dim` features and a `budget` of episodes."""
-
-    hopeful = True
-    beta: float
-    dim: int
-    budget: int
-
-    def confidence(self, fit: Fit, step: int) -> Confidence:
-        size = self.dim * self.scale.horizon
-        logarithm = math.log(2 * size * self.budget / _FAILURE_PROBABILITY)
-        beta = self.beta * size * logarithm**0.5 * self.scale.worth(1)
-        return Confidence(fit.offset, beta, 0.0, math.inf, self.bounds(fit, step)[1])
+def theorem_optimism(
+    scale: RewardScale, beta: float, episodes: int, *, dim: int, budget: int
+) -> Optimism:
+    """β·dH·√log(2dT/δ)·u, for `dim` features and a `budget` of episodes."""
+    size = dim * scale.horizon
+    logarithm = math.log(2 * size * budget / _FAILURE_PROBABILITY)
+    return Optimism(scale, width=beta * size * logarithm**0.5 * scale.worth(1))
 
 
 @dataclass

@@ -8,20 +8,24 @@ import torch
 from scipy import sparse
 from torch import Tensor, nn
 
+from torchlmdp.data.dataset import Dataset
+from torchlmdp.data.rows import NextActions, Rows
+from torchlmdp.data.state_index import StateIndex
+from torchlmdp.features.base import Encoder, finite
+from torchlmdp.features.centred import Centred
 from torchlmdp.features.grown import listed
-from torchlmdp.features.selected import Distinct
+from torchlmdp.features.selected import Distinct, fingerprints
 from torchlmdp.heads.grown import GrownQ
 from torchlmdp.heads.values import Confidence
-from torchlmdp.planning.loops import best_values
 from torchlmdp.planning.regressors import Fit, Linear
-from torchlmdp.planning.states import Seen
 from torchlmdp.selection.conjunction_search import Conjunction, Truths, best_products, joined
 
 # A sample of at most so many pairs, and nonzero inputs, finds candidates. All the data judges them.
 _SCORED_PAIRS, _SCORED_ENTRIES = 2**13, 2**20
 _CANDIDATES = 512
+_CHUNK = 256  # Observations. The views of one may be many times its size.
 _TRUST = 3.0  # A pair's own mean has half the say after 1 / this many visits.
-_TRACE = 0.8  # The λ of Watkins's Q(λ).
+_PRIOR = 2.0  # The ridge on the terms' weights.
 
 
 class Term(NamedTuple):
@@ -31,6 +35,14 @@ class Term(NamedTuple):
     action: int
 
 
+class SparseStates(NamedTuple):
+    """m states, as their `inputs` [m, d] and the `hashes` [m] of the first `known_by` of those."""
+
+    inputs: sparse.csr_array
+    hashes: Tensor
+    known_by: int
+
+
 class GrownRidge(Linear):
     """Ridge regression on `terms`, and on an indicator of each state and action that was seen.
 
@@ -38,12 +50,18 @@ class GrownRidge(Linear):
     terms' [k] and then the indicators' [m·A]. It works on the CPU, in sparse matrices.
     """
 
-    ridge = 2.0
+    ridge = 1.0  # An untried pair has a leverage of 1.
 
-    def __init__(self, seen: Seen, terms: list[Term], discount: float) -> None:
-        self.rows, self.options = seen.rows, seen.options
-        self._seen, self._discount = seen, discount
-        self.shape = states, actions = len(seen.hashes), seen.actions
+    def __init__(
+        self,
+        seen: SparseStates,
+        rows: Rows,
+        actions: int,
+        terms: list[Term],
+        options: NextActions = NextActions(),  # noqa: B008  It is immutable.
+    ) -> None:
+        self.rows, self.options, self._seen = rows, options, seen
+        self.shape = states, _ = len(seen.hashes), actions
         self._truths = Truths(seen.inputs)
         self._visits = self.rows.pairs.bincount(self.rows.counts, states * actions)
         self._pairs = self._visits.nonzero()[:, 0].numpy()
@@ -69,18 +87,7 @@ class GrownRidge(Linear):
         return general + self.corrections(weights, general)
 
     def refit(self, targets: Tensor, last: Fit) -> Fit:
-        """Targets also take in the errors further along their episodes, while those are greedy.
-
-        Rewards then travel many steps in a sweep, and less through the terms' own mistakes.
-        """
-        ahead, taken = self._seen.follows, self.taken(last.values)
-        greedy = taken[ahead] >= best_values(last.values, self.options)[self.rows.after]
-        carried = ((ahead >= 0) & greedy).double() * (_TRACE * self._discount)
-        sums = carried * (targets - last.offset - taken)[ahead]
-        for _ in range(4):  # Each turn doubles the steps.
-            sums = sums + carried * sums[ahead]
-            carried, ahead = carried * carried[ahead], ahead[ahead]
-        return self.fit(targets + sums)
+        return self.fit(targets)
 
     def by_action(self, weights: Tensor) -> Tensor:
         """[k, A]: each term's weight for each action."""
@@ -129,7 +136,7 @@ class GrownRidge(Linear):
         on_states, design = self._columns(fresh)
         cross, own = self._products(self._design, design), self._products(design, design)
         whitened = torch.linalg.solve_triangular(self._factor, cross, upper=False).float()
-        left = own - (whitened.mT @ whitened).double() + self.ridge * torch.eye(len(fresh))
+        left = own - (whitened.mT @ whitened).double() + _PRIOR * torch.eye(len(fresh))
         sums = torch.from_numpy(design.T @ (self._shares * residuals)).double()
         added = _forward(left.numpy(), sums.numpy(), bar, min(len(fresh), most) // 3 + 1)
 
@@ -193,7 +200,7 @@ class GrownRidge(Linear):
         self, terms: list[Term], on_states: sparse.csr_array, design: sparse.csr_array, gram: Tensor
     ) -> None:
         self.terms, self._on_states, self._design, self._gram = terms, on_states, design, gram
-        self._factor = torch.linalg.cholesky(gram + self.ridge * torch.eye(len(terms)))
+        self._factor = torch.linalg.cholesky(gram + _PRIOR * torch.eye(len(terms)))
         own = torch.tensor([term.action for term in terms]).view(-1, 1)
         self._applies = (own < 0) | (own == torch.arange(self.shape[1]))
 
@@ -213,3 +220,44 @@ def _forward(gram: np.ndarray, sums: np.ndarray, bar: float, most: int) -> list[
         sums = sums - pivots[turn] * sums[best] / norms[best] ** 0.5
         norms = norms - pivots[turn] ** 2
     return chosen
+
+
+def as_sparse(values: Tensor) -> sparse.csr_array:
+    """[n, d], on the CPU. It is several times as quick as SciPy's own conversion."""
+    flat = values.contiguous().numpy().ravel()
+    places, (rows, width) = (flat != 0).nonzero()[0], values.shape
+    edges = places.searchsorted(torch.arange(rows + 1).numpy() * width).astype("int32")
+    return sparse.csr_array((flat[places], (places % width).astype("int32"), edges), (rows, width))
+
+
+class SparseReader:
+    """Reads a dataset through `encoder` into sparse states, featurizing each distinct one once."""
+
+    def __init__(self, encoder: Encoder, actions: int) -> None:
+        # Views of an image follow from the image, so it alone tells the states apart.
+        self._expand = encoder.expand if isinstance(encoder, Centred) else lambda inputs: inputs
+        self._encoder = encoder.inputs if isinstance(encoder, Centred) else encoder
+        self._index = StateIndex(actions)
+        self._inputs: list[sparse.csr_array] = []
+        self._rows: list[Rows] = []
+
+    def regressor(self, dataset: Dataset, terms: list[Term]) -> GrownRidge:
+        """The regression of all steps' transitions on `terms`."""
+        index = self._index
+        for piece in dataset.pieces[len(self._rows) :]:
+            chunks = (chunk for seen in piece.frames.chunks() for chunk in seen.split(_CHUNK))
+            self._rows.append(index.rows(piece, torch.cat([*map(self._numbered, chunks)])))
+        self._inputs = [sparse.vstack(self._inputs, "csr")]
+        seen = SparseStates(self._inputs[0], index.keys, self._encoder.width)
+        rows = Rows.joined(*self._rows)
+        regressor = GrownRidge(seen, rows, index.num_actions, terms, index.next_actions)
+        regressor.successors = dataset.successors()
+        return regressor
+
+    @torch.no_grad()
+    def _numbered(self, observations: Tensor) -> Tensor:
+        vectors = finite(self._encoder(observations.to(self._encoder.device), 0).float())
+        states, fresh = self._index.add(fingerprints(vectors).cpu())
+        if len(fresh):
+            self._inputs.append(as_sparse(self._expand(vectors[fresh]).cpu()))
+        return states

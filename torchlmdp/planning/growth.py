@@ -12,16 +12,15 @@ from torchlmdp.data.steps import Rows, StepData
 from torchlmdp.features.base import Crossed
 from torchlmdp.features.grown import GrownConjunctions
 from torchlmdp.planning.bonuses import ScaledBonus
-from torchlmdp.planning.grown import GrownRidge
+from torchlmdp.planning.grown import GrownRidge, SparseReader, SparseStates, as_sparse
 from torchlmdp.planning.loops import best_values, plan_discounted
 from torchlmdp.planning.regressors import NextActions
 from torchlmdp.planning.reward_scale import RewardScale
-from torchlmdp.planning.states import Seen, SeenStates, as_sparse
 
 # A column is never given up, so it must explain more than the best of millions would by chance.
 _WORTH = 30.0
 _MOST_TERMS = 48  # For one target of one step.
-_DISCOUNT, _SWEEPS = 0.95, 16  # Of the value iteration between two turns of growth.
+_DISCOUNT, _SWEEPS, _TRACE = 0.95, 16, 0.8  # Of the value iteration between two turns of growth.
 
 
 def grow_for_dynamics(part: GrownConjunctions, data: StepData) -> None:
@@ -70,13 +69,12 @@ def grow_by_step(
 
 def grow_pooled(part: GrownConjunctions, dataset: Dataset, actions: int) -> None:
     """Add the conjunctions that one discounted head needs, as far as half of the room left."""
-    seen = SeenStates(dataset, part.inputs, actions).read()
-    regressor, random, start = GrownRidge(seen, [], _DISCOUNT), np.random.default_rng(0), None
-    rewards = seen.rows.rewards
+    regressor = SparseReader(part.inputs, actions).regressor(dataset, [])
+    rewards, random, start = regressor.rows.rewards, np.random.default_rng(0), None
     bonus = ScaledBonus(RewardScale(1, [float(rewards.min()), float(rewards.max())], _DISCOUNT))
     room = (part.width - len(part._held()) + 1) // 2
     for _ in range(2 * part.depth if room else 0):
-        plan = plan_discounted(regressor, bonus, _DISCOUNT, _SWEEPS, start)
+        plan = plan_discounted(regressor, bonus, _DISCOUNT, _SWEEPS, start, _TRACE)
         regressor.grow(plan.fit, room, part.depth, random, _WORTH)
         start = plan.action_values
     part._add([term.conjunction for term in regressor.terms])
@@ -103,7 +101,7 @@ def _explain(
         pairs = places if data is None else places * actions + data.actions.cpu()
     ends = torch.full_like(places, -1)
     rows, hashes = Rows.single(pairs, ends, targets), torch.arange(states.shape[0])
-    regressor = GrownRidge(Seen(states, hashes, 0, actions, rows, NextActions(), ends), [], 0)
+    regressor = GrownRidge(SparseStates(states, hashes, 0), rows, actions, [])
     random, fit = np.random.default_rng(0), regressor.fit(targets)
     for _ in range(2 * part.depth):
         former = regressor.terms

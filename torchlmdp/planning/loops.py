@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from torchlmdp.data.rows import NextActions
 from torchlmdp.planning.bonuses import Estimate, ScaledBonus
-from torchlmdp.planning.regressors import Linear, NextActions, Regressor
+from torchlmdp.planning.regressors import Fit, Linear, Regressor
 
 _BONUS_EVERY = 10  # Sweeps. A bonus follows the residuals, which change slowly.
 
@@ -31,9 +32,18 @@ def plan_backward(
 
 
 def plan_discounted(
-    regressor: Linear, bonus: ScaledBonus, discount: float, sweeps: int, start: Tensor | None = None
+    regressor: Linear,
+    bonus: ScaledBonus,
+    discount: float,
+    sweeps: int,
+    start: Tensor | None = None,
+    trace: float = 0.0,
 ) -> Estimate:
-    """One estimate of Q for all steps, iterated from the action values `start` [m, A]."""
+    """One estimate of Q for all steps, iterated from the action values `start` [m, A].
+
+    With a `trace` (λ), the targets are λ-returns. Rewards then travel many steps in one sweep, and
+    less through the features' mistakes. That needs the regressor's `successors`.
+    """
     bounds = bonus.scale.bounds(0, bonus.hopeful)
     ending = discount * bonus.scale.after_end(bonus.hopeful) * bonus.scale.ahead(0)
 
@@ -46,8 +56,25 @@ def plan_discounted(
     for sweep in range(sweeps - 1):
         if sweep % _BONUS_EVERY == 0:
             extra = bonus.confidence(fit, 0).bonus(regressor.leverages)
-        fit = regressor.refit(backed_up(fit.values + extra, fit.offset), fit)
+        targets = backed_up(fit.values + extra, fit.offset)
+        if trace:
+            targets = targets + _later_errors(fit, targets, trace * discount)
+        fit = regressor.refit(targets, fit)
     return bonus.estimate(fit, 0)
+
+
+def _later_errors(fit: Fit, targets: Tensor, decay: float) -> Tensor:
+    """[n]: the decaying sum of the errors further along each row's episode, while it is greedy."""
+    regressor = fit.regressor
+    ahead, taken = regressor.successors, regressor.taken(fit.values)
+    assert ahead is not None
+    best = best_values(fit.values, regressor.options)[regressor.rows.after]
+    carried = ((ahead >= 0) & (taken[ahead] >= best)).double() * decay
+    sums = carried * (targets[ahead] - fit.offset - best)
+    for _ in range(4):  # Each turn doubles the steps.
+        sums = sums + carried * sums[ahead]
+        carried, ahead = carried * carried[ahead], ahead[ahead]
+    return sums
 
 
 def state_values(estimate: Estimate) -> Tensor:

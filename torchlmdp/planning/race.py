@@ -1,12 +1,10 @@
 """Judging plans by the episodes that they play."""
 
+from collections.abc import Iterable
 from statistics import mean, pstdev
-from typing import Any, NamedTuple
-
-from torch import nn
+from typing import NamedTuple
 
 from torchlmdp.policies.base import Policy
-from torchlmdp.serialization import describe, rebuild
 
 
 class Candidate(NamedTuple):
@@ -24,14 +22,16 @@ class Race:
     def __init__(self) -> None:
         self.candidates: list[Candidate] = []
 
-    def enter(self, policy: Policy) -> Candidate:
-        """The new candidate, in the worst one's place. It must play before the next call."""
-        self.candidates = [Candidate(policy, []), *self.ranked()[: self.size - 1]]
-        return self.candidates[0]
+    def clear(self) -> None:
+        self.candidates = []
 
-    def record(self, candidate: Candidate, returns: list[float]) -> None:
-        candidate.returns.extend(returns)
-        self.candidates = [each for each in self.candidates if each.returns]
+    def record(self, policy: Policy, returns: Iterable[float]) -> None:
+        """Credit `policy` with these episodes. A new one takes the worst one's place."""
+        known = next((each for each in self.candidates if each.policy is policy), None)
+        if known is not None:
+            known.returns.extend(returns)
+        elif played := list(returns):
+            self.candidates = [Candidate(policy, played), *self.ranked()[: self.size - 1]]
 
     def ranked(self) -> list[Candidate]:
         """Best first, and among equals the latest."""
@@ -44,10 +44,3 @@ class Race:
             self.candidates,
             key=lambda each: mean(each.returns) + 2 * deviation / len(each.returns) ** 0.5,
         )
-
-    def state(self) -> list[Any]:
-        return describe(self.candidates)
-
-    def restore(self, state: list[Any], featurizer: nn.Module) -> None:
-        pairs = rebuild(state, featurizer)
-        self.candidates = [Candidate(policy.to(featurizer.device), own) for policy, own in pairs]

@@ -7,20 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchlmdp.data.steps import Rows
+from torchlmdp.data.rows import NextActions, Rows
 from torchlmdp.heads.values import Confidence, ListedQ, TableQ
-
-
-class NextActions(NamedTuple):
-    """Where the rows of the step before arrive: at `states` [k], with `legal` [k, A] actions.
-
-    None stands for each state in turn, and for every action. To evaluate a policy, `probabilities`
-    [k, A, ...] are its probabilities, which then take the place of the best action.
-    """
-
-    legal: Tensor | None = None
-    states: Tensor | None = None
-    probabilities: Tensor | None = None
 
 
 class Fit(NamedTuple):
@@ -63,6 +51,7 @@ class Linear(Regressor):
 
     ridge: float
     shape: tuple[int, int]  # m and A.
+    successors: Tensor | None = None  # [n]: the row that continues each one's episode, or −1.
     _weights: Tensor | float = 1.0
 
     @property
@@ -174,23 +163,25 @@ class Table(Linear):
 
 
 class ListedTable(Table):
-    """A table of the sorted `states` that were seen, and a last one that stands for all others."""
+    """A table of the states with these `keys`, and of a last one that stands for all others."""
 
     def __init__(
-        self, rows: Rows, states: Tensor, actions: int, ridge: float, options: NextActions
+        self, rows: Rows, keys: Tensor, actions: int, ridge: float, options: NextActions
     ) -> None:
-        super().__init__(rows, (len(states) + 1, actions), ridge, options)
-        self._states = states
+        super().__init__(rows, (len(keys) + 1, actions), ridge, options)
+        self._keys = keys
 
     def head(self, fit: Fit, confidence: Confidence) -> nn.Module:
-        return ListedQ(self._states, confidence.values(fit.values, self.leverages))
+        keys, order = self._keys.sort()
+        values = confidence.values(fit.values, self.leverages)
+        return ListedQ(keys, values[nn.functional.pad(order, (0, 1), value=-1)])
 
     def evaluate(self, head: nn.Module) -> Tensor:
-        return head(nn.functional.pad(self._states, (0, 1), value=-1))
+        return head(nn.functional.pad(self._keys, (0, 1), value=-1))
 
     def weighted(self, weights: Tensor) -> "ListedTable":
         rows = self.rows._replace(counts=self.rows.counts * weights)
-        table = ListedTable(rows, self._states, self.shape[1], self.ridge, self.options)
+        table = ListedTable(rows, self._keys, self.shape[1], self.ridge, self.options)
         table._weights = weights
         return table
 

@@ -19,11 +19,15 @@ class RewardScale:
         self, horizon: int, reward_range: Sequence[float] | None, discount: float | None = None
     ) -> None:
         self._known = reward_range is not None
-        self._reach = None if discount is None else 1 / (1 - discount)
-        self.horizon = min(horizon, self._reach or horizon)
+        self.look_ahead(horizon, discount)
         self.low, self.high = reward_range or (math.inf, -math.inf)
         self.worst_return, self.best_return = math.inf, -math.inf
         self.shortest, self.longest = math.inf, 0.0
+
+    def look_ahead(self, horizon: int, discount: float | None) -> None:
+        """From now on, values add up to `horizon`, or with a `discount` for ever."""
+        self._reach = None if discount is None else 1 / (1 - discount)
+        self.horizon = min(horizon, self._reach or horizon)
 
     def update(self, rollout: Rollout) -> None:
         for piece in rollout.pieces:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torchlmdp.planning.alike import counts_agree
 from torchlmdp.planning.logs import Log, Stage
 from torchlmdp.planning.loops import Backup
 from torchlmdp.planning.selected import parts_of
+from torchlmdp.planning.stationarity import counts_agree
 
 # Steps. Fitted on continuous features, values this far back no longer change the best action, and
 # only gather errors. It is about the reach of the usual discount of 0.99.

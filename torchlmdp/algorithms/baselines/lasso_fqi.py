@@ -50,7 +50,7 @@ class LassoFQI(Algorithm):
             batch = min(math.ceil(sampler.budget / 8), sampler.remaining)
             if (left := self._exploring - sampler.episodes) > 0:
                 rollout = sampler.rollout(self._behaviour, min(batch, left))
-                self.dataset.extend(rollout.pieces)
+                self.dataset.add(rollout.pieces)
             else:
                 self._committed = self.policy
                 rollout = sampler.rollout(self._committed, batch, keep_from=horizon)

@@ -73,7 +73,7 @@ class PCID(Algorithm):
             rollout = self.sampler.rollout(
                 self._cover(step), episodes, stop=step + 1, keep_from=step
             )
-            self.dataset.extend(rollout.pieces)
+            self.dataset.add(rollout.pieces)
             if self.dataset.count(step):
                 self._decode_next_step(self._tabulate(step))
             self._step += 1

@@ -21,14 +21,14 @@ from torchlmdp.features.learned import learned_parts
 from torchlmdp.features.selected import Distinct, Selected, fingerprints
 from torchlmdp.heads.cover import Cover, GreedyCover
 from torchlmdp.heads.values import TableQ
-from torchlmdp.planning.alike import counts_agree, pooling_predicts
-from torchlmdp.planning.basis import values_recur
 from torchlmdp.planning.bonuses import Bonus, Estimate
 from torchlmdp.planning.loops import best_values, plan_backward
 from torchlmdp.planning.reach import beats_uniform, occupancy
 from torchlmdp.planning.regressors import KnownTable, NextActions
+from torchlmdp.planning.stationarity import counts_agree, pooling_predicts
 from torchlmdp.policies.base import Policy
 from torchlmdp.policies.greedy import ValuePolicy
+from torchlmdp.representation.relevance import suits_table
 from torchlmdp.selection.sequential import STEP, Reason, relevant_inputs
 
 _MOST_ANCHORS = 256  # Of a cover that has fewer policies. The least tried states come first.
@@ -203,11 +203,11 @@ def shared_table(
     candidates = Candidates(featurizer, seen, known)
     episodes = stored_episodes(pieces, candidates.featurizer)
     kept = list(range(len(candidates.columns)))
-    if not values_recur(kept, episodes):
+    if not suits_table(kept, episodes):
         former = candidates.places(known).tolist()
         given = dict.fromkeys(former if former != kept else [], Reason("moved"))
         kept = sorted(relevant_inputs(episodes, given=given).kept.keys() - {STEP})
-        if not kept or not values_recur(kept, episodes):
+        if not kept or not suits_table(kept, episodes):
             return None
     table = SharedTable(spec, featurizer, dataset, candidates.columns[kept].tolist())
     return table if table.pays else None

@@ -1,20 +1,14 @@
 """Tests of whether a task's steps follow the same rules, so that they can share their data."""
 
-from collections.abc import Sequence
-from itertools import accumulate
-
 import torch
 from torch import Tensor
 
 from torchlmdp.data.steps import Rows
-from torchlmdp.heads.values import Standardizer
 from torchlmdp.planning.regressors import Linear
-from torchlmdp.planning.ridge import Ridge
 
 # In standard deviations: how much the steps must differ before they are held to differ.
 _SIGNIFICANT = 5.0
-# Dense steps are shared only if planning on all their features at every step reads this little.
-_SHARED_ENTRIES = 2**31
+_MOST_GROUPS = 12
 
 
 def counts_agree(rows: Rows, cells: Tensor) -> bool:
@@ -23,6 +17,7 @@ def counts_agree(rows: Rows, cells: Tensor) -> bool:
     If it does, outcomes at one step resemble each other more than the pair's other outcomes.
     `cells` [n] numbers each row's step and pair, in order.
     """
+    rows = rows._replace(rewards=rows.rewards - rows.rewards[0])  # An offset would hide the noise.
     cells, cell = cells.unique_consecutive(return_inverse=True)
     pairs, pair = rows.pairs.unique(return_inverse=True)
     if len(cells) == len(pairs):
@@ -65,48 +60,37 @@ def pooling_predicts(pairs: Tensor, after: Tensor, steps: Tensor) -> bool:
     return recur and score(pairs) >= max(score(cells), score(steps))
 
 
-def most_shared(steps: int) -> int:
-    """The most feature values that `shared_ridge` takes on. It holds about five copies of them."""
-    return _SHARED_ENTRIES // max(steps, 32)
+def fits_agree(pooled: Linear, steps: Tensor, inner: Tensor, scores: Tensor) -> bool:
+    """Whether one fit to all steps predicts left-out rows no worse than a fit to each step does.
 
+    `steps` [n] are the rows' steps. Only the `inner` [n] rows show where they lead, and only they
+    count in the pooled fit. `scores` [m, k] are arbitrary functions of the states, through which
+    the next state enters.
+    """
+    rows = pooled.rows
+    arrivals = torch.nn.functional.pad(scores, (0, 0, 0, 1))[rows.after]
+    outcomes = torch.cat([rows.rewards[:, None], arrivals], 1)
+    losses = _left_out_errors(pooled.weighted(inner.double()), outcomes)
+    # A long horizon's steps are tested in runs. The last stands alone, as it most often differs.
+    last = int(steps.max())
+    groups = (steps * min(last, _MOST_GROUPS) // max(last, 1)).unique(return_inverse=True)[1]
+    for group in groups.unique():
+        members = groups == group
+        losses[members] -= _left_out_errors(pooled.weighted(members.double()), outcomes)[members]
+    losses[:, 1:] *= inner[:, None]
 
-def shared_ridge(regressors: Sequence[Ridge], shared: Ridge) -> Ridge | None:
-    """The empty `shared`, filled with all steps' rows, if that predicts left-out ones no worse."""
-    sizes, actions = [each.shape[0] for each in regressors], shared.shape[1]
-    entries = sum(sizes) * regressors[0].q.bonus.dim * actions // regressors[0].q.bonus.blocks
-    if len(sizes) < 2 or entries > most_shared(len(sizes)):
-        return None
-    states = torch.cat([each.states for each in regressors])
-    masks = [each.options.legal for each in regressors if each.options.legal is not None]
-    rows = Rows(*map(torch.cat, zip(*(each.rows for each in regressors), strict=True)))
-    steps = torch.repeat_interleave(torch.tensor(sizes, device=states.device))
-    edges = steps.new_tensor([0, *accumulate(sizes)])
-    # The last step's episodes may have ended by the clock, so its rows only serve as a test.
-    inner = steps < len(sizes) - 1
-    after = torch.where(inner & (rows.after >= 0), rows.after + edges[steps + 1], -1)
-    joined = rows._replace(pairs=rows.pairs + edges[steps] * actions, after=after)
-    shared.add(states, torch.cat(masks) if masks else None, joined._replace(counts=inner.double()))
-    # The next state enters through arbitrary mixtures of its features.
-    scaled = Standardizer.by_range(states)(states).flatten(1)
-    mixtures = torch.randn(scaled.shape[1], 3, generator=torch.Generator().manual_seed(0))
-    scores = torch.nn.functional.pad(scaled @ mixtures.to(scaled), (0, 0, 0, 1)).double()
-    for outcome in rows.rewards, *scores[after].unbind(1):
-        tested = 1.0 if outcome is rows.rewards else inner
-        parts = zip(regressors, outcome.split(sizes), strict=True)
-        apart = torch.cat([_left_out_errors(each, own) for each, own in parts])
-        losses = (_left_out_errors(shared, outcome) - apart) * tested
-        # Step by step, since one step that differs, such as the last, is reason enough.
-        negligible = 1e-4 * (outcome - outcome.mean()).square().sum()
-        deviations = steps.bincount(losses.square()).sqrt() + negligible
-        if (
-            losses.sum() > 2.5 * deviations.norm()
-            or (steps.bincount(losses) > 3 * deviations).any()
-        ):
-            return None
-    return shared
+    def by_group(amounts: Tensor) -> Tensor:
+        return amounts.new_zeros(len(groups.unique()), amounts.shape[1]).index_add_(
+            0, groups, amounts
+        )
+
+    negligible = 1e-4 * (outcomes - outcomes.mean(0)).square().sum(0)
+    deviations = by_group(losses.square()).sqrt() + negligible
+    all_differ = losses.sum(0) > 2.5 * deviations.norm(dim=0)
+    return not (all_differ.any() or (by_group(losses) > 3 * deviations).any())
 
 
 def _left_out_errors(regressor: Linear, targets: Tensor) -> Tensor:
-    """[n]: each row's squared error in the fit to all the others."""
+    """[n, k]: each row's squared error in the fit to all the others."""
     influence = regressor.taken(regressor.leverages) * regressor.rows.counts
-    return (regressor.fit(targets).residuals / (1 - influence).clamp(min=1e-4)).square()
+    return (regressor.fit(targets).residuals / (1 - influence[:, None]).clamp(min=1e-4)).square()
