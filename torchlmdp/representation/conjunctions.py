@@ -37,7 +37,7 @@ class GrowingConjunctions(Representation):
 
     defaults = Tuning(
         discount=0.95,
-        growth=0.12,
+        growth=0.2,
         race=0.1,
         optimism=_curiosity,
         epsilons=[0.1],
