@@ -70,7 +70,7 @@ def choose(spec: EnvSpec, episodes: int | None = None, steps: int | None = None)
     if coded_image(spec.observation):
         reason = "The observation holds a small image of codes, so conjunctions of its cells grow."
         return Choice("identity", "grown_lsvi", reason)
-    if not getattr(spec, "action_rows", False):
+    if not spec.action_rows:
         reason = (
             f"Any of the observation's {spec.observation.size:,} entries may be irrelevant, so the "
             "data decides which to keep, and the basis to put on them."
@@ -83,7 +83,7 @@ def choose(spec: EnvSpec, episodes: int | None = None, steps: int | None = None)
     if width <= _MOST_FEATURES:
         return Choice("per_action", "lsvi_ucb", f"{seen}, and {stepwise}.")
     budget = min(_limit(episodes), _limit(steps) / spec.horizon)
-    if budget < _COVER_EPISODES * spec.num_actions * spec.horizon:
+    if spec.terms is not None or budget < _COVER_EPISODES * spec.num_actions * spec.horizon:
         return Choice("per_action", "sparse_lsvi", f"{seen}, and {stepwise}, on a few of them.")
     return Choice("per_action", "poem", f"{seen}, and the budget allows exploring step by step.")
 

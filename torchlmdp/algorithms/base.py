@@ -12,6 +12,7 @@ from torch import Tensor
 from torchlmdp.algorithms.rules import decision_lists
 from torchlmdp.data.dataset import Dataset
 from torchlmdp.data.sampler import Rollout, Sampler
+from torchlmdp.envs.actions import MOST_COMBINATIONS
 from torchlmdp.envs.base import Environment, spec_of
 from torchlmdp.errors import checked_seed, require, whole
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
@@ -50,6 +51,7 @@ class Algorithm(ABC):
 
     _one_head = False  # Whether one head serves all steps, so that no horizon is needed.
     _paced = False  # Whether it can do without knowing its number of episodes in advance.
+    _lists_actions = True  # Whether it needs few enough actions to try each.
     _chosen_because: Sequence[str] = ()  # Set by `auto`.
 
     def __init__(
@@ -66,6 +68,12 @@ class Algorithm(ABC):
             self._one_head or not self.spec.open_ended,
             f"horizon is needed, because the environment has no max_episode_steps and "
             f"{type(self).__name__} has a head for each step. Set env.horizon, or use +exp=auto.",
+        )
+        require(
+            self.spec.terms is None or not self._lists_actions,
+            f"{type(self).__name__} needs few actions, and those of a Box, or more than "
+            f"{MOST_COMBINATIONS:,} combinations, are too many. Use +exp=auto or an LSVI "
+            "algorithm, or offer a few actions with an action wrapper.",
         )
         self.featurizer = as_featurizer(featurizer, env.spec.num_actions).to(featurizer.device)
         require_reads(featurizer, self.spec.observation)
@@ -116,7 +124,11 @@ class Algorithm(ABC):
     def rules(self) -> list[str]:
         """With conjunctions as features, the policy as a decision list for each step."""
         parts = [part for part in self.featurizer.modules() if isinstance(part, Conjunctions)]
-        return decision_lists(self.policy, parts[0], self.dataset) if parts else []
+        return (
+            decision_lists(self.policy, parts[0], self.dataset)
+            if parts and self.spec.terms is None
+            else []
+        )
 
     def covers(self) -> dict[int, Policy]:
         """A policy that explores each step, for an algorithm that builds covers."""

@@ -24,6 +24,8 @@ from torchlmdp.serialization import describe, rebuild
 
 _MOST_SWEEPS = 2000
 _UNIFORM_SHARE = 0.02  # Of the budget: the most that one batch of uniform play may take.
+# A bonus for each term cannot see that two were always taken together. Uniform draws part them.
+_TERM_EPSILON = 0.1
 
 
 class Turn(NamedTuple):
@@ -171,6 +173,8 @@ class Learner:
             )  # No race is to come.
         policy, scalars = self._explorer(bonus)
         epsilon = tuning.epsilons[self._rounds % len(tuning.epsilons)]
+        if self.spec.terms is not None:
+            epsilon = max(epsilon, _TERM_EPSILON)
         if epsilon * self.spec.horizon < 1:  # With more uniform actions, no two episodes are alike.
             played = min(self._wanted, self.turn.batch.episodes)
             self._wanted = next_size(played, self.representation.freshness(self._planned_at))

@@ -19,7 +19,7 @@ class LSVI(Algorithm):
     Subclasses are presets: each makes a learner, and hands it to `_drive`.
     """
 
-    _paced = True
+    _paced, _lists_actions = True, False
 
     def _drive(self, learner: Learner) -> None:
         self.learner, self.dataset = learner, learner.dataset

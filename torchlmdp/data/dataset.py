@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.bits import pack, unpack
-from torchlmdp.data.rows import Rows
+from torchlmdp.data.rows import Rows, pairs_of
 from torchlmdp.serialization import Rebuildable, describe, rebuild
 
 _CHUNK_ENTRIES = 2**23
@@ -67,7 +67,10 @@ class Frames(Rebuildable, kind="frames"):
 
 @dataclass(frozen=True, eq=False)
 class Transitions(Rebuildable, kind="transitions"):
-    """n transitions, as tensors of shape [n]. `before` and `after` index `frames`."""
+    """n transitions, as tensors of shape [n]. `before` and `after` index `frames`.
+
+    Where an action is J terms, `actions` is [n, J].
+    """
 
     frames: Frames
     before: Tensor
@@ -166,7 +169,9 @@ class Dataset:
         """A row for each transition at `step`, oldest first."""
         return Rows.joined(
             *(
-                Rows.single(start * num_actions + rows.actions, successor, rows.rewards.double())
+                Rows.single(
+                    pairs_of(start, rows.actions, num_actions), successor, rows.rewards.double()
+                )
                 for rows, _, start, successor in self.parts(step, pieces)
             )
         )

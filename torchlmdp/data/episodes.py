@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from torchlmdp.data.dataset import Transitions
 from torchlmdp.data.logged import LoggedData, episode_steps
 from torchlmdp.data.matching import rows_of
+from torchlmdp.data.rows import one_term_each
 from torchlmdp.errors import require
 from torchlmdp.features.base import Featurizer, finite, row_of
 from torchlmdp.selection.sequential import Episodes
@@ -87,7 +88,7 @@ def _read(sources: list[_Source], featurizer: Featurizer) -> Episodes:
             features = finite(features.float().cpu())
             inputs[part] = features.mean(1)
             if by_action:
-                played = row_of(features, actions[rows[part]])
+                played = row_of(features, one_term_each(actions[rows[part]]))
                 taken[part] = torch.where(last[part, None], inputs[part], played)
     outcomes = actions[chosen], rewards[chosen], terminated[chosen]
     return Episodes(inputs, taken, steps[rows] + last, *outcomes)

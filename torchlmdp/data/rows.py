@@ -5,12 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchlmdp.envs.actions import ActionTerms
+
 
 class Rows(NamedTuple):
     """n rows, each of which stands for `counts` transitions that differ only in their reward.
 
-    `pairs` is state·A + action. `after` is the next state, and −1 where nothing follows.
-    `rewards` is the mean reward and `scatter` its variance within the row.
+    `pairs` is state·A + action, and [n, J] where an action is J terms. `after` is the next state,
+    and −1 where nothing follows. `rewards` is the mean reward and `scatter` its variance.
     """
 
     pairs: Tensor
@@ -32,12 +34,25 @@ class Rows(NamedTuple):
         """Some of the rows."""
         return Rows(*(column[chosen] for column in self))
 
+    def by_term(self) -> "Rows":
+        """A row for each term of each row's action."""
+        if self.pairs.ndim == 1:
+            return self
+        entries = self.pairs.shape[1]
+        return Rows(self.pairs.flatten(), *(x.repeat_interleave(entries) for x in self[1:]))
+
+    def pair_numbers(self) -> Tensor:
+        """[n]: `pairs`, or with terms a number for each distinct row of them."""
+        pairs = self.pairs
+        return pairs if pairs.ndim == 1 else pairs.unique(dim=0, return_inverse=True)[1]
+
     def merged(self, groups: Tensor | None = None) -> tuple["Rows", Tensor]:
         """One row for all that agree in their group, pair and next state, sorted in that order.
 
         Also returns, for each merged row, the place of one of the rows in it.
         """
-        keys = self.pairs if groups is None else groups * (self.pairs.max() + 1) + self.pairs
+        pairs = self.pair_numbers()
+        keys = pairs if groups is None else groups * (pairs.max() + 1) + pairs
         keys, owners = (keys * (self.after.max() + 2) + self.after + 1).unique(return_inverse=True)
         places = torch.arange(len(owners), device=owners.device)
         firsts = keys.scatter_reduce(0, owners, places, "amin", include_self=False)
@@ -59,9 +74,27 @@ class NextActions(NamedTuple):
     """Where the rows of the step before arrive: at `states` [k], with `legal` [k, A] actions.
 
     None stands for each state in turn, and for every action. To evaluate a policy, its
-    `probabilities` [k, A, ...] take the place of the best action.
+    `probabilities` [k, A, ...] take the place of the best action. With `terms`, each entry of
+    the action is chosen on its own.
     """
 
     legal: Tensor | None = None
     states: Tensor | None = None
     probabilities: Tensor | None = None
+    terms: ActionTerms | None = None
+
+    def to(self, device: torch.device) -> "NextActions":
+        return NextActions(*(x.to(device) if isinstance(x, Tensor) else x for x in self))  # type: ignore[arg-type]
+
+
+def pairs_of(states: Tensor, actions: Tensor, num_actions: int) -> Tensor:
+    """`states` [n] and `actions` [n] or [n, J] → the `pairs` of their rows."""
+    return (states if actions.ndim == 1 else states[:, None]) * num_actions + actions
+
+
+def one_term_each(actions: Tensor) -> Tensor:
+    """[n]: the actions, or of actions [n, J] each entry in turn, for tests that need one a row."""
+    if actions.ndim == 1:
+        return actions
+    rows = torch.arange(len(actions), device=actions.device)
+    return actions[rows, rows % actions.shape[1]]

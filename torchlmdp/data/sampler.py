@@ -124,9 +124,6 @@ class Sampler:
         """Its returns, without that of an episode which the budget's last step may have cut."""
         return latest.returns[: len(latest.returns) - (self.steps == self.most_steps)].tolist()
 
-    def warnings(self, pieces: list[Transitions]) -> list[str]:
-        return []
-
     def _batch(
         self, policy: Policy, episodes: int, stop: int, keep_from: int
     ) -> tuple[Rollout, Tensor]:

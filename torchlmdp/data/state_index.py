@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from torchlmdp.data.dataset import Transitions
-from torchlmdp.data.rows import NextActions, Rows
+from torchlmdp.data.rows import NextActions, Rows, pairs_of
+from torchlmdp.envs.actions import ActionTerms
 from torchlmdp.features.selected import fingerprints
 
 
@@ -36,9 +37,9 @@ class StateIndex(Numbering):
     together with its mask, and `next_actions` lists those.
     """
 
-    def __init__(self, num_actions: int) -> None:
+    def __init__(self, num_actions: int, terms: ActionTerms | None = None) -> None:
         super().__init__()
-        self.num_actions, self.next_actions = num_actions, NextActions()
+        self.num_actions, self.next_actions = num_actions, NextActions(terms=terms)
         self._arrivals = Numbering()
 
     def rows(self, transitions: Transitions, states: Tensor) -> Rows:
@@ -46,15 +47,17 @@ class StateIndex(Numbering):
 
         Only a termination leaves a row without a next state.
         """
-        legal, arrivals = transitions.frames.legal, states
+        legal, arrivals, known = transitions.frames.legal, states, self.next_actions
         if legal is not None:
             arrivals, fresh = self._arrivals.add(fingerprints(legal) + states)
-            known_legal, known_states, _ = self.next_actions
-            if known_legal is None or known_states is None:
-                known_legal, known_states = legal[:0], states[:0]
-            self.next_actions = NextActions(
-                torch.cat([known_legal, legal[fresh]]), torch.cat([known_states, states[fresh]])
+            self.next_actions = known._replace(
+                legal=_appended(known.legal, legal[fresh]),
+                states=_appended(known.states, states[fresh]),
             )
-        pairs = states[transitions.before] * self.num_actions + transitions.actions
+        pairs = pairs_of(states[transitions.before], transitions.actions, self.num_actions)
         after = arrivals[transitions.after].masked_fill(transitions.terminated, -1)
         return Rows.single(pairs, after, transitions.rewards.double())
+
+
+def _appended(known: Tensor | None, more: Tensor) -> Tensor:
+    return more if known is None else torch.cat([known, more])

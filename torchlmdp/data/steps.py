@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchlmdp.data.candidates import Candidates
 from torchlmdp.data.dataset import Dataset, Part, Transitions, joined, observations
-from torchlmdp.data.rows import Rows
+from torchlmdp.data.rows import Rows, one_term_each
 from torchlmdp.features.base import Featurizer, finite, row_of
 from torchlmdp.features.declared import passes_entries
 from torchlmdp.matrices.columns import unit_columns
@@ -46,7 +46,8 @@ class StepData:
 
     @cached_property
     def actions(self) -> Tensor:
-        return self._column(lambda part: part.rows.actions)
+        """[n]: each transition's action, or one of its terms. `rows` has them all."""
+        return one_term_each(self._column(lambda part: part.rows.actions))
 
     @property
     def blocks(self) -> Tensor | None:

@@ -1,39 +1,110 @@
-"""A Gymnasium action space as a list of actions."""
+"""A Gymnasium action space, as a list of actions or as levels for each entry of an action."""
 
 import itertools
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from torchlmdp.errors import require
+from torchlmdp.errors import require, whole
+from torchlmdp.serialization import Rebuildable
 
-_MOST_COMBINATIONS = 1024
+MOST_COMBINATIONS = 1024  # So many are listed, which can express any interplay of the entries.
+_HUGE = 1e30  # A bound beyond this, such as the largest float32, stands in for infinity.
+
+
+@dataclass(frozen=True, eq=False)
+class ActionTerms(Rebuildable, kind="action_terms"):
+    """Actions of J entries, where entry j takes one of `sizes[j]` levels.
+
+    Each level of each entry is a term, and `values` [A] lists all terms' levels, entry by entry.
+    In the library an action is the numbers of its J terms, and Q is the mean of their values. So
+    the best action takes each entry's best term, and costs grow with A, not with the combinations.
+    """
+
+    values: Tensor
+    sizes: Sequence[int]
+    shape: Sequence[int]
+
+    @cached_property
+    def _grid(self) -> tuple[Tensor, Tensor]:
+        """[J, K]: each entry's terms, and which places only pad an entry of fewer levels."""
+        sizes, levels = torch.tensor(self.sizes)[:, None], torch.arange(max(self.sizes))
+        return sizes.cumsum(0) - sizes + levels.minimum(sizes - 1), levels >= sizes
+
+    def by_entry(self, scores: Tensor) -> Tensor:
+        """[B, A, ...] → [B, J, K, ...], with −∞ beyond an entry's last level."""
+        if min(self.sizes) == max(self.sizes):
+            return scores.unflatten(1, (len(self.sizes), self.sizes[0]))
+        terms, padding = (each.to(scores.device) for each in self._grid)
+        padding = padding.view(*padding.shape, *[1] * (scores.ndim - 2))
+        return scores[:, terms].masked_fill(padding, -torch.inf)
+
+    @cached_property
+    def entries(self) -> Tensor:
+        """[A]: the entry that each term belongs to."""
+        return torch.repeat_interleave(torch.tensor(self.sizes))
+
+    def best(self, scores: Tensor) -> Tensor:
+        """[B, A] → [B, J]: each entry's term of the highest score."""
+        return self.by_entry(scores).argmax(2) + self._grid[0][:, 0].to(scores.device)
+
+    def actions(self, terms: Tensor) -> Tensor:
+        """[B, J] → the environment's own actions, [B, *shape]."""
+        return self.values.to(terms.device)[terms].reshape(terms.shape[0], *self.shape)
+
+    def nearest(self, actions: Tensor) -> Tensor:
+        """The environment's own actions [B, *shape] → [B, J]: the terms of the nearest levels."""
+        given = actions.reshape(len(actions), len(self.sizes)).double()
+        return self.best(-(given[:, self.entries] - self.values.double()).abs())
+
+
+def needs_terms(space: spaces.Space) -> bool:
+    """Whether the space has too many actions to list."""
+    require(
+        isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary),
+        f"The action space is {space}, and only Discrete, MultiDiscrete, MultiBinary and Box "
+        "actions work. Turn it into one of those with an action wrapper.",
+    )
+    if isinstance(space, spaces.Box | spaces.Discrete):
+        return isinstance(space, spaces.Box)
+    return math.prod(map(len, _levels(space))) > MOST_COMBINATIONS
+
+
+def action_terms(space: spaces.Space, levels: int | None = None) -> ActionTerms:
+    """An entry of a Box gets `levels` evenly spaced values: by default 3, or 5 in up to two."""
+    by_entry = _levels(space, levels)
+    values = np.concatenate(by_entry).astype(storable_dtype(np.dtype(space.dtype)))
+    return ActionTerms(torch.from_numpy(values), [*map(len, by_entry)], list(space.shape or ()))
 
 
 def action_combinations(space: spaces.Space) -> Tensor:
-    """[A, ...]: every action of a space whose actions are several numbers."""
-    require(
-        isinstance(space, spaces.MultiDiscrete | spaces.MultiBinary),
-        f"The action space is {space}, and only Discrete actions work, or MultiDiscrete and "
-        "MultiBinary ones. Wrap it: gymnasium.wrappers.DiscretizeAction turns a Box into one.",
-    )
-    shape = space.shape or ()
+    """[A, ...]: every action of a space that does not need terms, and is not Discrete."""
+    dtype = storable_dtype(np.dtype(space.dtype))
+    listed = np.array(list(itertools.product(*_levels(space))), dtype)
+    return torch.from_numpy(listed).view(len(listed), *(space.shape or ()))
+
+
+def _levels(space: spaces.Space, count: int | None = None) -> list[np.ndarray]:
+    size = math.prod(space.shape or ())
     if isinstance(space, spaces.MultiDiscrete):
-        bounds = zip(space.start.ravel().tolist(), space.nvec.ravel().tolist(), strict=True)
-        choices = [range(start, start + count) for start, count in bounds]
-    else:
-        choices = [range(2)] * math.prod(shape)
-    count = math.prod(map(len, choices))
+        return [*map(np.arange, space.start.ravel(), (space.start + space.nvec).ravel())]
+    if not isinstance(space, spaces.Box):
+        return [np.arange(2)] * size
+    low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
     require(
-        count <= _MOST_COMBINATIONS,
-        f"The action space has {count:,} combinations of actions, and the most is "
-        f"{_MOST_COMBINATIONS:,}. Offer fewer with an action wrapper.",
+        (np.maximum(-low, high) < _HUGE).all(),
+        f"The action space {space} is unbounded, so its entries have no levels to choose from. "
+        "Give the Box finite bounds, in the environment or with an action wrapper.",
     )
-    listed = np.array(list(itertools.product(*choices)), storable_dtype(np.dtype(space.dtype)))
-    return torch.from_numpy(listed).view(count, *shape)
+    count = whole("levels", count, 2) if count is not None else 5 if size <= 2 else 3
+    grid = np.linspace(low, high, count).T
+    return [*map(np.unique, grid if np.dtype(space.dtype).kind == "f" else grid.round())]
 
 
 def storable_dtype(dtype: np.dtype) -> np.dtype:

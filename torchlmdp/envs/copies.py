@@ -125,7 +125,7 @@ class CopyCheck:
         scores = torch.from_numpy(draws.random((1, self._spec.num_actions)))
         if (mask := self._mask_of(outcome[0], outcome[-1])) is not None:
             scores += legal_actions([mask], [False], self._spec.num_actions, step)
-        return self._spec.listed_actions(scores.argmax(1))[0]
+        return self._spec.listed_actions(self._spec.best_actions(scores))[0]
 
 
 def first_reset(env: gymnasium.Env, _: None) -> tuple[dict[str, int], Mapping[str, Any]]:

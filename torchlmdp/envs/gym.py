@@ -28,13 +28,14 @@ _UNREPEATABLE = (
 
 
 class GymEnvironment(Environment):
-    """Runs up to `copies` instances of a Gymnasium environment with discrete actions.
+    """Runs up to `copies` instances of a Gymnasium environment.
 
     `id` is a registered id, `module:id`, or a function that makes the environment; `kwargs` go to
     it. `horizon` defaults to its time limit. Every reset is seeded from the caller's generator.
     If instances differ in anything but that seed, or share state, one plays every episode.
     A mask in a Dict observation, in `info` or from `action_masks()` is obeyed, unless `action_mask`
     is false. `workers` above 1 share the instances among so many processes, with the same results.
+    Each entry of a Box action takes one of `levels` evenly spaced values.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class GymEnvironment(Environment):
         copies: int = 64,
         action_mask: bool = True,
         workers: int = 1,
+        levels: int | None = None,
     ) -> None:
         self._copies = whole("copies", copies)
         self._processes = min(whole("workers", workers), self._copies)
@@ -63,8 +65,11 @@ class GymEnvironment(Environment):
         self._workers: Workers | None = None
         first = self._local.made[0] = self._make()
         spaces = first.observation_space, first.action_space
-        spec = EnvSpec.of(*spaces, time_limit(first, horizon), action_mask=action_mask)
+        spec = EnvSpec.of(
+            *spaces, time_limit(first, horizon), action_mask=action_mask, levels=levels
+        )
         attributes, info = first_reset(first, None)
+        self._levels = levels
         self._obeys_masks, self._mask_is_observed = action_mask, spec.masked
         self._mask_is_required = spec.masked or (action_mask and info.get(MASK) is not None)
         self.spec = replace(
@@ -182,7 +187,9 @@ class GymEnvironment(Environment):
         def make() -> gymnasium.Env:
             return gymnasium.wrappers.RenderCollection(self._make(render_mode="rgb_array"))
 
-        return GymEnvironment(make, None, self.spec.horizon, None, 1, self._obeys_masks)
+        return GymEnvironment(
+            make, None, self.spec.horizon, None, 1, self._obeys_masks, levels=self._levels
+        )
 
     def close(self) -> None:
         self._local.close()

@@ -12,7 +12,13 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from torchlmdp.envs.actions import action_combinations, storable_dtype
+from torchlmdp.envs.actions import (
+    ActionTerms,
+    action_combinations,
+    action_terms,
+    needs_terms,
+    storable_dtype,
+)
 from torchlmdp.envs.columns import CONSTANT, Label, as_array, by_name, column_names, is_frame
 from torchlmdp.envs.texts import BUCKETS, Vocabulary
 from torchlmdp.errors import InputError, require, whole
@@ -267,8 +273,10 @@ class EnvSpec(Rebuildable, kind="env_spec"):
     `reward_range` bounds one step's reward, where that is known. `masked` says that the
     environment has an `action_mask`, and `open_ended` that it has no horizon of its own, so that
     `horizon` only stands in for one, and episodes may outlast it. Where an action is several
-    numbers, `combinations` [A, ...] lists them. A log's actions may have `labels`, and their mask
-    `mask_columns`. `action_rows` says that an observation is a row of features for each action.
+    numbers, `combinations` [A, ...] lists them. If they are too many for that, there are `terms`
+    instead: `num_actions` counts those, and a batch of actions is [B, J]. A log's actions may have
+    `labels`, and their mask `mask_columns`. `action_rows` says that an observation is a row of
+    features for each action.
     """
 
     observation: ObservationSpec
@@ -282,6 +290,7 @@ class EnvSpec(Rebuildable, kind="env_spec"):
     labels: Sequence[Label] | None = None
     mask_columns: Sequence[str] | None = None
     action_rows: bool = False
+    terms: ActionTerms | None = None
 
     @staticmethod
     def of(
@@ -290,15 +299,24 @@ class EnvSpec(Rebuildable, kind="env_spec"):
         horizon: int | None = None,
         *,
         action_mask: bool = True,
+        levels: int | None = None,
     ) -> "EnvSpec":
         """The spec of an environment with these Gymnasium spaces. Without `horizon` it is open.
 
         With `action_mask`, a Dict's entry of that name is the mask, and no part of the layout.
+        `levels` is the number of values that each entry of a Box action takes.
         """
         masked = action_mask and MASK in getattr(observation_space, "spaces", ())
-        combinations, first = None, 0
+        require(
+            levels is None or isinstance(action_space, spaces.Box),
+            f"levels is for Box actions, and the action space is {action_space}.",
+        )
+        combinations, terms, first = None, None, 0
         if isinstance(action_space, spaces.Discrete):
             count, first = int(action_space.n), int(action_space.start)
+        elif needs_terms(action_space):
+            terms = action_terms(action_space, levels)
+            count = len(terms.values)
         else:
             combinations = action_combinations(action_space)
             count = len(combinations)
@@ -310,19 +328,26 @@ class EnvSpec(Rebuildable, kind="env_spec"):
             masked=masked,
             open_ended=horizon is None,
             combinations=combinations,
+            terms=terms,
         )
 
+    def best_actions(self, scores: Tensor) -> Tensor:
+        """[B, A] → the library's actions of the highest scores."""
+        return scores.argmax(1) if self.terms is None else self.terms.best(scores)
+
     def own_actions(self, actions: Tensor) -> Tensor:
-        """The library's actions [B], on the CPU → the environment's own, [B] or [B, ...]."""
+        """The library's actions, on the CPU → the environment's own, [B] or [B, ...]."""
+        if self.terms is not None:
+            return self.terms.actions(actions)
         if self.combinations is None:
             return actions + self.first_action
         return self.combinations[actions]
 
     def listed_actions(self, actions: Tensor) -> list[Any]:
-        """The library's actions [B] → what the `step` of each Gymnasium instance takes."""
-        if self.combinations is None:
+        """The library's actions → what the `step` of each Gymnasium instance takes."""
+        if self.combinations is None and self.terms is None:
             return [action + self.first_action for action in actions.tolist()]
-        return list(self.combinations[actions].numpy())
+        return list(self.own_actions(actions).numpy())
 
     def mark_masked(self) -> None:
         """Note a mask that first appears after a step, for all learners and policies at once."""

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchlmdp.data.dataset import Dataset
 from torchlmdp.data.rows import NextActions, Rows
 from torchlmdp.data.state_index import StateIndex
+from torchlmdp.envs.actions import ActionTerms
 from torchlmdp.features.base import Encoder, finite
 from torchlmdp.features.centred import Centred
 from torchlmdp.features.grown import listed
@@ -61,9 +62,9 @@ class GrownRidge(Linear):
         options: NextActions = NextActions(),  # noqa: B008  It is immutable.
     ) -> None:
         self.rows, self.options, self._seen = rows, options, seen
-        self.shape = states, _ = len(seen.hashes), actions
+        self.shape = len(seen.hashes), actions
         self._truths = Truths(seen.inputs)
-        self._visits = self.rows.pairs.bincount(self.rows.counts, states * actions)
+        self._visits = self.totals(torch.ones_like(rows.counts)).flatten()
         self._pairs = self._visits.nonzero()[:, 0].numpy()
         self._states, self._actions = np.divmod(self._pairs, actions)
         # With its indicator solved for, a pair weighs little more for being seen often.
@@ -87,7 +88,13 @@ class GrownRidge(Linear):
         return general + self.corrections(weights, general)
 
     def refit(self, targets: Tensor, last: Fit) -> Fit:
-        return self.fit(targets)
+        """One turn of backfitting, which is exact unless an action is several terms."""
+        start = last._replace(targets=targets, offset=self.mean(targets))
+        sums = self.totals(start.residuals) + self._visits.view(self.shape) * last.values
+        return start._replace(weights=(weights := self.solve(sums)), values=self.values(weights))
+
+    def _joint_fit(self, start: Fit, iterations: int) -> Fit:
+        return self.refit(start.targets, start)
 
     def by_action(self, weights: Tensor) -> Tensor:
         """[k, A]: each term's weight for each action."""
@@ -233,11 +240,11 @@ def as_sparse(values: Tensor) -> sparse.csr_array:
 class SparseReader:
     """Reads a dataset through `encoder` into sparse states, featurizing each distinct one once."""
 
-    def __init__(self, encoder: Encoder, actions: int) -> None:
+    def __init__(self, encoder: Encoder, actions: int, terms: ActionTerms | None = None) -> None:
         # Views of an image follow from the image, so it alone tells the states apart.
         self._expand = encoder.expand if isinstance(encoder, Centred) else lambda inputs: inputs
         self._encoder = encoder.inputs if isinstance(encoder, Centred) else encoder
-        self._index = StateIndex(actions)
+        self._index = StateIndex(actions, terms)
         self._inputs: list[sparse.csr_array] = []
         self._rows: list[Rows] = []
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchlmdp.data.dataset import Dataset, Transitions
 from torchlmdp.data.steps import Rows, StepData
+from torchlmdp.envs.actions import ActionTerms
 from torchlmdp.features.base import Crossed
 from torchlmdp.features.grown import GrownConjunctions
 from torchlmdp.planning.bonuses import ScaledBonus
@@ -52,6 +53,7 @@ def grow_by_step(
     dataset: Dataset,
     actions: int,
     rewards: Callable[[Transitions], Tensor] = lambda part: part.rewards,
+    terms: ActionTerms | None = None,
 ) -> None:
     """Add the conjunctions that each step's action values need, from the last step back."""
     values = torch.zeros(0)
@@ -64,12 +66,16 @@ def grow_by_step(
         targets = dataset.gather(step, rewards).double().cpu() + following
         states, legal = as_sparse(data.states()[:, 0].cpu()), data.legal()
         table = _explain(part, states, data, targets, pairs=data.rows.pairs.cpu())
-        values = best_values(table, NextActions(None if legal is None else legal.cpu()))
+        values = best_values(
+            table, NextActions(None if legal is None else legal.cpu(), terms=terms)
+        )
 
 
-def grow_pooled(part: GrownConjunctions, dataset: Dataset, actions: int) -> None:
+def grow_pooled(
+    part: GrownConjunctions, dataset: Dataset, actions: int, terms: ActionTerms | None = None
+) -> None:
     """Add the conjunctions that one discounted head needs, as far as half of the room left."""
-    regressor = SparseReader(part.inputs, actions).regressor(dataset, [])
+    regressor = SparseReader(part.inputs, actions, terms).regressor(dataset, [])
     rewards, random, start = regressor.rows.rewards, np.random.default_rng(0), None
     bonus = ScaledBonus(RewardScale(1, [float(rewards.min()), float(rewards.max())], _DISCOUNT))
     room = (part.width - len(part._held()) + 1) // 2

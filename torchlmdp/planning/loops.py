@@ -85,10 +85,12 @@ def state_values(estimate: Estimate) -> Tensor:
 
 def best_values(action_values: Tensor, options: NextActions) -> Tensor:
     """[m, A, ...] → [m, ...]: the highest value of a legal action, or that of a given policy."""
+    terms = options.terms
     if options.probabilities is not None:
-        return (
-            legal_values(action_values, options._replace(legal=None)) * options.probabilities
-        ).sum(1)
+        values = legal_values(action_values, options._replace(legal=None)) * options.probabilities
+        return values.sum(1) if terms is None else values.sum(1) / len(terms.sizes)
+    if terms is not None:
+        return terms.by_entry(legal_values(action_values, options)).amax(2).mean(1)
     if options.legal is None and options.states is not None:
         return action_values.amax(1)[options.states]
     return legal_values(action_values, options).amax(1)

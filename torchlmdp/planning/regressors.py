@@ -10,6 +10,10 @@ from torch import Tensor, nn
 from torchlmdp.data.rows import NextActions, Rows
 from torchlmdp.heads.values import Confidence, ListedQ, TableQ
 
+# Of the conjugate gradients that fit an action's terms jointly.
+# A refit takes few, since the next sweep goes on from it.
+_FIT_ITERATIONS, _REFIT_ITERATIONS, _TOLERANCE = 30, 2, 1e-2
+
 
 class Fit(NamedTuple):
     """The `regressor`'s fit of `targets` − `offset`. `values` [m, A] is ⟨φ, w⟩ at its states.
@@ -47,11 +51,15 @@ class Regressor(ABC):
 
 
 class Linear(Regressor):
-    """Ridge regression on fixed features. It shrinks towards the mean target."""
+    """Ridge regression on fixed features. It shrinks towards the mean target.
+
+    Where an action is several terms, its value is the mean of theirs, and they are fitted jointly.
+    """
 
     ridge: float
     shape: tuple[int, int]  # m and A.
     successors: Tensor | None = None  # [n]: the row that continues each one's episode, or −1.
+    prior: Tensor | float = 0.0  # The weights that the ridge pulls towards.
     _weights: Tensor | float = 1.0
 
     @property
@@ -83,13 +91,17 @@ class Linear(Regressor):
         raise NotImplementedError
 
     def taken(self, table: Tensor) -> Tensor:
-        """[m, A, ...] → [n, ...]: each row's entry."""
-        return table.flatten(0, 1).index_select(0, self.rows.pairs)
+        """[m, A, ...] → [n, ...]: each row's entry, or the mean of its terms' entries."""
+        pairs = self.rows.pairs
+        entries = table.flatten(0, 1).index_select(0, pairs.flatten())
+        return entries if pairs.ndim == 1 else entries.unflatten(0, pairs.shape).mean(1)
 
     def totals(self, amounts: Tensor) -> Tensor:
         """[n, ...] → [m, A, ...]: the sum over the transitions from each state and action."""
         totals = amounts.new_zeros(self.shape[0] * self.shape[1], *amounts.shape[1:])
-        totals.index_add_(0, self.rows.pairs, amounts * _along(self.rows.counts, amounts))
+        counted = amounts * _along(self.rows.counts, amounts)
+        for pairs in self.rows.pairs.view(len(amounts), -1).unbind(1):
+            totals.index_add_(0, pairs, counted)
         return totals.unflatten(0, self.shape)
 
     def mean(self, targets: Tensor) -> Any:
@@ -100,13 +112,41 @@ class Linear(Regressor):
     def fit(self, targets: Tensor) -> Fit:
         offset = self.mean(targets)
         weights = self.solve(self.totals(targets - offset))
-        return Fit(self, targets, offset, weights, self.values(weights))
+        if self.rows.pairs.ndim == 1:
+            return Fit(self, targets, offset, weights, self.values(weights))
+        weights = torch.zeros_like(weights) + self.prior
+        start = Fit(self, targets, offset, weights, self.values(weights))
+        return self._joint_fit(start, _FIT_ITERATIONS)
 
     def refit(self, targets: Tensor, last: Fit) -> Fit:
         """`fit`, as a correction to `last`: when the change is small, so is its rounding."""
-        offset = self.mean(targets)
-        weights = self.solve(self.totals(targets - offset - self.taken(last.values)), last.weights)
-        return Fit(self, targets, offset, weights, self.values(weights))
+        start = last._replace(targets=targets, offset=self.mean(targets))
+        if self.rows.pairs.ndim == 2:
+            return self._joint_fit(start, _REFIT_ITERATIONS)
+        weights = self.solve(self.totals(start.residuals), last.weights)
+        return start._replace(weights=weights, values=self.values(weights))
+
+    def _joint_fit(self, start: Fit, iterations: int) -> Fit:
+        """Conjugate gradients from `start`, with each term's own regression as the preconditioner.
+
+        Alone, a term would be credited with the effect of the terms that were often taken with it.
+        """
+        counts = self.rows.pairs.shape[1] * _along(self.rows.counts, start.targets)
+        weights, residuals = start.weights, start.residuals
+        direction, change, last, first = 0.0 * weights, 0.0 * residuals, 1.0, None
+        for _ in range(iterations):
+            step = self.solve(self.totals(residuals), weights) - weights
+            effect = self.taken(self.values(step))
+            pull = self.ridge * ((weights - self.prior) * step).sum()
+            size = float((counts * residuals * effect).sum() - pull)
+            first = size if first is None else first
+            if size <= _TOLERANCE**2 * first:
+                break
+            direction, change = step + size / last * direction, effect + size / last * change
+            curvature = (counts * change.square()).sum() + self.ridge * direction.square().sum()
+            length, last = size / curvature, size
+            weights, residuals = weights + length * direction, residuals - length * change
+        return start._replace(weights=weights, values=self.values(weights))
 
     def influence(self, visits: Tensor) -> Tensor:
         """[n]: each row's share in the fitted value, summed over `visits` [m, A] to the states."""

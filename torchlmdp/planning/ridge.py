@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchlmdp.data.steps import Rows
+from torchlmdp.envs.actions import ActionTerms
 from torchlmdp.heads.ridge import RidgeQ
 from torchlmdp.heads.values import Confidence, LinearQ, Standardizer, fitted, leverages
 from torchlmdp.matrices.columns import magnitudes
@@ -35,7 +36,9 @@ class Ridge(Linear):
         ridge: float,
         scaling: Scaling | None,
         columns: Tensor | None = None,
+        terms: ActionTerms | None = None,
     ) -> None:
+        self.options = NextActions(terms=terms)
         self.shape, self.ridge, self.columns = (0, actions), ridge, columns
         self._blocks, self._scaling = blocks, scaling
         self._standardizer: Standardizer | None = None
@@ -54,7 +57,7 @@ class Ridge(Linear):
         elif not known:
             self._factor()
         # A few new rows lower the stored leverages by a low-rank term, which is quicker to apply.
-        before, few = leverages(states, self.whitener), len(rows.pairs) <= self.q.bonus.dim // 4
+        before, few = leverages(states, self.whitener), rows.pairs.numel() <= self.q.bonus.dim // 4
         stale = torch.cat([self.leverages, before]) if few and known else None
         self._states = torch.cat([self._states, states])
         self.rows = Rows(*map(torch.cat, zip(self.rows, rows, strict=True)))
@@ -65,7 +68,8 @@ class Ridge(Linear):
             vars(self)["leverages"] = (stale - leverages(self._states, fall)).clamp(min=0)
         if legal is not None:
             earlier = self.options.legal
-            self.options = NextActions(legal if earlier is None else torch.cat([earlier, legal]))
+            legal = legal if earlier is None else torch.cat([earlier, legal])
+            self.options = self.options._replace(legal=legal)
         return float(before.take(rows.pairs - known * actions).log1p().sum())
 
     @property
@@ -85,8 +89,8 @@ class Ridge(Linear):
 
     def solve(self, sums: Tensor, start: Tensor | None = None) -> Tensor:
         if start is None:
-            return self.q.bonus.solve(self._moments(sums))
-        return start + self.q.bonus.solve(self._moments(sums) - self.ridge * start)
+            return self.q.bonus.solve(self._moments(sums) + self.ridge * self.prior)
+        return start + self.q.bonus.solve(self._moments(sums) - self.ridge * (start - self.prior))
 
     def values(self, weights: Tensor) -> Tensor:
         return fitted(self._states, weights)
@@ -121,7 +125,7 @@ class Ridge(Linear):
 
     def bounded(self) -> Self:
         """The same fit, whose leverages are those of columns that are scaled into [−1, 1]."""
-        own = self.rows.pairs // (self.shape[1] // self._states.shape[1])
+        own = self.rows.pairs.flatten() // (self.shape[1] // self._states.shape[1])
         other, scales = copy.copy(self), magnitudes(self._states.flatten(0, 1)[own])
         scales = scales.to(self._states.dtype)
         other._states = self._states / scales
@@ -154,7 +158,7 @@ class Ridge(Linear):
         self._update(self.rows)
 
     def _update(self, rows: Rows) -> list[Tensor | None]:
-        actions, states = self.shape[1], self._states
+        actions, states, rows = self.shape[1], self._states, rows.by_term()
         own = rows.pairs // actions if states.shape[1] == 1 else rows.pairs
         features = states.flatten(0, 1)[own] * rows.counts.sqrt()[:, None]
         falls = self.q.bonus._update(features, rows.pairs % actions)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchlmdp.data.steps import Rows
+from torchlmdp.data.rows import Rows
 from torchlmdp.planning.regressors import Linear
 
 # In standard deviations: how much the steps must differ before they are held to differ.
@@ -11,15 +11,15 @@ _SIGNIFICANT = 5.0
 _MOST_GROUPS = 12
 
 
-def counts_agree(rows: Rows, cells: Tensor) -> bool:
+def counts_agree(rows: Rows, steps: Tensor) -> bool:
     """Whether states recur across steps, with no sign that the step changes what follows.
 
     If it does, outcomes at one step resemble each other more than the pair's other outcomes.
-    `cells` [n] numbers each row's step and pair, in order.
+    `steps` [n] are the rows' steps.
     """
     rows = rows._replace(rewards=rows.rewards - rows.rewards[0])  # An offset would hide the noise.
-    cells, cell = cells.unique_consecutive(return_inverse=True)
-    pairs, pair = rows.pairs.unique(return_inverse=True)
+    pairs, pair = rows.pair_numbers().unique(return_inverse=True)
+    cells, cell = (steps * len(pairs) + pair).unique(return_inverse=True)
     if len(cells) == len(pairs):
         return False
 

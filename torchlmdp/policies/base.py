@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchlmdp.envs.actions import ActionTerms
 from torchlmdp.envs.columns import as_array
 from torchlmdp.envs.spec import EnvSpec, ObservationSpec
 from torchlmdp.errors import InputError, require
@@ -36,7 +37,8 @@ class Policy(Rebuildable, nn.Module):
     ) -> Tensor:
         """[B, *shape] → actions from 0, [B], among the `legal` ones [B, A] if those are given.
 
-        The generator, the mask and the actions are on the CPU.
+        Where the spec has `terms`, actions are [B, J]. The generator, the mask and the actions are
+        on the CPU.
         """
         raise NotImplementedError
 
@@ -56,7 +58,10 @@ class Policy(Rebuildable, nn.Module):
     def _probabilities(
         self, observations: Tensor, step: int, legal: Tensor | None
     ) -> Tensor | None:
-        """Float64 [B, A] on the CPU: each action's probability, if that is known."""
+        """Float64 [B, A] on the CPU: each action's probability, if that is known.
+
+        With terms, each entry is drawn on its own, and its terms' probabilities sum to 1.
+        """
         return None
 
     @torch.no_grad()
@@ -69,7 +74,7 @@ class Policy(Rebuildable, nn.Module):
         generator: torch.Generator | None = None,
         state: Tensor | None = None,
     ) -> Any:
-        """The environment's own actions, [B], for a batch as a Gymnasium vector env gives it.
+        """The environment's own actions, [B, ...], for a batch as a Gymnasium vector env gives it.
 
         `step` counts from 0 within the episode, and is an int or [B]. A tensor gives a tensor;
         any other batch gives a NumPy array. `mask` [B, A] marks the legal actions. A policy that
@@ -79,7 +84,7 @@ class Policy(Rebuildable, nn.Module):
         batch = self._batch(observations)
         legal = given_mask(self.spec, observations, batch, mask)
         steps = checked_steps(step, len(batch), self.spec.horizon)
-        actions = torch.empty(len(batch), dtype=torch.long)
+        actions = _room_for_actions(self.spec, len(batch))
         generator = self._generator(generator)
         for value in steps.unique().tolist():
             rows = steps == value
@@ -122,10 +127,12 @@ class UniformPolicy(Policy, kind="uniform_policy"):
         state: Tensor | None,
         legal: Tensor | None = None,
     ) -> Tensor:
-        return uniform_actions(len(observations), self.spec.num_actions, generator, legal)
+        return uniform_actions(len(observations), self.spec, generator, legal)
 
     def _probabilities(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor:
-        return greedy_probabilities(torch.zeros(len(observations), self.spec.num_actions), legal)
+        return greedy_probabilities(
+            torch.zeros(len(observations), self.spec.num_actions), legal, self.spec.terms
+        )
 
 
 class Mixture(Policy, kind="mixture"):
@@ -175,7 +182,7 @@ class Mixture(Policy, kind="mixture"):
                 "Call state = policy.start(episodes) at each reset, and pass state=state to act."
             )
         drawn, inner = state % len(self.members), state // len(self.members)
-        actions = torch.empty(len(observations), dtype=torch.long)
+        actions = _room_for_actions(self.spec, len(observations))
         for index, member in enumerate(self.members):
             rows = (drawn == index).nonzero().squeeze(1)
             if len(rows):
@@ -290,7 +297,7 @@ def choose(
 ) -> Tensor:
     """The policy's actions. One that the mask forbids is refused, and so never played."""
     actions = policy.forward(observations, step, generator, state, legal)
-    if legal is not None and not legal.gather(1, actions[:, None]).all():
+    if legal is not None and not legal.gather(1, actions.view(len(legal), -1)).all():
         raise InputError(
             f"{type(policy).__name__} chose an action that the mask forbids at step {step}. "
             "Its forward must choose among the actions that its argument legal marks."
@@ -299,29 +306,44 @@ def choose(
 
 
 def uniform_actions(
-    count: int, actions: int, generator: torch.Generator, legal: Tensor | None
+    count: int, spec: EnvSpec, generator: torch.Generator, legal: Tensor | None
 ) -> Tensor:
-    if legal is None:
-        return torch.randint(actions, (count,), generator=generator)
-    return best_actions(torch.zeros(count, actions), generator, legal)
+    if legal is None and spec.terms is None:
+        return torch.randint(spec.num_actions, (count,), generator=generator)
+    return best_actions(torch.zeros(count, spec.num_actions), generator, legal, spec.terms)
 
 
 def best_actions(
-    action_values: Tensor, generator: torch.Generator, legal: Tensor | None = None
+    action_values: Tensor,
+    generator: torch.Generator,
+    legal: Tensor | None = None,
+    terms: ActionTerms | None = None,
 ) -> Tensor:
-    """[B, A] → [B] on the CPU: the legal action of the highest value, ties broken at random."""
-    best = _is_best(action_values, legal)
-    return torch.add(best, torch.rand(best.shape, generator=generator), alpha=0.5).argmax(-1)
+    """[B, A] → on the CPU, the legal action of the highest value, ties broken at random."""
+    best = _is_best(action_values, legal, terms)
+    scores = torch.add(best, torch.rand(best.shape, generator=generator), alpha=0.5)
+    return scores.argmax(-1) if terms is None else terms.best(scores)
 
 
-def greedy_probabilities(action_values: Tensor, legal: Tensor | None = None) -> Tensor:
+def greedy_probabilities(
+    action_values: Tensor, legal: Tensor | None = None, terms: ActionTerms | None = None
+) -> Tensor:
     """[B, A] → float64 [B, A] on the CPU: the probability that `best_actions` gives each."""
-    best = _is_best(action_values, legal).double()
-    return best / best.sum(1, keepdim=True)
+    best = _is_best(action_values, legal, terms).double()
+    if terms is None:
+        return best / best.sum(1, keepdim=True)
+    return best / terms.by_entry(best).clamp(min=0).sum(2)[:, terms.entries]
 
 
-def _is_best(action_values: Tensor, legal: Tensor | None) -> Tensor:
+def _is_best(action_values: Tensor, legal: Tensor | None, terms: ActionTerms | None) -> Tensor:
     values = action_values.cpu()
     if legal is not None:
         values = values.masked_fill(~legal, -torch.inf)
-    return values == values.amax(1, keepdim=True)
+    if terms is None:
+        return values == values.amax(1, keepdim=True)
+    return values == terms.by_entry(values).amax(2)[:, terms.entries]
+
+
+def _room_for_actions(spec: EnvSpec, count: int) -> Tensor:
+    entries = () if spec.terms is None else (len(spec.terms.sizes),)
+    return torch.empty(count, *entries, dtype=torch.long)

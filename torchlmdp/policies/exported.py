@@ -15,7 +15,8 @@ from torchlmdp.heads.values import ListedQ, StepwiseQ, TableQ
 class ActionValues(nn.Module):
     """Observations [B, ...] and steps [B] → action values [B, A], as a `ValuePolicy` gives them.
 
-    An action that the `mask` [B, A] forbids has the value −∞.
+    An action that the `mask` [B, A] forbids has the value −∞. Where actions have `terms`, the
+    result is the best actions instead, [B, *shape] in the environment's own units.
     Every distinct rule is applied to the whole batch, and each row then takes its step's.
     """
 
@@ -27,6 +28,7 @@ class ActionValues(nn.Module):
         super().__init__()
         self.featurizer, self.shape = policy.featurizer, tuple(policy.spec.observation.shape)
         self.num_actions, self.masked = policy.spec.num_actions, policy.spec.masked
+        self.terms = policy.spec.terms
         self.indexed = not isinstance(policy.featurizer, Featurizer)
         device, heads = policy.featurizer.device, policy.heads
         horizon = 1 if policy.stationary else policy.spec.horizon
@@ -60,14 +62,15 @@ class ActionValues(nn.Module):
             self.heads = TableQ(torch.stack(tables))
 
     def forward(self, observations: Tensor, step: Tensor, mask: Tensor | None = None) -> Tensor:
-        if mask is not None:
-            return torch.where(mask.bool(), self._values(observations, step), -torch.inf)
-        if self.masked:
+        if mask is None and self.masked:
             raise InputError(
                 "This policy was learned with an action mask. Pass the mask [B, A] as the third "
                 "input, with True for each legal action."
             )
-        return self._values(observations, step)
+        values = self._values(observations, step)
+        if mask is not None:
+            values = torch.where(mask.bool(), values, -torch.inf)
+        return values if self.terms is None else self.terms.actions(self.terms.best(values))
 
     def _values(self, observations: Tensor, step: Tensor) -> Tensor:
         batch = observations.reshape(observations.shape[0], *self.shape)

@@ -99,7 +99,8 @@ class ValuePolicy(Policy, kind="value_policy"):
         """A plain module, with a copy of the featurizer inside, for `torch.export` and ONNX.
 
         It maps observations [B, ...], steps [B] and a mask [B, A] to the action values [B, A].
-        The mask is optional unless the policy was learned with one.
+        The mask is optional unless the policy was learned with one. Where actions are too many
+        to list, as in a Box, it gives the best actions themselves.
         """
         return ActionValues(copy.deepcopy(self)).eval().requires_grad_(False)
 
@@ -112,10 +113,10 @@ class ValuePolicy(Policy, kind="value_policy"):
         legal: Tensor | None = None,
     ) -> Tensor:
         batch = self.spec.observation.batch(observations)
-        return best_actions(self._values(batch, step), generator, legal)
+        return best_actions(self._values(batch, step), generator, legal, self.spec.terms)
 
     def _probabilities(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor:
-        return greedy_probabilities(self._values(observations, step), legal)
+        return greedy_probabilities(self._values(observations, step), legal, self.spec.terms)
 
 
 def linear_policy(
@@ -152,17 +153,17 @@ class Restless(Policy):
         assert state is not None
         places = torch.arange(len(state)), fingerprints(observations.flatten(1)).cpu() % _BUCKETS
         values = self.policy._values(observations, step).cpu() - self.penalty * state[places]
-        actions = best_actions(values, generator, legal)
-        state[*places, actions] += 1
+        actions = best_actions(values, generator, legal, self.spec.terms)
+        state[places[0][:, None], places[1][:, None], actions.view(len(state), -1)] += 1
         return actions
 
 
 class Dithered(Follower):
-    """Follows `first`, but acts uniformly with probability `chance` at each step."""
+    """Follows `first`, but acts uniformly with probability `epsilon`, at each step and entry."""
 
-    def __init__(self, first: Policy, chance: float) -> None:
+    def __init__(self, first: Policy, epsilon: float) -> None:
         super().__init__(first)
-        self.chance = chance
+        self.epsilon = epsilon
 
     def forward(
         self,
@@ -173,8 +174,8 @@ class Dithered(Follower):
         legal: Tensor | None = None,
     ) -> Tensor:
         actions = choose(self.first, observations, step, generator, state, legal)
-        uniform = uniform_actions(len(actions), self.spec.num_actions, generator, legal)
-        strays = torch.rand(len(actions), generator=generator) < self.chance
+        uniform = uniform_actions(len(actions), self.spec, generator, legal)
+        strays = torch.rand(actions.shape, generator=generator) < self.epsilon
         return torch.where(strays, uniform, actions)
 
     def _probabilities(
@@ -183,5 +184,5 @@ class Dithered(Follower):
         followed = known_probabilities(self.first, observations, step, legal)
         if followed is None:
             return None
-        uniform = greedy_probabilities(torch.zeros_like(followed), legal)
-        return followed.lerp(uniform, self.chance)
+        uniform = greedy_probabilities(torch.zeros_like(followed), legal, self.spec.terms)
+        return followed.lerp(uniform, self.epsilon)

@@ -70,7 +70,7 @@ class GrowingConjunctions(Representation):
 
     def _look_through(self, encoder: Encoder) -> None:
         self.featurizer = Crossed(encoder, self.spec.num_actions).to(encoder.device)
-        self._reader = SparseReader(encoder, self.spec.num_actions)
+        self._reader = SparseReader(encoder, self.spec.num_actions, self.spec.terms)
         self._latest: tuple[int, GrownRidge] | None = None
 
     def update(self, dataset: Dataset, replan: Replan, spent: float) -> None:

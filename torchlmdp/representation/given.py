@@ -128,8 +128,8 @@ class GivenFeatures(Incremental):
 
     def _grow(self, part: GrownConjunctions, dataset: Dataset) -> None:
         if self.horizon is None or dataset.depth > SHORT_HORIZON:
-            return grow_pooled(part, dataset, self.spec.num_actions)
-        grow_by_step(part, dataset, self.spec.num_actions)
+            return grow_pooled(part, dataset, self.spec.num_actions, self.spec.terms)
+        grow_by_step(part, dataset, self.spec.num_actions, terms=self.spec.terms)
         for step in range(dataset.depth - 1):  # A bonus can seek only what the features show.
             grow_for_dynamics(part, StepData(dataset, self.featurizer, step))
 
@@ -186,7 +186,7 @@ class GivenFeatures(Incremental):
 
     def _empty(self, columns: Tensor | None) -> Ridge:
         actions, blocks = self.featurizer.num_actions, self.featurizer.blocks
-        return Ridge(actions, blocks, self.tuning.ridge, self._scaling, columns)
+        return Ridge(actions, blocks, self.tuning.ridge, self._scaling, columns, self.spec.terms)
 
     def _informative(self, piece: Transitions) -> Tensor:
         """[n]: the transitions that the pooled regression keeps, in proportion to their leverage.
@@ -196,7 +196,8 @@ class GivenFeatures(Incremental):
         """
         (regressor,) = self._regressors
         states = StepData(Dataset([piece]), self.featurizer, None).states(which="before")
-        leverages = regressor.leverages_of(states).cpu()[torch.arange(len(piece)), piece.actions]
+        leverages = regressor.leverages_of(states).cpu()
+        leverages = leverages.gather(1, piece.actions.view(len(piece), -1)).sum(1)
         shares = (leverages * max(_KEPT_ROWS / regressor.q.weights.numel(), 8)).clamp(max=1)
         # A row is kept each time that the running total passes a whole number; the first always.
         marks = (shares.cumsum(0) - shares[0]).floor()

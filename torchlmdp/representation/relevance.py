@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from torchlmdp.data.rows import one_term_each
 from torchlmdp.features.base import FeatureMap
 from torchlmdp.features.selected import fingerprints
 from torchlmdp.selection.screening import (
@@ -61,7 +62,7 @@ def choose_inputs(episodes: Episodes, former: dict[int, Reason]) -> Relevance:
     if not (one_step or affordable):
         return found
     taken = episodes.taken[starts]
-    blocks = episodes.actions if episodes.taken is episodes.inputs else None
+    blocks = one_term_each(episodes.actions) if episodes.taken is episodes.inputs else None
     if one_step:  # Rows are independent, which allows a stronger test.
         columns = select(taken, rewards, blocks, torch.tensor(list(kept)).long()).columns.tolist()
         kept |= {column: Reason("reward") for column in columns if column not in kept}
@@ -103,6 +104,7 @@ def suits_table(kept: Sequence[int], episodes: Episodes) -> bool:
 
 def rows_belong_to_actions(rows: Tensor, actions: Tensor, rewards: Tensor) -> bool:
     """Whether the taken action's row of `rows` [n, A, d] predicts the reward better than all do."""
+    actions = one_term_each(actions)
     if rows.shape[1] * rows.shape[2] > AFFORDABLE:
         flat = rows.flatten(1)[:, select(rows.flatten(1), rewards, actions).columns]
     else:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchlmdp.data.dataset import Dataset, Transitions
-from torchlmdp.data.rows import NextActions, Rows
+from torchlmdp.data.rows import Rows, pairs_of
 from torchlmdp.data.state_index import StateIndex
 from torchlmdp.data.time_limit import short_limit
 from torchlmdp.envs.spec import EnvSpec
@@ -64,10 +64,11 @@ class Tabular(Incremental):
         return super().planning_bytes(min(states, transitions)) * (self.horizon or 1)
 
     def _clear(self, pooled: bool) -> None:
-        self._index, self._log_determinant = StateIndex(self.spec.num_actions), 0.0
+        self._index, self._log_determinant = StateIndex(self.spec.num_actions, self.spec.terms), 0.0
         self._vectors: list[Tensor] = []  # Of each state, if there is no encoder.
         self._steps = nothing = torch.zeros(0, dtype=torch.long)
-        self._rows = Rows.single(nothing, nothing, nothing.double())
+        pairs = self.spec.best_actions(torch.zeros(0, self.spec.num_actions))
+        self._rows = Rows.single(pairs, nothing, nothing.double())
         self._tables: list[Linear] = []
 
     def _add(self, dataset: Dataset, pieces: range) -> float:
@@ -97,23 +98,23 @@ class Tabular(Incremental):
         cells, cell, counts = self._cells(rows, heads).unique(
             return_inverse=True, return_counts=True
         )
-        known = self._cells(self._rows, self._steps)
-        totals = nn.functional.pad(self._rows.counts.cumsum(0), (1, 0))
+        known, order = self._cells(self._rows, self._steps).flatten().sort()
+        totals = nn.functional.pad(self._rows.by_term().counts[order].cumsum(0), (1, 0))
         visits = (
             totals[torch.searchsorted(known, cells + 1)] - totals[torch.searchsorted(known, cells)]
         )
         leverages = 1 / (visits + self._ridge)
         self._log_determinant += float((counts * leverages).log1p().sum())
         # Only visits at the same step are surely of different episodes, which a replan can spare.
-        meetings, together = (steps * len(cells) + cell).unique(return_counts=True)
+        meetings, together = pairs_of(steps, cell, len(cells)).unique(return_counts=True)
         episodes = torch.ones_like(counts).scatter_reduce(
             0, meetings % len(cells), together, "amax"
         )
         return float((episodes * (counts / episodes * leverages).log1p()).sum())
 
     def _cells(self, rows: Rows, steps: Tensor) -> Tensor:
-        """A number for each row's step and pair, which rises along the merged rows."""
-        return steps * len(self._index) * self.spec.num_actions + rows.pairs
+        """A number for each row's step and pair, in the shape of the pairs."""
+        return pairs_of(steps, rows.pairs, len(self._index) * self.spec.num_actions)
 
     def regressor(self, dataset: Dataset, step: int | None) -> Linear:
         self._catch_up(dataset, step is None)
@@ -125,7 +126,7 @@ class Tabular(Incremental):
 
     def shared(self, dataset: Dataset) -> Linear | None:
         self._catch_up(dataset, False)
-        if not counts_agree(self._rows, self._cells(self._rows, self._steps)):
+        if not counts_agree(self._rows, self._steps):
             return None
         return self._table(self._rows.merged()[0], self._keys())
 
@@ -135,8 +136,8 @@ class Tabular(Incremental):
 
     def _table(self, rows: Rows, keys: Tensor) -> ListedTable:
         rows = Rows(*(column.to(self._device) for column in rows))
-        arrivals = (x if x is None else x.to(self._device) for x in self._index.next_actions)
-        return ListedTable(rows, keys, self.spec.num_actions, self._ridge, NextActions(*arrivals))
+        arrivals = self._index.next_actions.to(self._device)
+        return ListedTable(rows, keys, self.spec.num_actions, self._ridge, arrivals)
 
     @property
     def _ridge(self) -> float:

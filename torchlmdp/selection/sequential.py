@@ -40,7 +40,7 @@ class Episodes(NamedTuple):
 
     `inputs` is [N, d], and `steps` [N] counts from 0 in each episode. Where inputs differ by
     action, `inputs` holds their mean and `taken` the chosen action's; otherwise they are one
-    tensor. The others are [n].
+    tensor. The others are [n], but `actions` is [n, J] where each is J terms.
     """
 
     inputs: Tensor
@@ -99,7 +99,8 @@ class _Search:
         self.shown = ~_stand_ins(episodes)
         self.frames = Timeline(episodes.steps, self.shown)
         self.moves = Timeline(episodes.steps[self.rows])
-        self.actions = one_hot(episodes.actions.unique(return_inverse=True)[1]).float()
+        taken, numbers = episodes.actions.view(len(self.rows), -1).unique(return_inverse=True)
+        self.actions = torch.zeros(len(numbers), len(taken)).scatter_(1, numbers, 1.0)
         self.most = max(8, _WIDEST // self.actions.shape[1])
         self.kept, self.incomplete = dict(given), False
         self.echoes: set[int] = set()  # Moved, but no more than a copy of an action or an input.
