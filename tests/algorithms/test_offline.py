@@ -3,10 +3,10 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from experiments.tasks.tabular import frozen_lake, mixed
 from gymnasium import spaces
 
 import torchlmdp
+from experiments.tasks.tabular import frozen_lake, mixed
 from torchlmdp import InputError
 from torchlmdp.algorithms import LoggedData, collect, fit_offline, select_inputs
 from torchlmdp.data.logged import episode_steps
@@ -65,7 +65,7 @@ def test_ragged_episodes_give_the_values_worked_by_hand(discount, select):
 def test_a_cut_episode_is_backed_up_and_a_terminated_one_is_not():
     zeros, actions = np.zeros(200), np.arange(200) % 2
     data = LoggedData(zeros, actions - 1, zeros + 1, zeros, actions == 0, actions == 1)
-    fit = fit_offline(data, OneHot(STATES), spaces.Discrete(2, start=-1), discount=0.9)
+    fit = fit_offline(data, OneHot(STATES), spaces.Discrete(2, start=-1), pessimism=0, discount=0.9)
     values = fit.policy.action_values(torch.zeros(1, 1), 0)[0]
     assert values.tolist() == pytest.approx([1, 10], abs=0.02)
     assert fit.policy.act(np.zeros(1, int), 0).tolist() == [0]
@@ -194,7 +194,6 @@ def test_works_with_an_encoder_that_has_no_space():
         ({"observations": np.full((27, 1), np.inf)}, r"observations\[0, 0\] is NaN or infinite"),
         ({"actions": np.zeros(26)}, r"actions has the shape \[26\], but must be \[27\]"),
         ({"actions": np.full(27, 0.5)}, "actions must be whole"),
-        ({"actions": np.full(27, -1)}, r"actions\[0\] is -1"),
         ({"next_observations": np.zeros((27, 2))}, "next_observations has the shape"),
         ({"observations": [[1], [1, 2]]}, "observations must be one array"),
         ({"terminated": np.full(27, 2)}, "terminated must be true or false"),
@@ -218,3 +217,19 @@ def test_a_bad_episode_is_named():
     episodes[2]["observations"] = [0, 1, 2]
     with pytest.raises(InputError, match=r"episodes\[2\]: observations has 3 rows for 3 actions"):
         LoggedData.from_episodes(episodes)
+
+
+def test_a_number_for_pessimism_leaves_alike_steps_pooled():
+    random = np.random.default_rng(0)
+    seen, actions = random.normal(size=(1201, 1)), random.integers(2, size=1200)
+    data = LoggedData(
+        seen[:-1], actions, seen[:-1, 0] * actions, seen[1:], np.arange(1200) % 4 == 3
+    )
+    heads = fit_offline(data, Identity(spaces.Box(-9, 9, (1,))), pessimism=0.1).policy.heads
+    assert heads[0].whitener is heads[1].whitener
+
+
+def test_a_count_that_the_log_showed_only_as_a_bit_keeps_its_slope():
+    debts, actions = np.random.default_rng(0).integers(2, size=(2, 400))
+    data = LoggedData(debts * 1.0, actions, actions * (1 - 0.6 * debts), debts * 1.0, np.ones(400))
+    assert fit_offline(data).policy.act(np.array([0.0, 1, 5]), 0).tolist() == [1, 1, 0]

@@ -8,12 +8,8 @@ from scipy import sparse
 
 from torchlmdp import InputError
 from torchlmdp.algorithms import LoggedData, fit_offline, select_inputs
-from torchlmdp.data.matching import keys
 from torchlmdp.evaluation import estimate_value
 from torchlmdp.features import GrownConjunctions, Identity, Polynomial
-from torchlmdp.planning import indicators
-
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def corridor(width, episodes=300, words=3):
@@ -83,14 +79,3 @@ def test_a_nan_in_a_sparse_log_is_named():
     seen[3, seen[[3]].indices[0]] = np.nan
     with pytest.raises(InputError, match=r"observations\[3, \d+\] is NaN"):
         LoggedData(seen, *rest)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_summaries_of_sparse_columns_are_those_of_dense_ones(dtype):
-    full = torch.tensor(
-        [[0, 1, 2, -1, 0, 0], [0, 0, 3, -2, 1, 0.5], [0, 0, 2, 0, 0, 0]], dtype=dtype
-    )
-    stored, none = full.to_sparse(), torch.zeros(0, dtype=torch.long)
-    for summary in indicators.extent, indicators.variance_and_mean, indicators.binary, keys:
-        torch.testing.assert_close(summary(stored), summary(full))
-    assert indicators.relatives(stored, none).tolist() == [1, 4]

@@ -110,7 +110,8 @@ def test_a_cut_row_without_a_successor_is_no_end_and_no_loop():
         observations=["x"],
         terminated=False,
     )
-    values = fit_offline(data, OneHot(data.space), discount=0.5).policy.action_values([0, 1], 0)
+    policy = fit_offline(data, OneHot(data.space), pessimism=0, discount=0.5).policy
+    values = policy.action_values([0, 1], 0)
     assert values.flatten().tolist() == pytest.approx([2 / 3, 4 / 3], abs=0.002)
     assert fit_offline(data, OneHot(data.space)).estimate.value == pytest.approx(1.5, abs=0.01)
 
@@ -189,9 +190,8 @@ def test_a_mask_inside_dict_observations_limits_backups_and_actions():
     policy = fit_offline(data, Identity(space), pessimism=0, discount=0.9).policy
     assert policy.action_values(seen, 0)[0].tolist() == pytest.approx([0, 5], abs=0.05)
     assert policy.action_values(seen, 0)[1].argmax() == 1
-    assert (
-        policy.act(seen, 0)[:2].tolist() == policy.act(data.observations[:2], 0).tolist() == [1, 0]
-    )
+    acting = {key: values[:2] for key, values in seen.items()}
+    assert policy.act(acting, 0).tolist() == policy.act(data.observations[:2], 0).tolist() == [1, 0]
 
 
 def test_collect_records_masks_and_the_propensities_that_it_knows():

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from torchlmdp.data.episodes import logged_episodes
-from torchlmdp.data.logged import LoggedData, layout_of, require_log
+from torchlmdp.data.actions import numbered
+from torchlmdp.data.episode_log import EpisodeLog
+from torchlmdp.data.episodes import stored_episodes
+from torchlmdp.data.logged import LoggedData, episode_steps, layout_of, require_log
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import require
 from torchlmdp.features.base import Crossed, Encoder
@@ -40,8 +42,8 @@ class InputSelection:
 def select_inputs(data: LoggedData, encoder: Encoder | None = None) -> InputSelection:
     """Find the inputs that actions move, or that bear on the reward, the end or such inputs.
 
-    The candidates are the columns of `encoder`, or the observation's entries. The rows of `data`
-    must be in episode order. Any policy may have played them, as long as its actions vary.
+    The candidates are the columns of `encoder`, or the observation's entries. Any policy may have
+    played the episodes, as long as its actions vary.
     """
     require_log(data)
     if encoder is None:
@@ -50,7 +52,8 @@ def select_inputs(data: LoggedData, encoder: Encoder | None = None) -> InputSele
         isinstance(encoder, Encoder),
         f"encoder must be a torchlmdp.features.Encoder, not a {type(encoder).__name__}.",
     )
-    episodes = logged_episodes(data, Crossed(encoder, 1), layout_of(data, encoder).shape)
+    log = EpisodeLog(data, numbered(data, layout_of(data, encoder)), episode_steps(data))
+    episodes = stored_episodes(log.dataset.pieces, Crossed(encoder, 1))
     found = relevant_inputs(episodes)
     warnings = doubts(found)
     if STEP in found.kept:

@@ -8,22 +8,20 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from torchlmdp.data.actions import numbered, read_actions, require_legal
+from torchlmdp.data.actions import read_actions, require_legal
 from torchlmdp.data.dataset import Dataset, Frames, Transitions
-from torchlmdp.data.matching import keys
+from torchlmdp.data.matching import row_fingerprints
 from torchlmdp.data.propensities import require_possible
 from torchlmdp.data.readers import arrays
 from torchlmdp.data.readers.dataframe import paired_frames, read_frame
 from torchlmdp.data.readers.episodes import read_episodes
 from torchlmdp.data.readers.roles import Roles
-from torchlmdp.data.readers.rollouts import by_episode as by_episode
 from torchlmdp.data.readers.rollouts import read_rollouts
-from torchlmdp.data.recoding import recoded as recoded
-from torchlmdp.data.recoding import shaped as shaped
+from torchlmdp.data.recoding import recoded
 from torchlmdp.envs.base import Environment, spec_of
 from torchlmdp.envs.columns import Label, column_names
 from torchlmdp.envs.outcomes import observed_mask
-from torchlmdp.envs.spec import EnvSpec, ObservationSpec, Space
+from torchlmdp.envs.spec import ObservationSpec, Space
 from torchlmdp.errors import InputError, number, require, whole
 from torchlmdp.features.declared import declared_space
 from torchlmdp.policies.base import Policy, require_same_spaces
@@ -224,15 +222,11 @@ def require_every_step(steps: Tensor) -> None:
     )
 
 
-def action_numbers(data: LoggedData, spec: EnvSpec) -> Tensor:
-    """[n]: the logged actions, counted from 0 among those of `spec`."""
-    return numbered(data, spec.observation, spec).actions
-
-
 def follows(data: LoggedData) -> Tensor:
     """[n − 1]: whether the next row starts where each row arrives."""
     if data.observations.is_sparse:
-        return keys(data.next_observations.double())[:-1] == keys(data.observations.double())[1:]
+        before, after = map(row_fingerprints, (data.observations, data.next_observations))
+        return after[:-1] == before[1:]
     return (data.next_observations[:-1] == data.observations[1:]).flatten(1).all(1)
 
 

@@ -1,9 +1,11 @@
-"""Matching the rows of a log, dense or sparse, to find its episodes and know them again."""
+"""Matching the rows of a log, dense or sparse, to find its episodes."""
 
 import torch
 from torch import Tensor
 
-_CHUNK_ENTRIES = 2**18
+from torchlmdp.features.selected import fingerprints
+
+_CHUNK_ENTRIES = 2**17
 
 
 def rows_of(frames: Tensor, which: Tensor) -> Tensor:
@@ -11,35 +13,19 @@ def rows_of(frames: Tensor, which: Tensor) -> Tensor:
     return frames.index_select(0, which.nonzero()[:, 0] if which.dtype == torch.bool else which)
 
 
-def keys(rows: Tensor) -> Tensor:
-    """[n, ...] → [n]: a 64-bit hash, equal for equal rows, whether they are dense or sparse."""
-    rows = rows if rows.is_sparse else rows.reshape(len(rows), rows.shape[1:].numel()).cpu()
-    dtype = torch.float64 if rows.dtype.itemsize == 8 else torch.float32
-    words, generator = rows.shape[1] * dtype.itemsize // 4, torch.Generator().manual_seed(0)
-    factors = torch.randint(2**62, (words,), generator=generator) * 2 + 1
-    hashes = torch.zeros(len(rows), dtype=torch.long)
-    if rows.is_sparse and words:
-        (owners, columns), values = (entries := rows.coalesce()).indices(), entries.values()
-        factors = factors.view(rows.shape[1], -1)[columns]
-        terms = _words(values, dtype).view_as(factors) * factors
-        return hashes.index_add_(0, owners, terms.sum(1))
-    size = max(1, _CHUNK_ENTRIES // max(words, 1))
-    for part, own in zip(rows.split(size), hashes.split(size), strict=True) if words else ():
-        torch.sum(_words(part, dtype) * factors, 1, out=own)
-    return hashes
-
-
-def _words(values: Tensor, dtype: torch.dtype) -> Tensor:
-    bits = (values.to(dtype) + 0.0).contiguous().view(torch.int32)  # −0 becomes 0.
-    return bits ^ (bits >> 20)  # Round numbers differ only in their top bits.
-
-
-def distinct(hashes: Tensor) -> tuple[Tensor, Tensor]:
-    """The first place of each distinct value, in order, and each entry's number among those."""
-    values, index = hashes.unique(return_inverse=True)
-    places = torch.arange(len(hashes))
-    firsts, order = values.scatter_reduce(0, index, places, "amin", include_self=False).sort()
-    return firsts, order.argsort()[index]
+def row_fingerprints(rows: Tensor) -> Tensor:
+    """[n, ...] → [n]: `fingerprints` of rows that may be many, sparse or finer than float32."""
+    if rows.is_sparse:
+        entries = rows.coalesce()
+        (owners, columns), values = entries.indices(), entries.values()
+        hashes = row_fingerprints(torch.stack([columns.double(), values.double()], 1))
+        return owners.new_zeros(len(rows)).index_add_(0, owners, hashes * (hashes >> 32 | 1))
+    rows, hashes = rows.reshape(len(rows), rows.shape[1:].numel()), []
+    for part in rows.split(max(1, _CHUNK_ENTRIES // max(rows.shape[1], 1))):
+        hashes.append(fingerprints(part))
+        if part.element_size() == 8:
+            hashes[-1] += 3 * fingerprints(part - part.float().to(part.dtype))
+    return torch.cat(hashes)
 
 
 def first_rows(before: Tensor, after: Tensor, steps: Tensor, ended: Tensor) -> Tensor:

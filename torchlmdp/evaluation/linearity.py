@@ -9,8 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchlmdp.data.actions import numbered
 from torchlmdp.data.dataset import Dataset
-from torchlmdp.data.logged import LoggedData, as_dataset, episode_steps, layout_of
+from torchlmdp.data.episode_log import EpisodeLog
+from torchlmdp.data.logged import LoggedData, episode_steps, layout_of
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.data.steps import StepData
 from torchlmdp.envs.base import Environment, Step
@@ -130,14 +132,11 @@ def check_linearity(
         samples = _sampled(source, policy, chosen, episodes, generator)
     elif isinstance(source, LoggedData):
         require(policy is None, "policy has no use with logged data. Leave it out.")
-        first, last = map(int, source.actions.aminmax())
-        count = getattr(featurizer, "num_actions", last - first + 1)
-        features, logged_steps = as_featurizer(featurizer, count), episode_steps(source)
-        first = 0 if first >= 0 and last < count else first
-        stored = as_dataset(
-            source, layout_of(source, featurizer), logged_steps, source.actions - first
-        )
-        chosen = _chosen_steps(steps, int(logged_steps.max()) + 1)
+        actions = getattr(featurizer, "num_actions", None)
+        coded = numbered(source, layout_of(source, featurizer), actions)
+        features = as_featurizer(featurizer, coded.spec.num_actions)
+        stored = EpisodeLog(source, coded, episode_steps(source)).dataset
+        chosen = _chosen_steps(steps, stored.depth)
         episodes = max(map(stored.count, chosen))
         samples = ((step, stored, None) for step in chosen)
     else:

@@ -1,7 +1,6 @@
 """Frozen action values: what one round of least-squares value iteration leaves behind."""
 
 import math
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -187,20 +186,14 @@ class ListedQ(Head, kind="listed_q"):
 
 
 class IndicatorQ(TableQ, kind="indicator_q"):
-    """Rows [B, 1, c] → the row of `table` [c + 1, A] for the column that is 1, or else the last."""
+    """Rows [B, 1, c] → the row of `table` [c + 1, A] for the column that is 1, or else the last.
 
-    @staticmethod
-    def index(rows: Tensor) -> Tensor:
-        return nn.functional.pad(rows[:, 0], (0, 1), value=0.5).argmax(1)
+    It is linear in the columns, so a count that a log showed only as 0 or 1 keeps its slope.
+    """
 
     def forward(self, rows: Tensor) -> Tensor:
-        if not torch.compiler.is_compiling() and (rows * (1 - rows)).any():
-            warnings.warn(
-                "A feature that was only 0 or 1 in the log has another value, which the policy "
-                "takes for the nearer of those. Fit it to a log that has such values.",
-                stacklevel=1,
-            )
-        return self.table[self.index(rows)]
+        lit = rows[:, 0].to(self.table.dtype)
+        return lit @ self.table[:-1] + (1 - lit.sum(1, keepdim=True)) * self.table[-1]
 
 
 class DecodedQ(Head, kind="decoded_q"):

@@ -10,6 +10,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecTransposeImage, unwrap_vec_wrapper
 from torch import Tensor
 
+from torchlmdp.data.actions import numbered
 from torchlmdp.data.logged import LoggedData
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import InputError, require
@@ -33,16 +34,13 @@ def fill_replay_buffer(model: OffPolicyAlgorithm, data: LoggedData) -> None:
         f"data has {len(data):,} transitions, and the buffer holds only "
         f"{buffer.buffer_size * buffer.n_envs:,}. Raise buffer_size.",
     )
-    actions, count = data.actions.numpy(), getattr(model.action_space, "n", 0)
-    require(
-        0 <= actions.min() <= actions.max() < count,
-        f"data has actions from {actions.min()} to {actions.max()}, which are not all in the "
-        f"model's {model.action_space}.",
-    )
     moved = unwrap_vec_wrapper(env, VecTransposeImage)
     space = (moved.venv if moved else env).observation_space
     shape, shown = list(ObservationSpec.of(space).shape), list(data.observations.shape[1:])
     require(shown == shape, f"data has observations of shape {shown}, but the model's are {shape}.")
+    # The buffer holds actions as the environment takes them.
+    coded = numbered(data, ObservationSpec.of(space), model.action_space)
+    actions = coded.spec.own_actions(coded.actions).numpy()
     transposed = moved is not None and not getattr(moved, "skip", False)
     rewards, terminated = data.rewards.numpy(), data.terminated.numpy()
     # Multi-step returns must not run on where the next row of a column is not the successor.

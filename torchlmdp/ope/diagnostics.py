@@ -7,20 +7,21 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from torchlmdp.data.matching import rows_of
-from torchlmdp.data.steps import Rows
+from torchlmdp.data.episode_log import EpisodeLog
+from torchlmdp.data.rows import Rows
 from torchlmdp.features.fourier import Fourier
 from torchlmdp.features.observed import Identity
 from torchlmdp.heads.values import Standardizer
 from torchlmdp.ope.fqe import Influence
 from torchlmdp.ope.importance import FEWEST_EPISODES, Ratios, mean_ratio
-from torchlmdp.planning.logs import Log, Stage
 from torchlmdp.planning.regressors import Linear
 from torchlmdp.planning.ridge import Ridge
+from torchlmdp.representation.logged import LoggedRegressions
+from torchlmdp.representation.logged_columns import tested_actions
 from torchlmdp.selection.stepwise import select
 
 NOTABLE = 0.05  # A share of the policy's episodes.
-_SIGNIFICANT = 3.0  # Standard deviations. The tests together raise about 1 false alarm in 100.
+SIGNIFICANT = 3.0  # Standard deviations. The tests together raise about 1 false alarm in 100.
 _ROUNDING = 1e-3  # A smaller share of the values' range is not held against the features.
 _MOST_INPUTS, _MOST_ROWS, _WAVES = 64, 20_000, 64  # They bound the time that the test takes.
 
@@ -28,10 +29,10 @@ _MOST_INPUTS, _MOST_ROWS, _WAVES = 64, 20_000, 64  # They bound the time that th
 Probe = Callable[[Tensor, Tensor], Tensor]
 
 
-def ratio_doubts(log: Log, single: Tensor, rows: Tensor) -> list[str]:
+def ratio_doubts(log: EpisodeLog, single: Tensor, rows: Tensor) -> list[str]:
     """Ratios cannot average more than 1. Estimated propensities are rough, and get more room."""
     mean, error = mean_ratio(log, single, rows)
-    if mean - _SIGNIFICANT * error <= (1.5 if log.propensities is None else 1 + 2 * NOTABLE):
+    if mean - SIGNIFICANT * error <= (1.5 if log.propensities is None else 1 + 2 * NOTABLE):
         return []
     return [
         "The policy repeats the logged actions more often than their propensities allow. Either "
@@ -40,10 +41,10 @@ def ratio_doubts(log: Log, single: Tensor, rows: Tensor) -> list[str]:
 
 
 def model_doubts(
-    stages: Sequence[Stage], regressors: Sequence[Linear], found: Influence, ratios: Ratios
+    regressions: LoggedRegressions, regressors: Sequence[Linear], found: Influence, ratios: Ratios
 ) -> list[str]:
     """Reasons to distrust an interval that rests on the features."""
-    log, doubts = stages[0].log, []
+    log, doubts = regressions.log, []
     shares = log.by_episode(found.weights.abs())
     effective = float(shares.sum().square() / shares.square().sum())
     if not effective >= FEWEST_EPISODES:
@@ -52,23 +53,23 @@ def model_doubts(
             f"them, and an interval needs {FEWEST_EPISODES}."
         )
     used = torch.zeros_like(log.terminated)
-    for stage, regressor in dict(zip(stages, regressors, strict=True)).items():
-        used[stage.own] = regressor.rows.counts > 0.5
+    for regression, regressor in zip(regressions.distinct, regressors, strict=False):
+        used[regression.members] = regressor.rows.counts > 0.5
     span = found.best - found.worst
-    if _predictable(stages, found.residuals, used, ratios.probabilities, ratios.single, span):
+    if _predictable(regressions, found.residuals, used, ratios.probabilities, ratios.single, span):
         doubts.append(
             "The features fail a held-out Bellman test: their errors can be predicted in other "
             "episodes, so the estimate may be far off. Use richer features."
         )
-    pooled = stages[0] is stages[-1]
-    finished = len(stages) == log.limit if log.discount is None else pooled
+    pooled = regressions.pooled
+    finished = len(regressions) == log.limit if log.discount is None else pooled
     if not finished and found.running > NOTABLE:
         remedy = "The steps seem to differ, and the log has no later ones."
         if pooled:
             remedy = "The log shows no time limit: give LoggedData a horizon, or set discount."
         doubts.append(
-            f"The estimate stops after {len(stages)} steps, when {min(found.running, 1):.0%} of "
-            f"the policy's episodes would go on. {remedy}"
+            f"The estimate stops after {len(regressions)} steps, when {min(found.running, 1):.0%} "
+            f"of the policy's episodes would go on. {remedy}"
         )
     return doubts
 
@@ -102,56 +103,60 @@ def _seen_once(hashes: Tensor) -> Tensor:
 
 
 def _predictable(
-    stages: Sequence[Stage],
+    regressions: LoggedRegressions,
     residuals: Tensor,
     used: Tensor,
-    wanted: Tensor,
+    chosen: Tensor,
     ratios: Tensor,
     span: float,
 ) -> bool:
     """Whether half of the episodes predict the other half's `residuals` [n], in the rows `used`.
 
-    `wanted` and `ratios` are the policy's probability of each row's action, alone and over the
+    `chosen` and `ratios` are the policy's probability of each row's action, alone and over the
     log's. An error that follows the ratios is one that biases the estimate.
     """
-    log, rounding = stages[0].log, _ROUNDING * span
+    log, rounding = regressions.log, _ROUNDING * span
     residuals, odd = residuals * used, log.half(1)  # `used` may be one of the first halves.
     for weights in ratios, ratios * ratios.roll(1).where(log.steps > 0, 1):
         errors = weights * residuals
-        if abs(_score(log, errors)) > _SIGNIFICANT and errors.mean().abs() > rounding:
+        if abs(_score(log, errors)) > SIGNIFICANT and errors.mean().abs() > rounding:
             return True
-    for probe in _probes(stages, residuals, used):
-        for rows in used, used & (wanted > 0):
+    for probe in _probes(regressions, residuals, used):
+        for rows in used, used & (chosen > 0):
             guesses = probe(residuals, rows & odd).where(~odd, probe(residuals, rows & ~odd))
             products = guesses * residuals * rows
             score = (_score(log, products * odd) + _score(log, products * ~odd)) / 2
-            if score > _SIGNIFICANT and products.sum() > rounding**2 * rows.sum():
+            if score > SIGNIFICANT and products.sum() > rounding**2 * rows.sum():
                 return True
     return False
 
 
-def _score(log: Log, amounts: Tensor) -> float:
+def _score(log: EpisodeLog, amounts: Tensor) -> float:
     totals = log.by_episode(amounts)
     return float(totals.sum() / totals.norm().clamp(min=1e-300))
 
 
-def _probes(stages: Sequence[Stage], residuals: Tensor, used: Tensor) -> Iterator[Probe]:
-    log = stages[0].log
-    actions, views = log.spec.num_actions, len(log.views)
+def _probes(regressions: LoggedRegressions, residuals: Tensor, used: Tensor) -> Iterator[Probe]:
+    log = regressions.log
+    actions = log.spec.num_actions
     pairs, states = log.before * actions + log.actions, torch.zeros_like(log.steps)
-    for stage in set(stages):
-        own = stage.regressor.rows.pairs if stage.tabular else stage.actions
-        states[stage.own] = own * log.longest + stage.step
+    for step, regression in enumerate(regressions.distinct):
+        cells = (
+            regression.regressor.rows.pairs
+            if regression.tabular
+            else log.actions[regression.members]
+        )
+        states[regression.members] = cells * log.longest + step
     history = (pairs.roll(1) + 1) * (log.steps > 0)
     yield _by_cell(states, log.steps)
     yield _by_cell(states, (states.roll(1) + 1) * (log.steps > 0))
-    if views * 4 <= len(pairs):
-        step = log.steps * (stages[0] is not stages[-1])
+    if len(log.origins) * 4 <= len(pairs):
+        step = log.steps * (not regressions.pooled)
         yield _by_cell(pairs, step)
         yield _by_cell(log.before, step)
         yield _by_cell(pairs, history)
     else:
-        yield _by_waves(log, stages, residuals, used)
+        yield _by_waves(regressions, residuals, used)
 
 
 def _by_cell(first: Tensor, second: Tensor) -> Probe:
@@ -164,32 +169,37 @@ def _by_cell(first: Tensor, second: Tensor) -> Probe:
     return probe
 
 
-def _by_waves(log: Log, stages: Sequence[Stage], residuals: Tensor, used: Tensor) -> Probe:
+def _by_waves(regressions: LoggedRegressions, residuals: Tensor, used: Tensor) -> Probe:
     """A ridge fit on the observation, the step and the last residual, and waves in those."""
-    rows = used.nonzero()[:, 0]
+    log, rows = regressions.log, used.nonzero()[:, 0]
     rows = rows[:: -(-len(rows) // _MOST_ROWS)]
-    seen, space = rows_of(log.views, log.before[rows]), log.spec.observation
+    seen, space = log.observations(log.before[rows]), log.spec.observation
     if space.size <= _MOST_INPUTS:
         inputs = Identity(space)(seen.to_dense())
     else:
         inputs = seen.flatten(1).float()
     if inputs.shape[1] > _MOST_INPUTS:
         # So strict a choice is evidence by itself, and it does no harm that it sees both halves.
-        chosen = select(inputs, residuals[rows], log.actions[rows], strictness=6).columns
-        inputs = inputs.index_select(1, chosen[:_MOST_INPUTS]).to_dense()
-        first = stages[0].regressor
-        if stages[0] is stages[-1] and isinstance(first, Ridge):
-            own = first.states.expand(-1, first.shape[1], -1)[..., :_MOST_INPUTS]
+        found = select(
+            inputs, residuals[rows], tested_actions(log.actions[rows]), strictness=6
+        ).columns
+        inputs = inputs.index_select(1, found[:_MOST_INPUTS]).to_dense()
+        first = regressions.steps[0].regressor
+        if regressions.pooled and isinstance(first, Ridge):
+            fitted = first.states.expand(-1, first.shape[1], -1)[..., :_MOST_INPUTS]
             pairs = first.rows.pairs[rows]
-            inputs = torch.cat([inputs, own[pairs // first.shape[1], log.actions[rows]].float()], 1)
+            inputs = torch.cat(
+                [inputs, fitted[pairs // first.shape[1], log.actions[rows]].float()], 1
+            )
     past = torch.stack([log.steps, residuals.roll(1) * (log.steps > 0)], 1)[rows].float()
     inputs = torch.cat([inputs, past], 1)
     inputs = Standardizer.by_spread(inputs)(inputs)[:, :-1].clamp(-4, 4)
     waves = Fourier(spaces.Box(-np.inf, np.inf, inputs.shape[1:]), _WAVES, 0.7)(inputs)
     features = torch.cat([inputs, inputs.square(), waves], 1)[:, None]
-    actions, ones = log.spec.num_actions, torch.ones(len(rows), dtype=torch.float64)
+    taken = tested_actions(log.actions[rows]).unique(return_inverse=True)[1]
+    actions, ones = int(taken.max()) + 1, torch.ones(len(rows), dtype=torch.float64)
     ridge = Ridge(actions, actions, 1.0, Standardizer.by_range)
-    pairs = torch.arange(len(rows)) * actions + log.actions[rows]
+    pairs = torch.arange(len(rows)) * actions + taken
     ridge.add(features, None, Rows(pairs, pairs, ones, ones, ones))
 
     def probe(residuals: Tensor, learned: Tensor) -> Tensor:

@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+import scipy
 import torch
-from scipy.special import stdtrit
 from torch import Tensor
 
+from torchlmdp.data.episode_log import EpisodeLog
 from torchlmdp.ope.diagnostics import NOTABLE, model_doubts, ratio_doubts
-from torchlmdp.ope.fqe import ROUNDING, held_out_residuals, influence, on_rows
-from torchlmdp.ope.importance import Ratios, importance_ratios, mean_ratio
-from torchlmdp.planning.logs import Log, Stage
+from torchlmdp.ope.fqe import ROUNDING, held_out_residuals, influence
+from torchlmdp.ope.importance import Ratios, mean_ratio
+from torchlmdp.representation.logged import LoggedRegressions
 from torchlmdp.selection.sequential import SHORT_HORIZON
 
 _ALWAYS_WEIGHTED = 5  # Steps. Up to this, logged propensities are used however wild their ratios.
@@ -52,7 +53,10 @@ def supported(estimate: ValueEstimate) -> ValueEstimate:
 
 
 def doubly_robust(
-    stages: Sequence[Stage], probabilities: Sequence[Tensor], rows: Tensor | None = None
+    regressions: LoggedRegressions,
+    probabilities: Sequence[Tensor],
+    ratios: Ratios,
+    rows: Tensor | None = None,
 ) -> ValueEstimate:
     """The value of the policy with `probabilities[step]`, from all episodes or those of `rows` [n].
 
@@ -60,21 +64,20 @@ def doubly_robust(
     weight whole episodes, that is the textbook estimate, which assumes nothing of the features.
     Otherwise it rests on them. Its interval is then in doubt if it has `warnings`.
     """
-    log = stages[0].log
+    log = regressions.log
     judged = torch.ones_like(log.terminated) if rows is None else rows
-    ratios = importance_ratios(stages, probabilities, judged)
     mean, error = _mean_and_error(ratios.final[log.episodes[judged & (log.steps == 0)]])
     lasts = ratios.lasting == log.longest and abs(mean - 1) < 2 * NOTABLE + 2 * error
     cut = log.unfinished()[judged].sum() / (judged & (log.steps == 0)).sum()
     weighable = log.propensities is not None and cut <= NOTABLE
     if weighable and (lasts or log.longest <= _ALWAYS_WEIGHTED):
-        estimate = _textbook(stages, probabilities, rows, ratios)
+        estimate = _textbook(regressions, probabilities, rows, ratios)
     else:
-        estimate = _model_based(stages, probabilities, rows, ratios)
+        estimate = _model_based(regressions, probabilities, rows, ratios)
         if estimate.warnings and weighable and mean > 0 and log.longest <= SHORT_HORIZON:
-            estimate = _textbook(stages, probabilities, rows, ratios)
+            estimate = _textbook(regressions, probabilities, rows, ratios)
     doubts = [*estimate.warnings, *ratio_doubts(log, ratios.single, judged)]
-    least, most = _feasible(log, len(stages))
+    least, most = _feasible(log, len(regressions))
     value, low, high = (
         min(max(x, least), most) for x in (estimate.value, estimate.low, estimate.high)
     )
@@ -90,13 +93,16 @@ def doubly_robust(
 
 
 def _textbook(
-    stages: Sequence[Stage], probabilities: Sequence[Tensor], rows: Tensor | None, ratios: Ratios
+    regressions: LoggedRegressions,
+    probabilities: Sequence[Tensor],
+    rows: Tensor | None,
+    ratios: Ratios,
 ) -> ValueEstimate:
     """Each episode is weighted to its end, and corrected by a Q̂ that was fitted without it."""
-    log = stages[0].log
+    log = regressions.log
     starts, residuals = torch.zeros(2, len(log.steps), dtype=torch.float64)
-    for fold in (log.odd, ~log.odd) if rows is None else (rows,):
-        fold_starts, fold_residuals = held_out_residuals(stages, probabilities, ~fold)
+    for fold in (log.half(), ~log.half()) if rows is None else (rows,):
+        fold_starts, fold_residuals = held_out_residuals(regressions, probabilities, ~fold)
         starts[fold], residuals[fold] = fold_starts[fold], fold_residuals[fold]
     judged = log.episodes[(log.steps == 0) & (True if rows is None else rows)]
 
@@ -108,7 +114,7 @@ def _textbook(
     mean, error = _mean_and_error(final)
     unseen = float((log.unfinished() * ratios.products).sum()) / len(judged)
     unseen = min(unseen + (1 - mean + _Z * error) * (1 - mean > 3 * error), 1)
-    # The model's part averages 0, so any multiple of it is unbiased. Take the one of least variance.
+    # The model's part averages 0, so any multiple of it is unbiased. Take the least variable.
     control = direct + weighted(residuals) - ips
     centred = control - control.mean()
     share = 1.0 if unseen or not centred.any() else float(-(centred @ ips) / (centred @ centred))
@@ -141,15 +147,18 @@ def _textbook(
 
 
 def _model_based(
-    stages: Sequence[Stage], probabilities: Sequence[Tensor], rows: Tensor | None, ratios: Ratios
+    regressions: LoggedRegressions,
+    probabilities: Sequence[Tensor],
+    rows: Tensor | None,
+    ratios: Ratios,
 ) -> ValueEstimate:
     """The ratios weight the residuals for as long as they last, and the fit does from there on."""
-    log, regressors = stages[0].log, on_rows(stages, rows)
+    log, regressors = regressions.log, regressions.regressors(rows)
     rows = torch.ones_like(log.terminated) if rows is None else rows
     starts = rows & (log.steps == 0)
     complete = int(starts.sum()) == len(log.episodes[rows].unique_consecutive())
     products = ratios.products.where(log.steps < ratios.lasting * complete, 0)
-    found = influence(stages, regressors, probabilities, starts, products)
+    found = influence(regressions, regressors, probabilities, starts, products)
 
     direct, correction = float(found.starts.mean()), float(found.terms.sum())
     deviations = found.terms.clone()
@@ -160,17 +169,17 @@ def _model_based(
     width, value = _quantile(squares) * float(squares.sum().sqrt()), direct + correction
     if not width < found.best - found.worst:  # The weights have blown up, and tell nothing.
         value = direct
-    least, most = _feasible(log, len(stages))
+    least, most = _feasible(log, len(regressions))
     value = min(max(value, least), most)
     worst, best = min(found.worst, value), max(found.best, value)
     width += ROUNDING * max(best - worst, 1e-6 * abs(value))
-    if log.discount is not None and stages[0] is stages[-1]:
+    if log.discount is not None and regressions.pooled:
         width += abs(found.running) * log.discount * max(-least, most)
     mean, error = mean_ratio(log, ratios.single, rows)
     untried = min(max(found.untried, (1 - mean) * (1 - mean > 2 * NOTABLE + 3 * error)), 1)
     low = value - width - untried * (value - worst)
     high = value + width + untried * (best - value)
-    doubts = model_doubts(stages, regressors, found, ratios)
+    doubts = model_doubts(regressions, regressors, found, ratios)
     return ValueEstimate(value, low, high, log.mean_return(), doubts, direct=direct)
 
 
@@ -178,7 +187,7 @@ def _mean_and_error(values: Tensor) -> tuple[float, float]:
     return float(values.mean()), float(values.std(correction=0)) / len(values) ** 0.5
 
 
-def _extreme_returns(log: Log) -> tuple[float, float]:
+def _extreme_returns(log: EpisodeLog) -> tuple[float, float]:
     """The returns of an episode that meets each step's worst logged reward, and its best."""
     counts, rewards = log.steps.bincount(), log.discounted(log.rewards)
     low, high = (
@@ -192,7 +201,7 @@ def _extreme_returns(log: Log) -> tuple[float, float]:
     return float(low.sum()), float(high.sum())
 
 
-def _feasible(log: Log, steps: int) -> tuple[float, float]:
+def _feasible(log: EpisodeLog, steps: int) -> tuple[float, float]:
     """The lowest and the highest return that the logged rewards allow."""
     reach = steps if log.discount is None else 1 / (1 - log.discount)
     # Rewards that take many values may go as far again beyond those that were seen.
@@ -204,4 +213,4 @@ def _feasible(log: Log, steps: int) -> tuple[float, float]:
 def _quantile(squares: Tensor) -> float:
     """Student's, with as many degrees of freedom as episodes carry the variance."""
     freedom = float(squares.sum().square() / squares.square().sum())
-    return float(stdtrit(max(freedom, 1), 0.975)) if squares.any() else 0.0
+    return float(scipy.special.stdtrit(max(freedom, 1), 0.975)) if squares.any() else 0.0

@@ -1,7 +1,6 @@
 """Fitted Q evaluation: value iteration with a given policy in place of the maximum."""
 
 import copy
-from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,24 +8,24 @@ import torch
 from torch import Tensor
 
 from torchlmdp.planning.bonuses import Bonus, Estimate
-from torchlmdp.planning.logs import Stage, compacted
 from torchlmdp.planning.loops import best_values, state_values
 from torchlmdp.planning.regressors import Fit, Linear, Regressor
+from torchlmdp.representation.logged import LoggedRegressions
 
 ROUNDING = 1e-4  # Of the values' range: the most that stopping and ridges leave of an exact fit.
 _UNTRIED = 0.75  # A leverage. For indicators it is 1 before the first visit, and ½ after it.
 
 
 class PolicyBackup(Bonus):
-    """Backs up the policy that takes each action with `probabilities[step]`, [frames, A]."""
+    """Backs up the policy that takes each action with `probabilities[step]`, [states, A]."""
 
     def __init__(self, probabilities: Sequence[Tensor]) -> None:
-        self._probabilities = probabilities
+        self.probabilities = probabilities
 
     def __call__(self, regressor: Regressor, targets: Tensor, step: int) -> Estimate:
         fit = regressor.fit(targets)
         following = copy.copy(fit.regressor)
-        following.options = following.options._replace(probabilities=self._probabilities[step])
+        following.options = following.options._replace(probabilities=self.probabilities[step])
         return self.estimate(fit._replace(regressor=following), step)
 
 
@@ -38,45 +37,19 @@ class _ClippedBackup(PolicyBackup):
         return estimate._replace(action_values=estimate.action_values.clamp(*estimate.bounds))
 
 
-class _DoubtingBackup(PolicyBackup):
-    """Takes an untried action to be a little worse than the average one."""
-
-    def estimate(self, fit: Fit, step: int) -> Estimate:
-        estimate = super().estimate(fit, step)
-        untried = (fit.regressor.leverages > _UNTRIED)[..., None]
-        values, worst = estimate.action_values, estimate.bounds[0]
-        doubted = (3 * values.minimum(fit.offset) + worst) / 4
-        return estimate._replace(action_values=doubted.where(untried, values))
-
-
-def on_rows(stages: Sequence[Stage], rows: Tensor | None) -> list[Linear]:
-    """Each step's regressor on the log's `rows` [n], or on all."""
-    made = {stage: stage.regressor if rows is None else stage.on(rows) for stage in set(stages)}
-    return [made[stage] for stage in stages]
-
-
-def direct_values(stages: Sequence[Stage], probabilities: Sequence[Tensor], rows: Tensor) -> Tensor:
-    """[K]: V̂ of K policies at the starts of `rows` [n], fitted to those rows."""
-    log, first = stages[0].log, stages[0]
-    regressors = compacted(on_rows(stages, rows))
-    ends = probabilities[-1].new_zeros(len(stages[-1].views), probabilities[-1].shape[-1])
-    (last,) = deque(log.plan(regressors, _DoubtingBackup(probabilities), ends, probabilities), 1)
-    return state_values(last)[first.start[(rows & (log.steps == 0))[first.own]]].mean(0)
-
-
 def held_out_residuals(
-    stages: Sequence[Stage], probabilities: Sequence[Tensor], training: Tensor
+    regressions: LoggedRegressions, probabilities: Sequence[Tensor], training: Tensor
 ) -> tuple[Tensor, Tensor]:
     """[n] each, from a fit to the rows `training`: V̂ at the starts, and the Bellman residuals."""
-    log, first = stages[0].log, stages[0]
-    values, residuals = torch.zeros(2, len(training), dtype=torch.float64)
-    plan = log.plan(on_rows(stages, training), _ClippedBackup(probabilities), None, probabilities)
-    for step, estimate in zip(reversed(range(len(stages))), plan, strict=True):
-        if step < log.longest:
-            rows, fit = stages[step].own, estimate.fit
-            now = log.steps[rows] == step
-            residuals[rows[now]] = (fit.targets - fit.regressor.taken(estimate.action_values))[now]
-    values[first.own] = state_values(estimate)[first.start]
+    log, first = regressions.log, regressions.steps[0]
+    values, residuals = torch.zeros(2, len(log), dtype=torch.float64)
+    backup = _ClippedBackup(probabilities)
+    plan = regressions.plan(regressions.regressors(training), backup, probabilities)
+    for step, estimate in zip(reversed(range(len(regressions))), plan, strict=True):
+        if len(rows := log.rows_at(step)):
+            errors = estimate.fit.targets - estimate.fit.regressor.taken(estimate.action_values)
+            residuals[rows] = errors[rows] if regressions.pooled else errors
+    values[first.members] = state_values(estimate)[first.start]
     return values * (log.steps == 0), residuals
 
 
@@ -101,7 +74,7 @@ class Influence(NamedTuple):
 
 
 def influence(
-    stages: Sequence[Stage],
+    regressions: LoggedRegressions,
     regressors: Sequence[Linear],
     probabilities: Sequence[Tensor],
     starts: Tensor,
@@ -112,9 +85,10 @@ def influence(
     A row's weight is its importance ratio, from `ratios` [n], plus its influence on the fit in the
     directions that the ratios miss.
     """
-    log, count = stages[0].log, int(starts.sum())
+    log, first, count = regressions.log, regressions.steps[0], int(starts.sum())
     discount = 1.0 if log.discount is None else log.discount
-    estimates = log.plan(compacted(regressors), PolicyBackup(probabilities), None, probabilities)
+    merged = regressions.merged(regressors)
+    estimates = regressions.plan(merged, PolicyBackup(probabilities), probabilities)
     # Only weights are kept, as a long horizon's values would fill the memory.
     plan = [(e.fit.regressor, e.fit.weights, e.fit.offset, e.bounds) for e in estimates][::-1]
 
@@ -127,12 +101,13 @@ def influence(
         return action_values, values, (free - values).abs() <= ROUNDING * (high - low or 1)
 
     action_values, values, free = fitted(0)
-    firsts = stages[0].start[starts[stages[0].own]]
+    firsts = first.start[starts[first.members]]
     direct, arriving = values[firsts], firsts.bincount(minlength=len(values)).double() / count
     terms, weights, residuals, absorbed = torch.zeros(4, len(starts), dtype=torch.float64)
     untried, weighted = 0.0, int((log.steps * (ratios > 0)).max())
-    for step, (stage, regressor) in enumerate(zip(stages, regressors, strict=True)):
-        rows = stage.own if len(stage.own) < len(starts) else slice(None)
+    worst, best = min(each[3][0] for each in plan), max(each[3][1] for each in plan)
+    for step, (regression, regressor) in enumerate(zip(regressions.steps, regressors, strict=True)):
+        rows = slice(None) if regressions.pooled else regression.members
         visits = torch.zeros_like(action_values)
         visits.index_add_(0, regressor.options.states, arriving[:, None] * probabilities[step])  # type: ignore[arg-type]
         untried += abs(float(visits[regressor.leverages > _UNTRIED].sum()))
@@ -145,21 +120,21 @@ def influence(
         errors, last = -regressor.taken(action_values), step + 1 == len(plan)
         if not last and plan[step + 1][1] is not plan[step][1]:
             action_values, values, free = fitted(step + 1)
-        errors += regressor.targets(None if last else discount * values)
+        targets = regressor.targets(None if last else discount * values)
+        low, high = map(float, targets.aminmax())
+        errors, worst, best = errors + targets, min(worst, low), max(best, high)
         terms[rows] += shares * errors
         weights[rows] += shares
-        if step == 0 or stage is not stages[0]:
+        if step == 0 or not regressions.pooled:
             fit = regressor.fit(regressor.fit(errors).residuals)  # Less what the ridge left.
             residuals[rows] = fit.residuals
             absorbed[rows] = regressor.taken(regressor.leverages) * regressor.noise(fit) ** 2
-        log.progress.update()
         if last:
             running = float(shares @ (~log.terminated[rows]).double())
             break
         arriving = (regressor.rows.after + 1).bincount(shares, len(values) + 1)[1:]
         arriving, running = arriving * free * discount, 0.0
         mass = float(arriving.abs().sum())
-        if stages[0] is stages[-1] and not 10 * ROUNDING < mass < 1 / ROUNDING:
+        if regressions.pooled and not 10 * ROUNDING < mass < 1 / ROUNDING:
             break
-    worst, best = min(each[3][0] for each in plan), max(each[3][1] for each in plan)
     return Influence(direct, terms, weights, residuals, absorbed, untried, running, worst, best)

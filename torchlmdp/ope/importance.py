@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchlmdp.data.episode_log import EpisodeLog
 from torchlmdp.heads.ridge import least_squares
 from torchlmdp.matrices.columns import with_intercept
-from torchlmdp.planning.logs import Log, Stage
+from torchlmdp.representation.logged import ROWS_PER_STATE, LoggedRegressions
 
 FEWEST_EPISODES = 30  # Below this, a mean is too far from normal for its interval.
+_MOST_INPUTS = 1024  # Of the regression that estimates propensities.
 
 
 class Ratios(NamedTuple):
@@ -31,20 +33,22 @@ class Ratios(NamedTuple):
 
 
 def importance_ratios(
-    stages: Sequence[Stage], probabilities: Sequence[Tensor], rows: Tensor
+    regressions: LoggedRegressions, probabilities: Sequence[Tensor], rows: Tensor
 ) -> Ratios:
     """The ratios in the episodes of `rows` [n]. An episode that lacks its start has none."""
-    log = stages[0].log
-    propensities = _estimated_propensities(stages) if log.propensities is None else log.propensities
+    log = regressions.log
+    propensities = (
+        _estimated_propensities(regressions) if log.propensities is None else log.propensities
+    )
     latest = log.by_episode((rows & (log.steps == 0)).double())
     count, lasting = float(latest.sum()), log.longest
     # The bar rises more slowly than the episodes, so that more steps pass as a log grows.
     enough = max(2 * count**0.5, FEWEST_EPISODES)
     chosen, products = torch.zeros(2, len(rows), dtype=torch.float64)
     rewards, ips, snips = log.discounted(log.rewards), 0.0, 0.0
-    for step, now in enumerate(log.steps.argsort(stable=True).split(log.steps.bincount().tolist())):
-        nearest = min(step, len(stages) - 1)
-        places = torch.searchsorted(stages[nearest].views, log.before[now])
+    for step in range(log.longest):
+        now, nearest = log.rows_at(step), min(step, len(regressions) - 1)
+        places = torch.searchsorted(regressions.steps[nearest].states, log.before[now])
         chosen[now] = probabilities[nearest][places, log.actions[now]]
         latest[log.episodes[now]] *= chosen[now] / propensities[now]
         products[now] = latest[log.episodes[now]]
@@ -55,7 +59,7 @@ def importance_ratios(
     return Ratios(chosen, chosen / propensities, products, latest, lasting, ips, snips)
 
 
-def mean_ratio(log: Log, ratios: Tensor, rows: Tensor) -> tuple[float, float]:
+def mean_ratio(log: EpisodeLog, ratios: Tensor, rows: Tensor) -> tuple[float, float]:
     """The mean of `ratios` [n] over `rows`, and its standard error.
 
     It is 1, less the share of the policy's actions that the log's policy never takes.
@@ -64,24 +68,42 @@ def mean_ratio(log: Log, ratios: Tensor, rows: Tensor) -> tuple[float, float]:
     return 1 + float(excess.sum() / rows.sum()), float(excess.norm() / rows.sum())
 
 
-def _estimated_propensities(stages: Sequence[Stage]) -> Tensor:
+def advantage_score(log: EpisodeLog, ratios: Tensor) -> float:
+    """In standard errors: the gain from taking the policy's action once, and the log's otherwise.
+
+    It needs only the single `ratios` [n], so it is precise where their products are not.
+    """
+    rewards = log.discounted(log.rewards)
+    to_go = log.by_episode(rewards).cumsum(0)[log.episodes] - rewards.cumsum(0) + rewards
+    centred = to_go - (log.steps.bincount(to_go) / log.steps.bincount())[log.steps]
+    gains = log.by_episode((ratios - 1) * centred)
+    return float(gains.sum() / gains.norm().clamp(min=1e-300))
+
+
+def _estimated_propensities(regressions: LoggedRegressions) -> Tensor:
     """[n]: by counting where observations recur, and otherwise by regression."""
-    log, actions = stages[0].log, stages[0].log.spec.num_actions
+    log, actions = regressions.log, regressions.log.spec.num_actions
     probabilities = torch.ones_like(log.rewards)
-    for stage in set(stages):
-        index = stage.start
-        if stage.tabular and len(stage.views) * 10 > len(index):
-            index = stage.regressor.rows.pairs // actions
-        if stage.tabular or len(stage.views) * 10 <= len(index):
-            pairs = index * actions + stage.actions
-            probabilities[stage.own] = pairs.bincount()[pairs].double() / index.bincount()[index]
+    for regression in regressions.distinct:
+        index, recur = (
+            regression.start,
+            len(regression.states) * ROWS_PER_STATE <= len(regression.start),
+        )
+        if regression.tabular and not recur:
+            index = regression.regressor.rows.pairs // actions
+        if regression.tabular or recur:
+            pairs = index * actions + log.actions[regression.members]
+            probabilities[regression.members] = (
+                pairs.bincount()[pairs].double() / index.bincount()[index]
+            )
             continue
-        regressor: Any = stage.regressor
-        inputs = regressor.states.flatten(1)[regressor.rows.pairs // actions].double()
-        taken = torch.nn.functional.one_hot(stage.actions, actions).double()
+        regressor: Any = regression.regressor
+        inputs = regressor.states.flatten(1)[:, :_MOST_INPUTS]
+        inputs = inputs[regressor.rows.pairs // actions].double()
+        taken = torch.nn.functional.one_hot(log.actions[regression.members], actions).double()
         guesses = with_intercept(inputs) @ least_squares(inputs, taken)[0]
         guesses = guesses.clamp(min=len(inputs) ** -0.5 / actions)
-        if stage.options.legal is not None:
-            guesses = guesses * (stage.options.legal[index] | taken.bool())
-        probabilities[stage.own] = (guesses * taken).sum(1) / guesses.sum(1)
+        if regression.options.legal is not None:
+            guesses = guesses * (regression.options.legal[index] | taken.bool())
+        probabilities[regression.members] = (guesses * taken).sum(1) / guesses.sum(1)
     return probabilities

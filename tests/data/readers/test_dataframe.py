@@ -130,7 +130,7 @@ def test_an_episode_is_cut_at_a_gap_and_later_rows_keep_their_step(name):
 def test_missing_rows_do_not_change_what_is_learned():
     frame = coupons(400, 3)
     data = read(frame[(frame.step != 1) | (frame.episode % 4 == 0)], ["warm"])
-    policy = fit_offline(data, Identity(data.space), discount=None).policy
+    policy = fit_offline(data, Identity(data.space), discount=None, pessimism=0).policy
     cold = pd.DataFrame({"warm": [False] * 3})
     assert policy.act(cold, [0, 1, 2]).tolist() == ["coupon", "coupon", "nothing"]
     assert policy.action_values(cold, 0)[0].tolist() == pytest.approx([4, 2], abs=0.2)

@@ -3,8 +3,8 @@
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
 from torch import Tensor
 
 from torchlmdp.envs.columns import as_array, is_frame
@@ -90,7 +90,7 @@ def as_masks(name: str, values: Any, size: int) -> Tensor:
 
 def _sparse(name: str, values: Any) -> Tensor | None:
     """A sparse matrix as a coalesced tensor. Anything else gives None."""
-    if sparse.issparse(values) and values.ndim == 2:
+    if scipy.sparse.issparse(values) and values.ndim == 2:
         listed = values.tocoo()
         places = torch.from_numpy(np.stack([listed.row, listed.col])).long()
         wide = listed.dtype.kind == "u" and listed.dtype.itemsize > 1  # torch cannot sum those.

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlmdp.data.dataset import Transitions
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs.base import Environment
 from torchlmdp.policies.base import Policy, known_probabilities
@@ -25,22 +24,13 @@ _COLUMNS = (
 def read_rollouts(env: Environment, policy: Policy, episodes: int, seed: int) -> dict[str, Any]:
     """The arrays that `LoggedData` takes, in episode order and in the environment's actions."""
     sampler = Sampler(env, episodes, torch.Generator().manual_seed(seed))
-    pieces = [by_episode(piece) for piece in sampler.rollout(policy, episodes).pieces]
+    pieces = [piece.by_episode() for piece in sampler.rollout(policy, episodes).pieces]
     log = {name: torch.cat([getattr(piece, name) for piece in pieces]) for name in _COLUMNS}
     if env.spec.masked:
         for name, which in ("masks", "before"), ("next_masks", "after"):
             log[name] = torch.cat([p.frames.legal[getattr(p, which)] for p in pieces])  # type: ignore[index]
     actions = env.spec.own_actions(log["actions"])
     return {**log, "actions": actions, "propensities": _propensities(policy, log)}
-
-
-def by_episode(piece: Transitions) -> Transitions:
-    """The same transitions, in episode order."""
-    starts = torch.arange(len(piece.frames.data))  # The frame at which each frame's episode began.
-    for step in piece.steps.unique():
-        rows = piece.steps == step
-        starts[piece.after[rows]] = starts[piece.before[rows]]
-    return piece[starts[piece.before].argsort(stable=True)]
 
 
 @torch.no_grad()

@@ -1,0 +1,107 @@
+"""One-step logs as people have them: no featurizer, no context, new categories and new items."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import torchlmdp
+from torchlmdp import InputError
+from torchlmdp.algorithms import LoggedData, fit_offline
+from torchlmdp.evaluation import estimate_value
+from torchlmdp.features import Identity, OneHot
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def read(frame, *observations):
+    return LoggedData.from_frame(frame, episode=None, observations=list(observations))
+
+
+def one_step(seen, actions, rewards):
+    return LoggedData(seen, actions, rewards, seen, np.ones(len(seen)))
+
+
+RULES = {
+    "band": lambda x: abs(x[:, 0] - 0.2) < 0.33,
+    "product": lambda x: (x[:, 1] - 0.3) * x[:, 2] > 0,
+    "both": lambda x: (abs(x[:, 0]) < 0.6) & (x[:, 1] * x[:, 2] > 0),
+}
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_without_a_featurizer_it_finds_rules_that_no_line_expresses(rule, tmp_path):
+    random = np.random.default_rng(0)
+    (seen, fresh), actions = random.uniform(-1, 1, (2, 3000, 6)), random.integers(2, size=3000)
+    rewards = (actions == RULES[rule](seen)) + random.normal(0, 0.3, 3000)
+    fit = fit_offline(one_step(seen, actions, rewards))
+    torchlmdp.save_policy(fit.policy, tmp_path)
+    value = (torchlmdp.load_policy(tmp_path).act(fresh, 0) == RULES[rule](fresh)).mean()
+    assert value > 0.98 and fit.estimate.value == pytest.approx(value, abs=0.05)
+
+
+def test_without_a_featurizer_a_linear_reward_keeps_the_inputs_themselves():
+    random = np.random.default_rng(0)
+    seen, actions = random.normal(size=(1000, 5)), random.integers(2, size=1000)
+    fit = fit_offline(one_step(seen, actions, actions * seen[:, 3] + random.normal(size=1000)))
+    assert fit.selected == {0: ["x3"]}
+
+
+def test_a_log_without_context_gives_the_best_arm_and_judges_a_table():
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"action": random.choice(["a", "b", "c"], 900), "propensity": 1 / 3})
+    frame["reward"] = random.random(900) < frame.action.map({"a": 0.2, "b": 0.6, "c": 0.4})
+    assert fit_offline(read(frame)).policy.act(frame[:2], 0).tolist() == ["b", "b"]
+    found = estimate_value({"c": 0.5, "b": 0.5}, read(frame))
+    assert found.low < 0.5 < found.high < 0.6
+
+
+def shops(seed, names, actions=("call", "wait")):
+    """A call pays 1 in most shops, and costs 1 in the first. Waiting pays nothing."""
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame({"shop": random.choice(names, 1500), "x": random.normal(size=1500)})
+    frame["action"], frame["propensity"] = random.choice(actions, 1500), 1 / len(actions)
+    gain = np.where(frame.shop == "a", -1, 1) * (frame.action == "call")
+    return frame.assign(reward=gain + random.normal(0, 0.1, 1500))
+
+
+@pytest.mark.parametrize("encoder", [None, Identity, OneHot, "with a number"])
+def test_a_new_category_gets_the_common_prediction_everywhere(encoder):
+    frame, later = shops(0, list("abcd")), shops(1, list("abz"), ["call", "mail", "wait"])
+    columns = ["shop", "x"] if encoder == "with a number" else ["shop"]
+    data = read(frame.assign(reward=frame.reward + frame.x * (len(columns) - 1)), *columns)
+    policy = fit_offline(data, encoder(data.space) if callable(encoder) else None).policy
+    new = pd.DataFrame({"shop": ["z"], "x": [0.0]})
+    values = policy.action_values(new, 0)
+    assert float(values[0, 0] - values[0, 1]) == pytest.approx(0.5, abs=0.1)
+    coded = torch.tensor([[-1.0, 0.0]])[:, : len(columns)]
+    exported = torch.export.export(policy.export(), (coded, torch.zeros(1))).module()
+    torch.testing.assert_close(exported(coded, torch.zeros(1)), values)
+    found = estimate_value(policy, read(later, *columns))
+    assert found.low < 2 / 3 < found.high < 0.8
+
+
+def test_items_rank_one_that_was_never_played(tmp_path):
+    """Customers like items of their own taste, and cheap ones. The last item is the cheapest."""
+    random = np.random.default_rng(0)
+    items = pd.DataFrame(
+        {"price": np.linspace(9, 1, 12), "genre": ["jazz", "rock"] * 6}, list("abcdefghijkl")
+    )
+    frame = pd.DataFrame({"taste": random.choice(["jazz", "rock"], 2000)})
+    frame["action"] = random.choice(items.index[:-1], 2000)
+    shown = items.loc[frame.action].reset_index()
+    frame["reward"] = (shown.genre == frame.taste) - shown.price / 10 + random.normal(0, 0.1, 2000)
+    torchlmdp.save_policy(fit_offline(read(frame, "taste"), items=items).policy, tmp_path)
+    policy, customers = torchlmdp.load_policy(tmp_path), pd.DataFrame({"taste": ["jazz", "rock"]})
+    assert policy.act(customers, 0).tolist() == ["k", "l"]
+    exported = policy.export()(torch.tensor([[0], [1]]), torch.zeros(2))
+    torch.testing.assert_close(exported, policy.action_values(customers, 0))
+    with pytest.raises(InputError, match="set_index"):
+        fit_offline(read(frame, "taste"), items=items.reset_index())
+
+
+def test_more_actions_than_can_be_tested_alone_still_rank_by_their_means():
+    random = np.random.default_rng(0)
+    seen, actions = random.normal(size=(2000, 3)), np.arange(2000) % 200
+    fit = fit_offline(one_step(seen, actions, seen[:, 1] + (actions == 77)))
+    assert fit.selected == {0: ["x1"]} and (fit.policy.act(seen[:99], 0) == 77).mean() > 0.9

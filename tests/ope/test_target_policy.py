@@ -1,0 +1,74 @@
+"""A function and a table are judged as the policy that they stand for."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from torchlmdp import InputError
+from torchlmdp.algorithms import LoggedData
+from torchlmdp.evaluation import estimate_value
+from torchlmdp.features import Identity
+
+RANDOM = np.random.default_rng(0)
+FRAME = pd.DataFrame({"episode": np.arange(1200) // 2, "step": np.arange(1200) % 2})
+FRAME["plan"], FRAME["propensity"] = RANDOM.choice(["free", "pro"], 1200), 0.5
+FRAME["action"] = RANDOM.choice(["call", "wait"], 1200)
+FRAME["reward"] = (FRAME.action == "call") * np.where(FRAME.plan == "pro", 1, -1)
+FRAME = FRAME.sample(frac=1, random_state=0)
+CALLS = (FRAME.plan == "pro") * 1.0
+
+
+def judged(policy, observations=("plan",)):
+    data = LoggedData.from_frame(FRAME, observations=list(observations))
+    return estimate_value(policy, data, Identity(data.space))
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        lambda rows: np.where(rows.plan == "pro", "call", "wait"),
+        lambda rows, step: np.c_[rows.plan == "pro", rows.plan != "pro"],
+        lambda rows: pd.DataFrame({"wait": rows.plan != "pro", "call": rows.plan == "pro"}),
+        pd.DataFrame({"wait": 1 - CALLS, "call": CALLS}),
+        np.c_[CALLS, 1 - CALLS],
+    ],
+)
+def test_each_form_of_a_policy_gives_the_ips_of_pandas_and_an_interval_that_holds(policy):
+    found = judged(policy)
+    ratios = 2.0 * ((FRAME.action == "call") == CALLS)
+    products = ratios[FRAME.sort_values("step").index].groupby(FRAME.episode).cumprod()
+    assert found.ips == pytest.approx((products * FRAME.reward).sum() / 600)
+    assert found.low < 2 * CALLS.mean() < found.high
+    assert found.direct == pytest.approx(2 * CALLS.mean(), abs=0.1)
+
+
+def test_a_table_may_know_more_than_the_observations_and_a_function_may_read_the_step():
+    found = judged(np.c_[CALLS, 1 - CALLS], observations=[])
+    assert found.low < 1 < found.high and found.low > 0.5
+    found = judged(lambda rows, step: np.where((rows.plan == "pro") & (step == 1), "call", "wait"))
+    assert found.low < 0.5 < found.high < 0.7
+
+
+def test_a_random_function_is_asked_often_enough():
+    random = np.random.default_rng(0)
+    found = judged(
+        lambda rows: np.where(
+            (rows.plan == "pro") & (random.random(len(rows)) < 0.3), "call", "wait"
+        )
+    )
+    assert found.value == pytest.approx(0.3, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [
+        ([0.5, 0.6], "must sum to 1"),
+        (np.full((7, 2), 0.5), "one for each of the log's 1,200 rows"),
+        (lambda rows: "call", "for each"),
+        (lambda rows: ["Call"] * len(rows), r"plays \['Call'\]"),
+        ("policy.pt", "policy must be"),
+    ],
+)
+def test_a_bad_policy_is_named(policy, message):
+    with pytest.raises(InputError, match=message):
+        judged(policy)

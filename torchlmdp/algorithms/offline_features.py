@@ -1,0 +1,94 @@
+"""The features of a fit to a log: the user's, or those that held-out episodes favour."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchlmdp.data.actions import Numbered, numbered
+from torchlmdp.data.episode_log import EpisodeLog
+from torchlmdp.data.logged import LoggedData, layout_of
+from torchlmdp.data.readers.cells import column_layout
+from torchlmdp.envs.columns import is_frame, plain
+from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.errors import require
+from torchlmdp.features.base import Encoder, Featurizer, require_features
+from torchlmdp.features.declared import name_entries
+from torchlmdp.features.grown import grown_parts
+from torchlmdp.features.items import ItemFeatures
+from torchlmdp.features.observed import Identity
+from torchlmdp.features.selected import real_space
+from torchlmdp.matrices.columns import centre_and_spread
+from torchlmdp.planning.growth import grow_by_step, grow_pooled
+from torchlmdp.representation.logged import calibrated
+from torchlmdp.representation.logged_choice import chosen_features
+from torchlmdp.representation.logged_columns import FEWEST_ROWS, Selecting
+from torchlmdp.selection.sequential import SHORT_HORIZON
+
+
+def log_layout(data: LoggedData, featurizer: Encoder | Featurizer | None) -> ObservationSpec:
+    """The space that `featurizer` reads, or that of the log. Plain arrays hold any numbers."""
+    if featurizer is not None:
+        require_features(featurizer)
+        return layout_of(data, featurizer)
+    if data.space is not None:
+        return data.space
+    shape, dtype = data.observations.shape[1:], data.observations.dtype
+    return replace(real_space(*shape), dtype=torch.promote_types(dtype, torch.float32))
+
+
+def with_items(data: LoggedData, coded: Numbered, items: Any) -> Numbered:
+    """The log, with the index of `items` as its actions."""
+    require(
+        is_frame(items) and len(items.columns) and items.index.is_unique,
+        "items must be a DataFrame of features, with one row for each action as its index.",
+    )
+    require(coded.spec.combinations is None, "items needs actions that are single labels.")
+    labels, spec = [plain(label) for label in items.index], coded.spec
+    known = spec.labels or range(spec.first_action, spec.first_action + spec.num_actions)
+    missing = {known[number] for number in coded.actions.unique().tolist()} - set(labels)
+    require(
+        not missing,
+        f"items has no row for the logged actions {sorted(missing, key=str)[:10]}. Its index "
+        "must hold the actions, as after items.set_index(...).",
+    )
+    spec = replace(spec, num_actions=len(labels), first_action=0, labels=labels)
+    return numbered(data, spec.observation, spec)
+
+
+def suited_features(
+    log: EpisodeLog, given: Encoder | Featurizer | None, selecting: Selecting, items: Any = None
+) -> tuple[Featurizer, Selecting]:
+    """A featurizer that is ready to read `log`, and whether to select among its columns."""
+    space = log.spec.observation
+    if given is None:
+        inputs = Identity(space)
+        return chosen_features(
+            log, inputs if items is None else _by_item(inputs, items, log), selecting
+        )
+    given = copy.deepcopy(given)
+    if items is not None:
+        require(isinstance(given, Encoder), "With items, featurizer must encode the state alone.")
+        given = _by_item(given, items, log)  # type: ignore[arg-type]
+    featurizer = calibrated(given, log)
+    name_entries(featurizer, space)
+    grow = grow_by_step if log.discount is None and log.longest <= SHORT_HORIZON else grow_pooled
+    for part in grown_parts(featurizer):
+        if not part.trained:
+            grow(part, log.dataset, log.spec.num_actions)
+    return featurizer, selecting
+
+
+def _by_item(encoder: Encoder, items: Any, log: EpisodeLog) -> ItemFeatures:
+    layout = column_layout(items)
+    described = Identity(layout)
+    table: Tensor = described(layout.batch(items.set_axis(layout.columns, axis=1)))
+    # Centred numbers keep their products with the state's features apart from those features.
+    centre, spread = centre_and_spread(table)
+    table = table.where(((table == 0) | (table == 1)).all(0), (table - centre) / spread)
+    names = [described.name(column) for column in range(described.width)]
+    # An indicator of a rare item could only say that it is untried, and pessimism would bury it.
+    frequent = (log.actions.bincount() >= FEWEST_ROWS).nonzero()[:, 0]
+    return ItemFeatures(encoder, table, names, frequent).to(encoder.device)

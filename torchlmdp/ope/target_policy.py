@@ -1,0 +1,211 @@
+"""The probabilities of the policy that is judged, from any form in which users give it."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchlmdp.data.actions import ActionSet, Numbered
+from torchlmdp.data.logged import LoggedData
+from torchlmdp.data.matching import rows_of
+from torchlmdp.envs.columns import is_frame, plain
+from torchlmdp.envs.spec import EnvSpec
+from torchlmdp.errors import InputError, require
+from torchlmdp.matrices.checks import as_real
+from torchlmdp.policies.base import Policy, choose, known_probabilities
+from torchlmdp.policies.greedy import ValuePolicy
+from torchlmdp.representation.logged import LoggedRegressions
+
+# Where a policy does not state its probabilities, it is asked for so many actions at the first
+# step, and fewer as episodes end. The fewest tell if it is random at all.
+_DRAWS, _FEWEST_DRAWS, _MOST_ENTRIES = 2**17, 2**10, 2**24
+
+
+class FunctionPolicy(Policy):
+    """A function of observations, and perhaps the step, that gives actions or their probabilities.
+
+    It sees a DataFrame if the log has named columns, and otherwise an array.
+    """
+
+    def __init__(self, function: Callable[..., Any], spec: EnvSpec, horizon: int) -> None:
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters
+        required = [each for each in parameters.values() if each.default is each.empty]
+        self._takes_step = "step" in parameters or len(required) > 1
+        super().__init__(replace(spec, horizon=horizon if self._takes_step else 1))
+        self._function = function
+
+    def _answer(self, observations: Tensor, step: int) -> Any:
+        space, seen = self.spec.observation, observations.numpy()
+        if isinstance(self._function, torch.nn.Module):
+            seen = observations.float()
+        elif space.columns is not None:
+            import pandas as pd
+
+            labels = space.labels or [None] * space.size
+            columns = zip(space.columns, seen.reshape(len(seen), -1).T, labels, strict=True)
+            seen = pd.DataFrame({name: _decoded(x, known) for name, x, known in columns})
+        answer = self._function(seen, step) if self._takes_step else self._function(seen)
+        require(
+            np.shape(answer)[:1] == (len(observations),),
+            f"policy gave the shape {list(np.shape(answer))} for {len(observations):,} "
+            "observations. It must give an action, or a row of probabilities, for each.",
+        )
+        return answer
+
+    def _probabilities(
+        self, observations: Tensor, step: int, legal: Tensor | None
+    ) -> Tensor | None:
+        answer = self._answer(observations, step)
+        combinations = self.spec.combinations
+        width = 1 if combinations is None else combinations[0].numel()
+        if np.size(np.asarray(answer)) == width * len(observations):
+            return None
+        return probability_table(answer, self.spec, legal)
+
+    def forward(
+        self,
+        observations: Tensor,
+        step: int,
+        generator: torch.Generator,
+        state: Tensor | None,
+        legal: Tensor | None = None,
+    ) -> Tensor:
+        answer = np.asarray(self._answer(observations, step)).reshape(len(observations), -1)
+        actions = [row[0] if len(row) == 1 else tuple(row) for row in answer.tolist()]
+        return _numbers(actions, self.spec)
+
+
+def _decoded(codes: np.ndarray, labels: Any) -> np.ndarray:
+    return codes if labels is None else np.array([*labels, None], object)[codes.astype(int)]
+
+
+def _numbers(actions: list[Any], spec: EnvSpec) -> Tensor:
+    known = {action: number for number, action in enumerate(ActionSet.of(spec).values())}
+    if unknown := set(actions) - known.keys():
+        raise InputError(
+            f"policy plays {sorted(unknown, key=str)[:10]}, which the log cannot judge: its "
+            f"actions are {list(known)[:10]}."
+        )
+    return torch.tensor([known[action] for action in actions])
+
+
+def probability_table(table: Any, spec: EnvSpec, legal: Tensor | None = None) -> Tensor:
+    """[·, A], from rows of probabilities. Names, as of a DataFrame's columns, are actions."""
+    names = list(table.keys()) if isinstance(table, Mapping) or hasattr(table, "iloc") else None
+    values = np.stack([table[name] for name in names], -1) if names else table
+    values = torch.atleast_2d(as_real("policy", values).double())
+    positional = (
+        is_frame(table) and spec.labels is not None and not set(names or ()) & {*spec.labels}
+    )
+    if names is not None and not (positional and names == list(range(spec.num_actions))):
+        played = values.any(0)
+        places = _numbers([plain(x) for x, used in zip(names, played, strict=True) if used], spec)
+        values = values.new_zeros(len(values), spec.num_actions).index_add_(
+            1, places, values[:, played]
+        )
+    require(
+        values.shape[1:] == (spec.num_actions,)
+        and values.min() >= 0
+        and ((values.sum(1) - 1).abs() < 0.01).all(),
+        f"policy must have a probability for each of the {spec.num_actions} actions "
+        f"{ActionSet.of(spec).values()[:10]}, and each row must sum to 1.",
+    )
+    require(
+        legal is None or not values[~legal].any(),
+        "policy gives a probability to an action that the log's mask forbids.",
+    )
+    return values / values.sum(1, keepdim=True)
+
+
+def by_transition(table: Any, data: LoggedData, coded: Numbered) -> Tensor:
+    """[n, A], from one row for all of the log's, or a row for each, in the order of its frame."""
+    values, rows = probability_table(table, coded.spec), data.frame_length or len(data)
+    require(
+        len(values) in (1, rows),
+        f"policy has {len(values):,} rows of probabilities. It needs one, or one for each of the "
+        f"log's {rows:,} rows. For a rule by state, give a function.",
+    )
+    if len(values) > 1 and data.frame_rows is not None:
+        values = values[data.frame_rows]
+    return probability_table(values.expand(len(data), -1), coded.spec, coded.masks)
+
+
+def table_probabilities(table: Tensor, regressions: LoggedRegressions) -> list[Tensor]:
+    """For each step, the rows of `table` [n, A] that belong to its regression's states."""
+    log = regressions.log
+    found = [table[log.origins[each.states]] for each in regressions.distinct]
+    for values, each in zip(found, regressions.distinct, strict=True):
+        if each.options.legal is not None:  # A row stands in for the state after a cut, too.
+            values.mul_(each.options.legal).add_(1e-12 * each.options.legal)
+            values /= values.sum(1, keepdim=True).clamp(min=1e-300)
+    return found * len(regressions) if regressions.pooled else found
+
+
+def policy_probabilities(
+    policy: Policy, seen: Tensor, regressions: LoggedRegressions
+) -> list[Tensor]:
+    """For each step, [states, A]. `seen` are the log's states, as the policy reads them.
+
+    Steps with the same rule share one tensor. Actions that only the log has get 0.
+    """
+    log, generator = regressions.log, torch.Generator().manual_seed(0)
+    actions, probabilities = policy.spec.num_actions, list[Tensor]()
+    for step, regression in enumerate(regressions.steps):
+        asked, shared = min(step, policy.spec.horizon - 1), regressions.pooled and step > 0
+        if shared and (asked < step or (isinstance(policy, ValuePolicy) and policy.repeats(step))):
+            probabilities.append(probabilities[-1])
+            continue
+        legal = regression.options.legal
+        if legal is not None:
+            legal = legal[:, :actions] | ~legal[:, :actions].any(1, keepdim=True)
+        parts = list(_chunks(len(regression.states), seen))
+        draws = _DRAWS * len(log.rows_at(min(step, log.longest - 1))) / len(log.rows_at(0))
+        found = torch.cat(
+            [
+                _asked(
+                    policy,
+                    rows_of(seen, regression.states[part]).to_dense(),
+                    asked,
+                    None if legal is None else legal[part],
+                    draws / len(parts),
+                    generator,
+                )
+                for part in parts
+            ]
+        )
+        found = pad(found, (0, log.spec.num_actions - actions))
+        same = shared and torch.equal(found, probabilities[-1])
+        probabilities.append(probabilities[-1] if same else found)
+    return probabilities
+
+
+def _chunks(count: int, seen: Tensor) -> Iterator[Tensor]:
+    return iter(torch.arange(count).split(max(1, _MOST_ENTRIES // seen.shape[1:].numel())))
+
+
+def _asked(
+    policy: Policy,
+    seen: Tensor,
+    step: int,
+    legal: Tensor | None,
+    draws: float,
+    generator: torch.Generator,
+) -> Tensor:
+    """The probabilities that the policy states, or else how often it takes each action."""
+    if (known := known_probabilities(policy, seen, step, legal)) is not None:
+        return known
+    actions = policy.spec.num_actions
+    for total in _FEWEST_DRAWS, max(_FEWEST_DRAWS, draws):
+        copies = max(2, min(round(total / len(seen)), _MOST_ENTRIES // seen.numel()))
+        places = torch.arange(len(seen)).repeat(copies)
+        allowed = None if legal is None else legal[places]
+        drawn = choose(policy, seen[places], step, generator, None, allowed)
+        counts = (places * actions + drawn).bincount(minlength=len(seen) * actions)
+        if counts.count_nonzero() == len(seen):
+            break
+    return counts.view(-1, actions).double() / copies
