@@ -237,3 +237,15 @@ def test_reads_what_minari_wrote(name, tmp_path, monkeypatch):
     columns = data.observations, data.actions, data.rewards, data.next_observations, data.terminated
     assert np.column_stack(columns).tolist() == [row for row, _ in rows] and data.horizon == 6
     assert name != "Taxi-v4" or data.masks.tolist() == [mask.tolist() for _, mask in rows]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_reads_minaris_real_valued_actions_as_they_are(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    random = np.random.default_rng(0)
+    seen, torques = random.uniform(-1, 1, (4, 3)), random.uniform(-2, 2, (3, 1))
+    columns = list(np.float32(seen)), list(np.float32(torques)), [0.0] * 3, [False] * 3, [0, 0, 1]
+    episode = EpisodeBuffer(0, 0, None, *columns, {})
+    minari.create_dataset_from_buffers("test/log-v0", [episode], gymnasium.make("Pendulum-v1"))
+    data = LoggedData.from_minari(minari.load_dataset("test/log-v0"))
+    assert np.allclose(data.actions, torques) and data.horizon == 200

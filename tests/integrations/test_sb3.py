@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from stable_baselines3 import DQN, PPO
+from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import torchlmdp
 from torchlmdp import InputError
-from torchlmdp.algorithms import collect
+from torchlmdp.algorithms import LoggedData, collect
 from torchlmdp.envs import GymEnvironment, ObservationSpec
 from torchlmdp.features import Encoder, Fourier, Gate, GroupLasso, Identity
 from torchlmdp.policies.base import UniformPolicy
@@ -172,6 +172,14 @@ def test_replay_buffer_keeps_terminations_and_refuses_what_does_not_fit():
         sb3.fill_replay_buffer(agent(DQN, "MountainCar-v0"), data)
     with pytest.raises(InputError, match="replay buffer"):
         sb3.fill_replay_buffer(agent(PPO, "CartPole-v1"), data)
+
+
+def test_replay_buffer_holds_real_valued_actions_unrounded_in_the_models_scale():
+    model, seen = SAC("MlpPolicy", "Pendulum-v1", buffer_size=9), np.zeros((3, 3), np.float32)
+    torques, zeros = np.float32([[-2], [0.3], [1.1]]), np.zeros(3)
+    data = LoggedData(seen, torques, zeros, seen, zeros, action_space=model.action_space)
+    sb3.fill_replay_buffer(model, data)
+    np.testing.assert_allclose(model.replay_buffer.actions[:3, 0], torques / 2, atol=1e-6)
 
 
 @pytest.mark.parametrize("shape", [(3, 8, 8), (8, 8, 3)])

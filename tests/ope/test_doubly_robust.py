@@ -117,3 +117,29 @@ def test_a_shorter_life_than_the_logs_is_refused_though_every_reward_is_equal():
     assert found.low < 4 < found.high
     with pytest.raises(InputError, match="worse than the log's own"):
         fit_offline(data, Identity(LINE))
+
+
+def adaptive_log(seed, rounds=600, batch=20):
+    """SquareCB on a line for each action. It learns to avoid action 1 where the line is low."""
+    random = np.random.default_rng(seed)
+    x = random.uniform(-1, 1, rounds)
+    means, inputs = np.c_[0.5 + 0 * x, 0.2 + 0.6 * x**2], np.c_[x, np.ones(rounds)]
+    taken, rewards, propensities = np.zeros((3, rounds))
+    for first in range(0, rounds, batch):
+        now, past = slice(first, first + batch), np.arange(rounds) < first
+        rows = [past & (taken == action) for action in (0, 1)]
+        lines = [np.linalg.lstsq(inputs[each], rewards[each], rcond=None)[0] for each in rows]
+        gap = inputs[now] @ (lines[0] - lines[1])
+        worse = 1 / (2 + 30 * first**0.5 * abs(gap))
+        second = np.where(gap > 0, worse, 1 - worse)
+        taken[now] = random.random(batch) < second
+        propensities[now] = np.where(taken[now], second, 1 - second)
+        rewards[now] = random.normal(means[now][range(batch), taken[now].astype(int)], 0.1)
+    return LoggedData(x, taken, rewards, x, np.ones(rounds), propensities=propensities)
+
+
+def test_the_log_of_a_learner_that_came_to_avoid_an_action_gives_intervals_that_hold():
+    policy = Rule(np.ones_like, 2)
+    found = [estimate_value(policy, adaptive_log(seed), Identity(LINE)) for seed in range(40)]
+    assert sum(each.low < 0.4 < each.high for each in found) >= 36
+    assert np.median([each.high - each.low for each in found]) < 0.7

@@ -19,14 +19,15 @@ from torchlmdp.data.logged import (
     require_every_step,
     require_log,
 )
+from torchlmdp.data.rows import NextActions
 from torchlmdp.errors import InputError, number, require
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.heads.values import Confidence
 from torchlmdp.ope.diagnostics import SIGNIFICANT
 from torchlmdp.ope.doubly_robust import ValueEstimate, doubly_robust, supported
-from torchlmdp.ope.importance import advantage_score, importance_ratios
+from torchlmdp.ope.importance import advantage_score, importance_ratios, logging_propensities
 from torchlmdp.planning.bonuses import Estimate, ScaledBonus
-from torchlmdp.planning.loops import legal_values
+from torchlmdp.planning.loops import best_values, legal_values
 from torchlmdp.planning.regressors import Fit
 from torchlmdp.planning.reward_scale import RewardScale
 from torchlmdp.policies.base import greedy_probabilities
@@ -82,12 +83,13 @@ def fit_offline(
     actions = getattr(featurizer, "num_actions", None) if actions is None else actions
     coded = numbered(data, log_layout(data, featurizer), actions)
     coded = coded if items is None else with_items(data, coded, items)
-    played = coded.actions.bincount(minlength=coded.spec.num_actions) > 0
+    played = coded.actions.flatten().bincount(minlength=coded.spec.num_actions) > 0
     restricted = not (unlogged or items is not None or played.all())
     log = EpisodeLog(data, coded, steps, rate)
     if restricted:
         legal = played.expand(len(log.origins), -1) if log.legal is None else log.legal
-        log.legal = torch.where((legal & played).any(1, keepdim=True), legal & played, legal)
+        possible = best_values((legal & played).float(), NextActions(terms=log.spec.terms)) == 1
+        log.legal = torch.where(possible[:, None], legal & played, legal)
 
     features, selecting = suited_features(log, featurizer, bool(select), items)
     regressions, _ = logged_regressions(
@@ -174,9 +176,11 @@ def _greedy(
     regressions: LoggedRegressions, penalty: tuple[float, float], rows: Tensor
 ) -> list[Tensor]:
     """The policy that is fitted to `rows`, as probabilities at each step's states."""
-    plan = _planned(regressions, penalty, rows)[1]
+    plan, terms = _planned(regressions, penalty, rows)[1], regressions.spec.terms
     probabilities = {
-        key: greedy_probabilities(legal_values(each.action_values, each.fit.regressor.options))
+        key: greedy_probabilities(
+            legal_values(each.action_values, each.fit.regressor.options), None, terms
+        )
         for key, each in {id(each): each for each in plan}.items()
     }
     return [probabilities[id(each)] for each in plan] * (len(regressions) // len(plan))
@@ -198,11 +202,13 @@ def _cross_fitted(
         reason = "There are too few episodes to hold any out."
         return ValueEstimate(math.nan, math.nan, math.nan, log.mean_return(), [reason]), False
     estimates, single = [], torch.zeros_like(log.rewards)
+    propensities = logging_propensities(regressions)
     for judged in half, ~half:
         probabilities = _greedy(regressions, penalty, ~judged)
-        ratios = importance_ratios(regressions, probabilities, judged)
+        ratios = importance_ratios(regressions, probabilities, propensities, judged)
         estimates.append(doubly_robust(regressions, probabilities, ratios, judged))
         single[judged] = ratios.single[judged]
+        del probabilities  # With many actions, two policies' would be the peak of memory.
     one, other = estimates
     names = "value", "low", "high", "ips", "snips", "direct"
     figures = {name: (getattr(one, name) + getattr(other, name)) / 2 for name in names}

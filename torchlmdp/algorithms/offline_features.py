@@ -45,7 +45,10 @@ def with_items(data: LoggedData, coded: Numbered, items: Any) -> Numbered:
         is_frame(items) and len(items.columns) and items.index.is_unique,
         "items must be a DataFrame of features, with one row for each action as its index.",
     )
-    require(coded.spec.combinations is None, "items needs actions that are single labels.")
+    require(
+        coded.spec.combinations is None and coded.spec.terms is None,
+        "items needs actions that are single labels.",
+    )
     labels, spec = [plain(label) for label in items.index], coded.spec
     known = spec.labels or range(spec.first_action, spec.first_action + spec.num_actions)
     missing = {known[number] for number in coded.actions.unique().tolist()} - set(labels)
@@ -77,7 +80,7 @@ def suited_features(
     grow = grow_by_step if log.discount is None and log.longest <= SHORT_HORIZON else grow_pooled
     for part in grown_parts(featurizer):
         if not part.trained:
-            grow(part, log.dataset, log.spec.num_actions)
+            grow(part, log.dataset, log.spec.num_actions, terms=log.spec.terms)
     return featurizer, selecting
 
 

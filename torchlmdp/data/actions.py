@@ -10,7 +10,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from torchlmdp.data.readers import arrays
-from torchlmdp.envs.actions import action_combinations
+from torchlmdp.envs.actions import ActionTerms, action_combinations, action_terms, needs_terms
 from torchlmdp.envs.columns import Label, codes, is_missing, plain, require_one_spelling
 from torchlmdp.envs.spec import EnvSpec, ObservationSpec
 from torchlmdp.errors import InputError, require, whole
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torchlmdp.data.logged import LoggedData
 
 _MOST_NUMBERED = 64  # A few actions that are larger numbers, such as doses, count as labels.
+_SAME_LEVEL = 1e-5  # As a share of an entry's range, an action that is this near a level is at it.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,17 +30,23 @@ class ActionSet:
     first_action: int = 0
     labels: Sequence[Label] | None = None
     combinations: Tensor | None = None
+    terms: ActionTerms | None = None
 
     @staticmethod
     def of(space: Any) -> "ActionSet":
         """From a Gymnasium action space, an `EnvSpec`, or a number of actions."""
         if isinstance(space, ActionSet | EnvSpec):
             labels = None if space.labels is None else list(space.labels)
-            return ActionSet(space.num_actions, space.first_action, labels, space.combinations)
+            return ActionSet(
+                space.num_actions, space.first_action, labels, space.combinations, space.terms
+            )
         if isinstance(space, spaces.Discrete):
             return ActionSet(int(space.n), int(space.start))
         if not isinstance(space, spaces.Space):
             return ActionSet(whole("actions", space))
+        if needs_terms(space):
+            terms = action_terms(space)
+            return ActionSet(len(terms.values), terms=terms)
         combinations = action_combinations(space)
         return ActionSet(len(combinations), combinations=combinations)
 
@@ -50,10 +57,12 @@ class ActionSet:
     @property
     def is_range(self) -> bool:
         """Whether the actions are the whole numbers from `first_action` up."""
-        return self.labels is None and self.combinations is None
+        return self.labels is None and self.combinations is None and self.terms is None
 
     def values(self) -> list[Any]:
-        """The user's actions, in order: whole numbers, labels or tuples."""
+        """In order, the user's whole numbers, labels or tuples. A term is (entry, level)."""
+        if self.terms is not None:
+            return list(zip(self.terms.entries.tolist(), self.terms.values.tolist(), strict=True))
         if self.combinations is not None:
             return _tuples(self.combinations)
         return list(self.labels or range(self.first_action, self.first_action + self.num_actions))
@@ -80,12 +89,16 @@ class ActionSet:
 
 
 class Numbered(NamedTuple):
-    """A log's `actions` [n], and the columns of its masks [n, A], numbered as in `spec`."""
+    """A log's `actions` [n], and the columns of its masks [n, A], numbered as in `spec`.
+
+    Where that has terms, the actions are [n, J], and `rounded` if some lay between two levels.
+    """
 
     spec: EnvSpec
     actions: Tensor
     masks: Tensor | None
     next_masks: Tensor | None
+    rounded: bool = False
 
 
 def read_actions(actions: Any, space: Any, size: int) -> tuple[Tensor, ActionSet | None]:
@@ -98,9 +111,17 @@ def read_actions(actions: Any, space: Any, size: int) -> tuple[Tensor, ActionSet
             require_one_spelling("actions", known.values(), "Give each action one spelling.")
         return known.indices(values), known
     given = arrays.as_tensor("actions", actions)
+    if known is not None and known.terms is not None:
+        require(len(given) == size, f"actions has {len(given)} rows, for {size} observations.")
+        nearest_terms(given, known.terms, "The log's actions")
+        return given.reshape(size, *known.terms.shape), known
+    require(
+        not given.is_floating_point() or (given == given.long()).all(),
+        "actions must be whole numbers or labels. For real numbers, give their bounds as "
+        "action_space=gymnasium.spaces.Box(low, high, shape).",
+    )
     if len(given) == size and (given[0].numel() > 1 or (known and not known.is_range)):
         if known is None:
-            require((given == given.long()).all(), "actions must be whole numbers.")
             combinations = given.long().unique(dim=0)
             known = ActionSet(len(combinations), combinations=combinations)
         return known.indices(_tuples(given)), known
@@ -108,6 +129,26 @@ def read_actions(actions: Any, space: Any, size: int) -> tuple[Tensor, ActionSet
     if known is not None:
         known.indices(numbers.unique().tolist())
     return numbers, known
+
+
+def nearest_terms(actions: Tensor, terms: ActionTerms, name: str) -> tuple[Tensor, bool]:
+    """Actions in their user's units → [n, J], and whether any had to be rounded to a level."""
+    given, levels = actions.reshape(len(actions), -1).double(), terms.values.double()
+    require(
+        given.shape[1] == len(terms.sizes),
+        f"{name} have the shape {list(actions.shape[1:])}, and the action space has "
+        f"{list(terms.shape)}.",
+    )
+    low, high = torch.stack([each[[0, -1]] for each in levels.split(list(terms.sizes))], 1)
+    slack = _SAME_LEVEL * (high - low)
+    if len(outside := ((given < low - slack) | (given > high + slack)).nonzero()):
+        row, entry = outside[0].tolist()
+        raise InputError(
+            f"{name} include {given[row, entry]:g} in entry {entry}, which the action space bounds "
+            f"by {low[entry]:g} and {high[entry]:g}. Clip them, or widen the space."
+        )
+    nearest = terms.nearest(given)
+    return nearest, bool(((given - levels[nearest]).abs() > slack).any())
 
 
 def are_sparse(numbers: Any) -> bool:
@@ -119,6 +160,8 @@ def require_legal(data: "LoggedData") -> None:
     """Refuse masks that forbid a logged action, from whichever number the actions count."""
     if data.masks is None:
         return
+    if data.action_set is not None and data.action_set.terms is not None:
+        return _require_allowed(data, data.action_set, data.action_set.terms.nearest(data.actions))
     rows, width = torch.arange(len(data)), data.masks.shape[1]
     low, high = map(int, data.actions.aminmax())
     firsts = range(high - width + 1, low + 1)
@@ -137,8 +180,10 @@ def numbered(data: "LoggedData", observation: ObservationSpec, actions: Any = No
     stated = stated if data.masks is None else data.masks.shape[1]
     if given and not isinstance(actions, spaces.Space | EnvSpec) and given.num_actions == stated:
         given = None  # A size alone says nothing of what the actions are called.
-    logged, numbers = _logged(data, given)
     spec = EnvSpec(observation, 1, 1, masked=data.masks is not None, mask_columns=data.mask_columns)
+    if _has_terms(given) or _has_terms(data.action_set):
+        return _as_terms(data, replace(spec, **vars(given or data.action_set)))
+    logged, numbers = _logged(data, given)
     if given is not None and given.values() != logged.values():
         spec = replace(spec, mask_columns=None)  # They are in the order of the log's actions.
     return _renumbered(data, logged, numbers, spec, given or logged)
@@ -147,6 +192,8 @@ def numbered(data: "LoggedData", observation: ObservationSpec, actions: Any = No
 def numbered_against(data: "LoggedData", spec: EnvSpec) -> Numbered:
     """The log in the actions of a policy's `spec`, to which those that it lacks are appended."""
     known = ActionSet.of(spec)
+    if _has_terms(known) or _has_terms(data.action_set):
+        return _as_terms(data, spec)
     if known.combinations is not None and data.action_set is None:
         as_indices = numbered(data, spec.observation, known.num_actions)
         return as_indices._replace(spec=spec)
@@ -160,6 +207,29 @@ def numbered_against(data: "LoggedData", spec: EnvSpec) -> Numbered:
         codes("The log's action column", values, known.values())  # Refuses a respelling.
     new = [value for value in values if value not in familiar]
     return _renumbered(data, logged, numbers, spec, known.extended(new))
+
+
+def own_actions(data: "LoggedData") -> Tensor:
+    """The log's actions as its user gave them, if those are numbers."""
+    known = data.action_set
+    if known is None or known.is_range or known.terms is not None:
+        return data.actions
+    return arrays.as_tensor("actions", known.values())[data.actions]
+
+
+def _has_terms(actions: ActionSet | None) -> bool:
+    return actions is not None and actions.terms is not None
+
+
+def _as_terms(data: "LoggedData", spec: EnvSpec) -> Numbered:
+    if spec.terms is None:
+        raise InputError(
+            "The log's actions are those of a Box, or have too many combinations to list, so they "
+            f"cannot be read as one of {spec.num_actions} actions."
+        )
+    actions, rounded = nearest_terms(own_actions(data), spec.terms, "The log's actions")
+    _require_allowed(data, ActionSet.of(spec), actions)
+    return Numbered(spec, actions, data.masks, data.next_masks, rounded)
 
 
 def _logged(data: "LoggedData", likely: ActionSet | None) -> tuple[ActionSet, Tensor]:
@@ -197,13 +267,14 @@ def _require_allowed(data: "LoggedData", logged: ActionSet, numbers: Tensor) -> 
         data.masks.shape[1] == logged.num_actions,
         f"masks has {data.masks.shape[1]} columns, for {logged.num_actions} actions.",
     )
-    forbidden = (~data.masks.gather(1, numbers[:, None])).nonzero()[:, 0].tolist()
-    if forbidden:
-        values = logged.values()
+    numbers = numbers.view(len(data), -1)
+    forbidden = (~data.masks.gather(1, numbers)).nonzero()
+    if len(forbidden):
+        values, (row, entry) = logged.values(), forbidden[0].tolist()
         raise InputError(
-            f"The masks forbid the action that was taken in {len(forbidden):,} of {len(data):,} "
-            f"transitions, first {values[int(numbers[forbidden[0]])]!r} in transition "
-            f"{forbidden[0]}. A 1 must mark each legal action, in the order {values[:10]}."
+            f"The masks forbid the action that was taken in {len(forbidden[:, 0].unique()):,} of "
+            f"{len(data):,} transitions, first {values[int(numbers[row, entry])]!r} in transition "
+            f"{row}. A 1 must mark each legal action, in the order {values[:10]}."
         )
 
 

@@ -11,7 +11,7 @@ from torchlmdp.data.dataset import Dataset, Frames, Transitions
 from torchlmdp.data.logged import LoggedData
 from torchlmdp.data.matching import first_rows, row_fingerprints, rows_of
 from torchlmdp.data.recoding import recoded, shaped
-from torchlmdp.data.rows import Rows
+from torchlmdp.data.rows import Rows, pairs_of
 from torchlmdp.data.state_index import Numbering
 from torchlmdp.data.time_limit import time_limit
 from torchlmdp.errors import require
@@ -51,7 +51,9 @@ class EpisodeLog:
         self.episodes = firsts[order].unique_consecutive(return_inverse=True)[1]
         self.steps, self.actions = steps[order], numbered.actions[order]
         self.rewards, self.terminated = data.rewards[order], data.terminated[order]
-        self.propensities = None if data.propensities is None else data.propensities[order]
+        self.rounded, self.propensities = numbered.rounded, None
+        if data.propensities is not None and not self.rounded:  # A level's is not the action's.
+            self.propensities = data.propensities[order]
         last = self.episodes.diff(append=self.episodes[-1:] + 1) != 0
         self.truncated = last & ~self.terminated
 
@@ -111,7 +113,7 @@ class EpisodeLog:
         start = torch.searchsorted(self.states_at(step), self.before[rows])
         following = self.states_at(None if step is None else step + 1)
         after = torch.searchsorted(following, self.after[rows])
-        pairs = start * self.spec.num_actions + self.actions[rows]
+        pairs = pairs_of(start, self.actions[rows], self.spec.num_actions)
         return Rows.single(pairs, after.masked_fill(self.terminated[rows], -1), self.rewards[rows])
 
     def by_episode(self, amounts: Tensor) -> Tensor:
@@ -129,7 +131,7 @@ class EpisodeLog:
         `observations` [m, ...] are those of the states, as a policy reads them.
         """
         seen = row_fingerprints(observations.float())[self.before]
-        outcomes = fingerprints(torch.stack([self.actions, self.rewards, self.steps], 1))
+        outcomes = fingerprints(torch.column_stack([self.actions, self.rewards, self.steps]))
         rows = (seen | 1) * (outcomes | 1)
         whole = self.by_episode(rows * (rows >> 32 | 1)) >> 32 & 0xFFFFFFFF
         return self.by_episode(seen * (self.steps == 0)) >> 32 << 32 | whole

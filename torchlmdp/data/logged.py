@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from torchlmdp.data.actions import read_actions, require_legal
+from torchlmdp.data.actions import nearest_terms, read_actions, require_legal
 from torchlmdp.data.dataset import Dataset, Frames, Transitions
 from torchlmdp.data.matching import row_fingerprints
 from torchlmdp.data.propensities import require_possible
@@ -32,9 +32,9 @@ class LoggedData:
 
     Observations are [n, *shape]; Dict and Tuple batches need their `space`. The others are [n].
     Sparse observations [n, d], of SciPy or torch, are held as sparse tensors.
-    `actions` are the user's: whole numbers, labels, or [n, k] if each is several numbers. The last
-    two are held as indices into `action_set`. `action_space` is needed only where the log leaves
-    it open which action a mask's column is for. `truncated` marks an episode that was cut short.
+    `actions` are the user's: whole numbers, labels, or [n, ...] if each is several numbers. Labels
+    and listed combinations are held as indices into `action_set`. Real-valued actions need their
+    Box as `action_space`. `truncated` marks an episode that was cut short.
     `steps` count from 0 in each episode, and are needed only if the rows are not in episode order.
     `propensities` are the probabilities with which the actions were chosen. `masks` and
     `next_masks` [n, A] mark the legal actions, and default to an `action_mask` in the observations.
@@ -96,7 +96,13 @@ class LoggedData:
         self.propensities = None
         if propensities is not None:
             self.propensities = arrays.as_propensities(propensities, size)
-            require_possible(self.propensities, self.actions)
+            terms = None if self.action_set is None else self.action_set.terms
+            if terms is None:
+                require_possible(self.propensities, self.actions)
+            elif not (nearest := nearest_terms(self.actions, terms, "actions"))[1]:
+                require_possible(
+                    self.propensities, nearest[0].unique(dim=0, return_inverse=True)[1]
+                )
         if masks is None:
             require(next_masks is None, "next_masks needs masks too.")
             masks = observed_mask(self.space, observations, self.observations)
@@ -148,6 +154,7 @@ class LoggedData:
         truncated: Any = None,
         propensity: Any = None,
         mask: Any = None,
+        action_space: Any = None,
         horizon: int | None = None,
     ) -> "LoggedData":
         """From a pandas DataFrame with a row for each decision. The arguments name its columns.
@@ -157,7 +164,8 @@ class LoggedData:
         and a row's successor is the next one, or is in `next_observations`. `terminated` and
         `truncated` say how episodes stopped, as columns or as a bool for all. `mask` maps each
         action to the column that says if it was legal. Columns named exactly step, terminated,
-        truncated, propensity or action_mask need no keyword, and no other column is read.
+        truncated, propensity or action_mask need no keyword, and no other column is read. `action`
+        may list a column for each entry of an action. Real numbers need a Box as `action_space`.
         """
         roles = Roles(
             episode=episode,
@@ -174,26 +182,20 @@ class LoggedData:
         if episode is None:
             require(horizon in (None, 1), f"episode=None means a horizon of 1, not {horizon}.")
             horizon = 1
-        arguments, attributes = read_frame(frame, roles)
+        arguments, attributes = read_frame(frame, roles, action_space)
         data = LoggedData(**arguments, horizon=horizon)
         vars(data).update(attributes)
         return data
 
     @staticmethod
     def from_minari(dataset: Any) -> "LoggedData":
-        """From a data set with finitely many actions, as `minari.load_dataset` returns it."""
+        """From a data set as `minari.load_dataset` returns it."""
         require(
             hasattr(dataset, "iterate_episodes"),
             f"dataset is a {type(dataset).__name__}. Pass what minari.load_dataset returns.",
         )
-        actions = dataset.action_space
-        require(
-            isinstance(actions, spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary),
-            f"dataset has the action space {actions}, and only Discrete ones work, or "
-            "MultiDiscrete and MultiBinary ones.",
-        )
         episodes = dataset.iterate_episodes()
-        data = LoggedData.from_episodes(episodes, dataset.observation_space, actions)
+        data = LoggedData.from_episodes(episodes, dataset.observation_space, dataset.action_space)
         data.horizon = getattr(dataset.env_spec, "max_episode_steps", None)
         return data
 

@@ -23,7 +23,7 @@ from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.ope.diagnostics import shares_episodes
 from torchlmdp.ope.doubly_robust import ValueEstimate, doubly_robust, supported
 from torchlmdp.ope.fqe import PolicyBackup
-from torchlmdp.ope.importance import importance_ratios
+from torchlmdp.ope.importance import importance_ratios, logging_propensities
 from torchlmdp.ope.target_policy import (
     FunctionPolicy,
     by_transition,
@@ -80,8 +80,12 @@ def estimate_value(
     # A selection's misses are a bias that no interval shows, so all of a few features are read.
     features = suited_features(log, featurizer, "many")[0]
     regressions, backup = logged_regressions(log, features, backup_for, "many", horizon, "if equal")
-    ratios = importance_ratios(regressions, backup.probabilities, torch.ones_like(log.terminated))
-    return supported(doubly_robust(regressions, backup.probabilities, ratios))
+    probabilities, rows = backup.probabilities, torch.ones_like(log.terminated)
+    ratios = importance_ratios(regressions, probabilities, logging_propensities(regressions), rows)
+    estimate = doubly_robust(regressions, probabilities, ratios)
+    if isinstance(policy, FunctionPolicy) and policy.rounded:
+        estimate.warnings.append("The policy was judged as if it played the nearest levels.")
+    return supported(estimate)
 
 
 def _require_judgeable(policy: Policy, data: LoggedData) -> None:

@@ -36,6 +36,10 @@ _STANDARD_ERRORS = 3
 _SKETCH = 256  # Larger observations are compared through this many random projections.
 _WIDEST_DENSE_FIT = 1024
 _ONE_PASS_ENTRIES = 2**26  # Whole episodes are kept only while they are this small.
+_UNLISTED = (
+    "check_linearity compares transitions that took the same action, so it needs few actions. "
+    "Those of a Box, or of a large MultiDiscrete space, are too many."
+)
 
 
 class Backup(NamedTuple):
@@ -127,6 +131,7 @@ def check_linearity(
     if isinstance(source, Environment):
         episodes = whole("episodes", episodes, _FEWEST_ROWS)
         require_reads(featurizer, source.spec.observation)
+        require(source.spec.terms is None, _UNLISTED)
         features = as_featurizer(featurizer, source.spec.num_actions)
         chosen = _chosen_steps(steps, source.spec.horizon)
         samples = _sampled(source, policy, chosen, episodes, generator)
@@ -134,6 +139,7 @@ def check_linearity(
         require(policy is None, "policy has no use with logged data. Leave it out.")
         actions = getattr(featurizer, "num_actions", None)
         coded = numbered(source, layout_of(source, featurizer), actions)
+        require(coded.spec.terms is None, _UNLISTED)
         features = as_featurizer(featurizer, coded.spec.num_actions)
         stored = EpisodeLog(source, coded, episode_steps(source)).dataset
         chosen = _chosen_steps(steps, stored.depth)

@@ -10,14 +10,14 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecTransposeImage, unwrap_vec_wrapper
 from torch import Tensor
 
-from torchlmdp.data.actions import numbered
+from torchlmdp.data.actions import numbered, own_actions
 from torchlmdp.data.logged import LoggedData
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import InputError, require
 
 
 def fill_replay_buffer(model: OffPolicyAlgorithm, data: LoggedData) -> None:
-    """Add `data` to the replay buffer of `model`, such as a DQN.
+    """Add `data` to the replay buffer of `model`, such as a DQN or a SAC.
 
     The buffer has a column for each environment, and each gets a stretch of consecutive rows. The
     last stretch is completed with the first rows, so up to n_envs − 1 of them are stored twice.
@@ -38,9 +38,12 @@ def fill_replay_buffer(model: OffPolicyAlgorithm, data: LoggedData) -> None:
     space = (moved.venv if moved else env).observation_space
     shape, shown = list(ObservationSpec.of(space).shape), list(data.observations.shape[1:])
     require(shown == shape, f"data has observations of shape {shown}, but the model's are {shape}.")
-    # The buffer holds actions as the environment takes them.
     coded = numbered(data, ObservationSpec.of(space), model.action_space)
-    actions = coded.spec.own_actions(coded.actions).numpy()
+    if isinstance(model.action_space, spaces.Box):  # They are not rounded, but stored in [−1, 1].
+        given = own_actions(data).reshape(len(data), *model.action_space.shape)
+        actions = model.policy.scale_action(given.numpy())
+    else:
+        actions = coded.spec.own_actions(coded.actions).numpy()
     transposed = moved is not None and not getattr(moved, "skip", False)
     rewards, terminated = data.rewards.numpy(), data.terminated.numpy()
     # Multi-step returns must not run on where the next row of a column is not the successor.

@@ -32,7 +32,7 @@ Probe = Callable[[Tensor, Tensor], Tensor]
 def ratio_doubts(log: EpisodeLog, single: Tensor, rows: Tensor) -> list[str]:
     """Ratios cannot average more than 1. Estimated propensities are rough, and get more room."""
     mean, error = mean_ratio(log, single, rows)
-    if mean - SIGNIFICANT * error <= (1.5 if log.propensities is None else 1 + 2 * NOTABLE):
+    if not mean - SIGNIFICANT * error > (1.5 if log.propensities is None else 1 + 2 * NOTABLE):
         return []
     return [
         "The policy repeats the logged actions more often than their propensities allow. Either "

@@ -16,6 +16,7 @@ from torchlmdp.representation.logged import LoggedRegressions
 from torchlmdp.selection.sequential import SHORT_HORIZON
 
 _ALWAYS_WEIGHTED = 5  # Steps. Up to this, logged propensities are used however wild their ratios.
+_FEWEST_WEIGHTED = 10  # Episodes that the policy could have played, where actions have terms.
 _Z = 1.96
 
 
@@ -69,11 +70,14 @@ def doubly_robust(
     mean, error = _mean_and_error(ratios.final[log.episodes[judged & (log.steps == 0)]])
     lasts = ratios.lasting == log.longest and abs(mean - 1) < 2 * NOTABLE + 2 * error
     cut = log.unfinished()[judged].sum() / (judged & (log.steps == 0)).sum()
-    weighable = log.propensities is not None and cut <= NOTABLE
+    weighable = log.propensities is not None and bool(cut <= NOTABLE)
+    if log.spec.terms is not None:  # An untried combination may well beat every logged outcome.
+        weighable &= int(ratios.final.count_nonzero()) >= _FEWEST_WEIGHTED
     if weighable and (lasts or log.longest <= _ALWAYS_WEIGHTED):
         estimate = _textbook(regressions, probabilities, rows, ratios)
     else:
-        estimate = _model_based(regressions, probabilities, rows, ratios)
+        fallback = _model_based if log.spec.terms is None else _direct
+        estimate = fallback(regressions, probabilities, rows, ratios)
         if estimate.warnings and weighable and mean > 0 and log.longest <= SHORT_HORIZON:
             estimate = _textbook(regressions, probabilities, rows, ratios)
     doubts = [*estimate.warnings, *ratio_doubts(log, ratios.single, judged)]
@@ -131,6 +135,11 @@ def _textbook(
     variance = max(
         float(deviations.square().sum()), (noise * float(final.norm()) / len(judged)) ** 2
     )
+    # Ratios average 1. What they fall short by belongs to rows too unlikely to have shown, as when
+    # the log's policy learned to avoid an action. Those count as the heaviest that could have.
+    shortfall = max(1 - mean + error, 0)
+    heaviest = max(ratios.heaviest, float(final.max())) / len(judged)
+    variance += noise**2 * shortfall * min(heaviest, shortfall)
     # With rare rewards the variance grows with the value, as in Wilson's interval for a rate.
     skew = float(deviations.pow(3).sum()) / variance if variance else 0.0
     below, above = (
@@ -141,8 +150,9 @@ def _textbook(
     rare = _Z**2 / (int(final.count_nonzero()) + _Z**2)
     worst, best = _extreme_returns(log)
     down, up = max(value - worst, 0), max(best - value, 0)
-    low = value - max(below, rare * down) - unseen * down
-    high = value + max(above, rare * up) + unseen * up
+    unknown = min(rare + unseen, 1)
+    low = value - max(below + unseen * down, unknown * down)
+    high = value + max(above + unseen * up, unknown * up)
     return ValueEstimate(value, low, high, log.mean_return(), direct=float(direct.mean()))
 
 
@@ -181,6 +191,24 @@ def _model_based(
     high = value + width + untried * (best - value)
     doubts = model_doubts(regressions, regressors, found, ratios)
     return ValueEstimate(value, low, high, log.mean_return(), doubts, direct=direct)
+
+
+def _direct(
+    regressions: LoggedRegressions, probabilities: Sequence[Tensor], rows: Tensor | None, _: Ratios
+) -> ValueEstimate:
+    """Fitted Q evaluation alone, for actions with terms. No test would show all of its bias."""
+    log = regressions.log
+    rows = torch.ones_like(log.terminated) if rows is None else rows
+    starts = held_out_residuals(regressions, probabilities, rows)[0]
+    value = float(starts[rows & (log.steps == 0)].mean())
+    reason = (
+        "The logged actions lie between the levels, and were rounded to them."
+        if log.rounded
+        else "It takes the effects of an action's entries to add up. An interval needs "
+        "propensities, and some episodes that the policy could have played from start to end."
+    )
+    reason = f"This is fitted Q evaluation alone, which may be far off. {reason}"
+    return ValueEstimate(value, math.nan, math.nan, log.mean_return(), [reason], direct=value)
 
 
 def _mean_and_error(values: Tensor) -> tuple[float, float]:

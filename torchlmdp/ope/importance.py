@@ -19,8 +19,9 @@ class Ratios(NamedTuple):
     """[n] each: the policy's `probabilities` of the logged actions, and those over the log's.
 
     `products` are the `single` ratios multiplied along each episode, and `final` [episodes] the
-    last of them. They leave enough effective episodes before the step `lasting`. `ips` and `snips`
-    are the per-decision importance sampling estimates, plain and self-normalised.
+    last of them. They leave enough effective episodes before the step `lasting`. `heaviest` is the
+    ratio that the smallest propensity could give. `ips` and `snips` are the per-decision importance
+    sampling estimates, plain and self-normalised.
     """
 
     probabilities: Tensor
@@ -28,18 +29,19 @@ class Ratios(NamedTuple):
     products: Tensor
     final: Tensor
     lasting: int
+    heaviest: float
     ips: float
     snips: float
 
 
 def importance_ratios(
-    regressions: LoggedRegressions, probabilities: Sequence[Tensor], rows: Tensor
+    regressions: LoggedRegressions,
+    probabilities: Sequence[Tensor],
+    propensities: Tensor,
+    rows: Tensor,
 ) -> Ratios:
     """The ratios in the episodes of `rows` [n]. An episode that lacks its start has none."""
     log = regressions.log
-    propensities = (
-        _estimated_propensities(regressions) if log.propensities is None else log.propensities
-    )
     latest = log.by_episode((rows & (log.steps == 0)).double())
     count, lasting = float(latest.sum()), log.longest
     # The bar rises more slowly than the episodes, so that more steps pass as a log grows.
@@ -49,14 +51,16 @@ def importance_ratios(
     for step in range(log.longest):
         now, nearest = log.rows_at(step), min(step, len(regressions) - 1)
         places = torch.searchsorted(regressions.steps[nearest].states, log.before[now])
-        chosen[now] = probabilities[nearest][places, log.actions[now]]
+        entries = log.actions[now].view(len(now), -1)
+        chosen[now] = probabilities[nearest][places[:, None], entries].prod(1)
         latest[log.episodes[now]] *= chosen[now] / propensities[now]
         products[now] = latest[log.episodes[now]]
         if latest.sum().square() <= enough * latest.square().sum():
             lasting = min(lasting, step)
         total = products[now] @ rewards[now]
         ips, snips = ips + float(total / count), snips + float(total / latest.sum())
-    return Ratios(chosen, chosen / propensities, products, latest, lasting, ips, snips)
+    heaviest = float(chosen.max() / propensities.min())
+    return Ratios(chosen, chosen / propensities, products, latest, lasting, heaviest, ips, snips)
 
 
 def mean_ratio(log: EpisodeLog, ratios: Tensor, rows: Tensor) -> tuple[float, float]:
@@ -80,30 +84,33 @@ def advantage_score(log: EpisodeLog, ratios: Tensor) -> float:
     return float(gains.sum() / gains.norm().clamp(min=1e-300))
 
 
-def _estimated_propensities(regressions: LoggedRegressions) -> Tensor:
-    """[n]: by counting where observations recur, and otherwise by regression."""
+def logging_propensities(regressions: LoggedRegressions) -> Tensor:
+    """[n]: as logged, or else counted where observations recur and regressed where they do not.
+
+    Those of actions with terms cannot be estimated, since the entries may depend on each other.
+    """
     log, actions = regressions.log, regressions.log.spec.num_actions
+    if log.propensities is not None:
+        return log.propensities
+    if log.spec.terms is not None:
+        return torch.full_like(log.rewards, torch.nan)
     probabilities = torch.ones_like(log.rewards)
     for regression in regressions.distinct:
-        index, recur = (
-            regression.start,
-            len(regression.states) * ROWS_PER_STATE <= len(regression.start),
-        )
+        rows, index, taken = regression.members, regression.start, log.actions[regression.members]
+        recur = len(regression.states) * ROWS_PER_STATE <= len(rows)
         if regression.tabular and not recur:
             index = regression.regressor.rows.pairs // actions
         if regression.tabular or recur:
-            pairs = index * actions + log.actions[regression.members]
-            probabilities[regression.members] = (
-                pairs.bincount()[pairs].double() / index.bincount()[index]
-            )
+            pairs = index * actions + taken
+            probabilities[rows] = pairs.bincount()[pairs].double() / index.bincount()[index]
             continue
         regressor: Any = regression.regressor
         inputs = regressor.states.flatten(1)[:, :_MOST_INPUTS]
         inputs = inputs[regressor.rows.pairs // actions].double()
-        taken = torch.nn.functional.one_hot(log.actions[regression.members], actions).double()
-        guesses = with_intercept(inputs) @ least_squares(inputs, taken)[0]
-        guesses = guesses.clamp(min=len(inputs) ** -0.5 / actions)
+        indicators = inputs.new_zeros(len(rows), actions).scatter_(1, taken[:, None], 1)
+        guesses = with_intercept(inputs) @ least_squares(inputs, indicators)[0]
+        guesses.clamp_(min=len(inputs) ** -0.5 / actions)
         if regression.options.legal is not None:
-            guesses = guesses * (regression.options.legal[index] | taken.bool())
-        probabilities[regression.members] = (guesses * taken).sum(1) / guesses.sum(1)
+            guesses *= regression.options.legal[index] | indicators.bool()
+        probabilities[rows] = guesses.gather(1, taken[:, None])[:, 0] / guesses.sum(1)
     return probabilities

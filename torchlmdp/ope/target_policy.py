@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchlmdp.data.actions import ActionSet, Numbered
+from torchlmdp.data.actions import ActionSet, Numbered, nearest_terms
 from torchlmdp.data.logged import LoggedData
 from torchlmdp.data.matching import rows_of
+from torchlmdp.data.rows import pairs_of
 from torchlmdp.envs.columns import is_frame, plain
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import InputError, require
@@ -38,6 +39,7 @@ class FunctionPolicy(Policy):
         self._takes_step = "step" in parameters or len(required) > 1
         super().__init__(replace(spec, horizon=horizon if self._takes_step else 1))
         self._function = function
+        self.rounded = False  # Whether it has given an action that lies between two levels.
 
     def _answer(self, observations: Tensor, step: int) -> Any:
         space, seen = self.spec.observation, observations.numpy()
@@ -63,6 +65,7 @@ class FunctionPolicy(Policy):
         answer = self._answer(observations, step)
         combinations = self.spec.combinations
         width = 1 if combinations is None else combinations[0].numel()
+        width = width if self.spec.terms is None else len(self.spec.terms.sizes)
         if np.size(np.asarray(answer)) == width * len(observations):
             return None
         return probability_table(answer, self.spec, legal)
@@ -76,6 +79,11 @@ class FunctionPolicy(Policy):
         legal: Tensor | None = None,
     ) -> Tensor:
         answer = np.asarray(self._answer(observations, step)).reshape(len(observations), -1)
+        if self.spec.terms is not None:
+            given = as_real("policy", answer)
+            terms, rounded = nearest_terms(given, self.spec.terms, "The policy's actions")
+            self.rounded |= rounded
+            return terms
         actions = [row[0] if len(row) == 1 else tuple(row) for row in answer.tolist()]
         return _numbers(actions, self.spec)
 
@@ -108,18 +116,26 @@ def probability_table(table: Any, spec: EnvSpec, legal: Tensor | None = None) ->
         values = values.new_zeros(len(values), spec.num_actions).index_add_(
             1, places, values[:, played]
         )
-    require(
-        values.shape[1:] == (spec.num_actions,)
-        and values.min() >= 0
-        and ((values.sum(1) - 1).abs() < 0.01).all(),
+    problem = (
         f"policy must have a probability for each of the {spec.num_actions} actions "
-        f"{ActionSet.of(spec).values()[:10]}, and each row must sum to 1.",
+        f"{ActionSet.of(spec).values()[:10]}, and each "
+        f"{'row' if spec.terms is None else 'entry'} must sum to 1."
     )
+    require(values.shape[1:] == (spec.num_actions,), problem)
+    totals = _totals(values, spec)
+    require(values.min() >= 0 and ((totals - 1).abs() < 0.01).all(), problem)
     require(
         legal is None or not values[~legal].any(),
         "policy gives a probability to an action that the log's mask forbids.",
     )
-    return values / values.sum(1, keepdim=True)
+    return values / totals
+
+
+def _totals(values: Tensor, spec: EnvSpec) -> Tensor:
+    """[·, A] → each row's sum [·, 1], or with terms the sum of each one's entry [·, A]."""
+    if spec.terms is None:
+        return values.sum(1, keepdim=True)
+    return spec.terms.by_entry(values).clamp(min=0).sum(2)[:, spec.terms.entries]
 
 
 def by_transition(table: Any, data: LoggedData, coded: Numbered) -> Tensor:
@@ -142,7 +158,7 @@ def table_probabilities(table: Tensor, regressions: LoggedRegressions) -> list[T
     for values, each in zip(found, regressions.distinct, strict=True):
         if each.options.legal is not None:  # A row stands in for the state after a cut, too.
             values.mul_(each.options.legal).add_(1e-12 * each.options.legal)
-            values /= values.sum(1, keepdim=True).clamp(min=1e-300)
+            values /= _totals(values, log.spec).clamp(min=1e-300)
     return found * len(regressions) if regressions.pooled else found
 
 
@@ -205,7 +221,12 @@ def _asked(
         places = torch.arange(len(seen)).repeat(copies)
         allowed = None if legal is None else legal[places]
         drawn = choose(policy, seen[places], step, generator, None, allowed)
-        counts = (places * actions + drawn).bincount(minlength=len(seen) * actions)
-        if counts.count_nonzero() == len(seen):
+        counts = pairs_of(places, drawn, actions).flatten().bincount(minlength=len(seen) * actions)
+        if counts.count_nonzero() * copies == drawn.numel():
             break
+        require(
+            drawn[0].numel() == 1,
+            "policy draws its actions at random, and samples cannot tell how likely each "
+            "combination of entries is. Give the probabilities of each entry's levels instead.",
+        )
     return counts.view(-1, actions).double() / copies

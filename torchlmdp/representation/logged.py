@@ -15,11 +15,11 @@ from tqdm import tqdm
 from torchlmdp.data.dataset import Dataset
 from torchlmdp.data.episode_log import EpisodeLog
 from torchlmdp.data.matching import row_fingerprints
-from torchlmdp.data.rows import NextActions
+from torchlmdp.data.rows import NextActions, one_term_each, pairs_of
 from torchlmdp.data.state_index import Numbering
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
 from torchlmdp.heads.values import Confidence, IndicatorQ, Standardizer
-from torchlmdp.planning.bonuses import Estimate
+from torchlmdp.planning.bonuses import Bonus, Estimate
 from torchlmdp.planning.loops import Backup, plan_backward
 from torchlmdp.planning.regressors import Fit, Linear, Regressor, Table
 from torchlmdp.planning.ridge import Ridge
@@ -57,8 +57,9 @@ class StepRegression(Regressor):
             log.states_at(step),
             log.rows(step),
         )
-        self.start = self.rows.pairs // featurizer.num_actions
-        self.options = NextActions(None if log.legal is None else log.legal[self.states])
+        self.start = one_term_each(self.rows.pairs) // featurizer.num_actions
+        legal = None if log.legal is None else log.legal[self.states]
+        self.options = NextActions(legal, terms=log.spec.terms)
         self.used = log.inner | ~log.inner.any() if step is None else self.start >= 0
         self.columns = torch.tensor([-1])
 
@@ -69,7 +70,8 @@ class StepRegression(Regressor):
         self.columns, featurizer, actions = columns, self._featurizer, self._featurizer.num_actions
         features = self._features()
         indicators = featurizer.blocks == actions and ((features == 0) | (features == 1)).all()
-        self.tabular = bool(indicators and (features.sum(-1) <= 1).all())
+        one_hot = indicators and (features.sum(-1) <= 1).all()
+        self.tabular = bool(one_hot) and self.options.terms is None  # Terms need a joint fit.
         if self.tabular:  # The last state is that which lights no column.
             index = nn.functional.pad(features[:, 0], (0, 1), value=0.5).argmax(1)
         elif featurizer.blocks == actions:
@@ -77,15 +79,19 @@ class StepRegression(Regressor):
             features = features[distinct]
         else:
             index = torch.arange(len(features))
-        taken = index[self.start], self.rows.pairs % actions
-        rows = self.rows._replace(pairs=taken[0] * actions + taken[1])
+        starts, taken = index[self.start], self.rows.pairs % actions
+        rows = self.rows._replace(pairs=pairs_of(starts, taken, actions))
         self.whole: Linear
         if self.tabular:
             self.whole = _Means(rows, (len(columns) + 1, actions), 1.0, NextActions())
         else:
             features = features.double() if features.numel() <= _MOST_EXACT else features
-            scaling = Standardizer.by_spread(features.expand(-1, actions, -1)[taken])
-            self.whole = Ridge(actions, featurizer.blocks, 1.0, lambda _: scaling, columns)
+            scaling = Standardizer.by_spread(
+                features.expand(-1, actions, -1)[starts, one_term_each(taken)]
+            )
+            self.whole = Ridge(
+                actions, featurizer.blocks, 1.0, lambda _: scaling, columns, self.options.terms
+            )
             self.whole.add(features, None, rows)
         self.whole.options = self.options._replace(states=index)
         self.regressor = self.on(None)
@@ -197,7 +203,7 @@ class LoggedRegressions(Representation):
             if left & (left - 1) == 0 or not self.pooled:
                 regression.read(self._search.columns(targets[among]))
             self.targets[regression.members] = targets
-            return backup(regression, targets, step)
+            return (backup if step else Bonus())(regression, targets, step)  # Nothing reads step 0.
 
         deque(self._plan(steps, choosing), 0)
 
@@ -216,9 +222,11 @@ class LoggedRegressions(Representation):
         pooled.read(torch.cat([columns, *found]).unique())
         agree = pooled.recurs and self._counts_agree()
         if not agree and not (pooled.recurs and exactly):
-            regressor, generator = pooled.whole, torch.Generator().manual_seed(0)
+            regressor, generator = copy.copy(pooled.whole), torch.Generator().manual_seed(0)
             noise = torch.randn(len(log), 2, dtype=torch.float64, generator=generator)
             scores = regressor.fit(noise).values.mean(1)[regressor.options.states]
+            # Left-out errors have a closed form only where each row has one term.
+            regressor.rows = regressor.rows._replace(pairs=one_term_each(regressor.rows.pairs))
             agree = fits_agree(regressor, log.steps, pooled.used, scores)
         pooled.read(columns)
         return agree

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.data.episode_log import EpisodeLog
-from torchlmdp.data.rows import Rows
+from torchlmdp.data.rows import Rows, one_term_each
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.features.fourier import Fourier
 from torchlmdp.features.grown import GrownConjunctions
@@ -134,7 +134,8 @@ def _conjunctions(
     An input that matters only in a product has no effect alone for growth to start from. So each
     of the `paired` ones starts as two tests, on either side of its median.
     """
-    values, actions, targets = values[log.before[rows]], log.actions[rows], targets[rows]
+    values, targets = values[log.before[rows]], targets[rows]
+    actions = one_term_each(log.actions[rows])
     places, count = torch.arange(len(targets)), log.spec.num_actions
     states = SparseStates(as_sparse(values), places, 0)
     problem = Rows.single(places * count + actions, torch.full_like(places, -1), targets)

@@ -72,7 +72,8 @@ class ColumnSearch:
         self._log, self._featurizer, self._rows, self._step = log, featurizer, rows, step
         self._by_state = featurizer.blocks == featurizer.num_actions  # Actions share one row.
         self._states, self._start = log.before[rows].unique(return_inverse=True)
-        self._actions, self._strictness = log.actions[rows], math.log(len(rows) + 1) / 2  # As BIC.
+        self._actions = log.actions[rows].view(len(rows), -1)  # A column for each entry.
+        self._strictness = math.log(len(rows) + 1) / 2  # As BIC.
 
     @cached_property
     def _one_hot(self) -> Tensor | None:
@@ -100,19 +101,24 @@ class ColumnSearch:
         if outcomes[:, 1].any():  # Ends are often plainer than a sparse reward.
             outcomes = torch.cat([outcomes, log.terminated[self._rows, None]], 1)
         features = self._taken if among is None else rows_of(self._taken, places)
-        blocks = tested_actions(self._actions[places]) if self._by_state else None
-        found = select(features, outcomes[places], blocks, strictness=self._strictness).columns
-        return self._with_codes(torch.cat([found, self._confounders]).unique())
+        found = [self._confounders]
+        for actions in self._actions[places].unbind(1) if self._by_state else [None]:
+            blocks = None if actions is None else tested_actions(actions)
+            found += [
+                select(features, outcomes[places], blocks, strictness=self._strictness).columns
+            ]
+        return self._with_codes(torch.cat(found).unique())
 
     @cached_property
     def _confounders(self) -> Tensor:
         features, count = self._taken, self._featurizer.num_actions
         if self._by_state:
-            tested = tested_actions(self._actions).unique(return_inverse=True)[1]
-            chosen = torch.nn.functional.one_hot(tested).float()
+            tested = (tested_actions(each) for each in self._actions.unbind(1))
+            numbers = (each.unique(return_inverse=True)[1] for each in tested)
+            chosen = torch.cat([*map(torch.nn.functional.one_hot, numbers)], 1).float()
         else:  # What tells the action that was taken from another one.
             generator = torch.Generator().manual_seed(0)
-            shifts = torch.randint(1, count, self._actions.shape, generator=generator)
+            shifts = torch.randint(1, max(count, 2), self._actions.shape, generator=generator)
             features = torch.cat([features, self._features_of((self._actions + shifts) % count)])
             chosen = (torch.arange(len(features)) < len(self._rows)).float()
         return select(features, chosen, strictness=self._strictness).columns
@@ -172,7 +178,8 @@ class ColumnSearch:
         featurizer, states = self._featurizer, self._states[self._start]
 
         def featurize(seen: Tensor, places: slice) -> Tensor:
-            return featurizer.taken(seen, actions[places].to(seen.device), self._step)
+            entries = actions[places].to(seen.device).unbind(1)
+            return torch.stack([featurizer.taken(seen, x, self._step) for x in entries]).mean(0)
 
         return read(self._log, featurizer, states, featurizer.width, featurize)
 

@@ -30,8 +30,9 @@ def read_choices(column: Any, mask: Any) -> tuple[np.ndarray, ActionSet | None]:
     labels = cells.labels(column)
     require(
         len(labels) <= cells.MOST_LABELS or column.dtype == "category",
-        f"The column {column.name} has {len(labels):,} different actions. Group them with "
-        "pandas.cut, or give the column the dtype 'category' if each is an action to learn about.",
+        f"The column {column.name} has {len(labels):,} different actions. If they are amounts, "
+        "give their bounds as action_space=gymnasium.spaces.Box(low, high, (1,)). If each is an "
+        "action to learn about, give the column the dtype 'category'.",
     )
     if mask is not None:
         offered = [plain(action) for action in mask]

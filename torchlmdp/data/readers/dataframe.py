@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchlmdp.data.actions import ActionSet
 from torchlmdp.data.readers import cells
 from torchlmdp.data.readers.choices import read_choices, read_masks
 from torchlmdp.data.readers.ends import read_ends
@@ -17,7 +18,9 @@ from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import require
 
 
-def read_frame(frame: Any, roles: Roles) -> tuple[dict[str, Any], dict[str, Any]]:
+def read_frame(
+    frame: Any, roles: Roles, action_space: Any
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arguments of `LoggedData`, and its other attributes."""
     frame = _with_index_levels(frame, roles)
     roles = roles.settled(frame.columns.tolist())
@@ -25,7 +28,8 @@ def read_frame(frame: Any, roles: Roles) -> tuple[dict[str, Any], dict[str, Any]
     frame, episodes = frame.iloc[order.rows], order.episodes
 
     # A last row without an action only shows where its episode arrived.
-    idle = cells.missing(frame[roles.action]) & last_rows(episodes)
+    chosen = [frame[name] for name in listed(roles.action)]
+    idle = np.all([*map(cells.missing, chosen)], 0) & last_rows(episodes)
     acted = ~idle
     require(acted.any(), f"The column {roles.action} holds no action.")
     rewards = cells.numbers(frame[roles.reward], acted)
@@ -34,7 +38,11 @@ def read_frame(frame: Any, roles: Roles) -> tuple[dict[str, Any], dict[str, Any]
         idle & (np.nan_to_num(rewards) != 0),
         "has a reward but no action. Put each reward in the row of the action that earned it",
     )
-    actions, action_set = read_choices(frame[roles.action][acted], roles.mask)
+    if len(chosen) == 1 and action_space is None:
+        actions, action_set = read_choices(chosen[0][acted], roles.mask)
+    else:
+        actions = np.stack([cells.numbers(column, acted)[acted] for column in chosen], 1)
+        action_set = None if action_space is None else ActionSet.of(action_space)
     named = set(roles.columns())
     unread = [name for name in frame.columns if name not in named]
     terminated = read_ends(frame, order, acted, roles.terminated, roles.truncated, unread)

@@ -72,13 +72,18 @@ class Roles:
                 not isinstance(given, bool) or role in ("terminated", "truncated"),
                 f"{role} must name a column, and cannot be {given}.",
             )
+        require(listed(self.action), "action must name a column, or one for each of its entries.")
+        require(
+            listed(self.reward) == [self.reward],
+            f"reward must name one column, not {self.reward!r}.",
+        )
         for role in "action", "reward":
-            name = getattr(self, role)
-            require(listed(name) == [name], f"{role} must name one column, not {name!r}.")
-            require(
-                name not in listed(self.observations),
-                f"observations names {name!r}, the {role}, which is not known before the action.",
-            )
+            for name in listed(getattr(self, role)):
+                require(
+                    name not in listed(self.observations),
+                    f"observations names {name!r}, the {role}, which is not known before the "
+                    "action.",
+                )
         taken = set(self.columns())
         require(
             self.observations is not None,

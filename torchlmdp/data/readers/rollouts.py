@@ -42,6 +42,6 @@ def _propensities(policy: Policy, log: Mapping[str, Tensor]) -> Tensor | None:
         known = known_probabilities(policy, log["observations"][rows], step, legal)
         if known is None:
             return None
-        probabilities[rows] = known.gather(1, log["actions"][rows, None])[:, 0]
+        probabilities[rows] = known.gather(1, log["actions"][rows].view(len(rows), -1)).prod(1)
     # Rounding in a batch of another size may have turned a near tie the other way.
     return probabilities if probabilities.all() else None
