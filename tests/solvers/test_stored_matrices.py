@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn.linear_model import Lasso
 
 from torchlmdp import InputError
-from torchlmdp.selection.units import units_of
+from torchlmdp.selection.standardised import standardise
 from torchlmdp.solvers import lasso, select
 
 FORMS = {
@@ -38,13 +38,13 @@ def test_units_match_a_plain_standardisation(stored):
     dense = values.toarray() if sparse.issparse(values) else values.double().numpy()
     spread = np.where(np.ptp(dense, 0) > 0, dense.std(0), np.inf)
     plain = (dense - dense.mean(0)) / spread
-    others, units = torch.randn(200, 3) + 5, units_of(values)
+    others, units = torch.randn(200, 3) + 5, standardise(values)
     assert units[[1, 2, 7]].numpy() == pytest.approx(plain[:, [1, 2, 7]] / 200**0.5, abs=1e-5)
-    assert units.against(others).numpy() == pytest.approx(
+    assert units.products(others).numpy() == pytest.approx(
         plain.T @ others.numpy() / 200**0.5, abs=1e-4
     )
     spikes = np.maximum(abs((plain**3).mean(0)), ((plain**4).mean(0) - 3).clip(0) ** 0.5)
-    assert units.spikes.numpy() == pytest.approx(spikes, abs=1e-3)
+    assert units.tails.numpy() == pytest.approx(spikes, abs=1e-3)
 
 
 @pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)

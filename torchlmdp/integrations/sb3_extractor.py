@@ -22,7 +22,7 @@ class EncoderExtractor(BaseFeaturesExtractor):
 
     That undoes Stable-Baselines3's one-hot codes, its division of images by 255 (unless
     `normalize_images` is off, as in the policy), and its moving of channels to the front. Where the
-    encoder's own space does not show that they were moved, `channels_last` says so.
+    encoder's space does not show that they were moved, `channels_last` says so.
     """
 
     def __init__(
@@ -41,11 +41,13 @@ class EncoderExtractor(BaseFeaturesExtractor):
         super().__init__(observation_space, encoder.width)
         # DQN builds its network and its target from the same arguments.
         self.encoder = copy.deepcopy(encoder)
-        shown, own = ObservationSpec.of(observation_space), declared_space(encoder)
+        shown, declared = ObservationSpec.of(observation_space), declared_space(encoder)
         # For each array, by its path: whether its channels were moved, should it be an image.
-        known = dict(zip(map(tuple, own.paths), own.shapes, strict=False)) if own else {}
-        if own is not None and not isinstance(observation_space, spaces.Dict):
-            known[()] = own.shape
+        known = (
+            dict(zip(map(tuple, declared.paths), declared.shapes, strict=False)) if declared else {}
+        )
+        if declared is not None and not isinstance(observation_space, spaces.Dict):
+            known[()] = declared.shape
         self._moved = {
             path: list(known[path]) != seen if path in known else channels_last
             for path, seen in zip(map(tuple, shown.paths), shown.shapes, strict=True)
@@ -53,10 +55,10 @@ class EncoderExtractor(BaseFeaturesExtractor):
         shape = tuple(shown.shape)
         if is_image_space(observation_space) and self._moved[()]:
             shape = (*shape[1:], shape[0])
-        if own is not None and tuple(own.shape) != shape:
+        if declared is not None and tuple(declared.shape) != shape:
             raise InputError(
-                f"encoder reads observations of shape {list(own.shape)}, but the environment's "
-                f"have the shape {list(shape)}. Build it from the environment's space."
+                f"encoder reads observations of shape {list(declared.shape)}, but the "
+                f"environment's have the shape {list(shape)}. Build it from that space."
             )
         self._normalized = normalize_images
 

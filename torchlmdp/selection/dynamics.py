@@ -1,4 +1,4 @@
-"""Selecting the features of one step that take part in what actions bring about.
+"""Selecting the features of one step that are relevant to the controllable part of the next.
 
 Being predictable is not enough to matter: a slow sensor predicts itself. So the search starts from
 the action, and from the columns that earlier actions moved. It finds the next features that those
@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from torchlmdp.matrices.columns import unit_columns
-from torchlmdp.selection.stepwise import Standardised, choose_columns, predictability, ranked
+from torchlmdp.selection.standardised import Standardised
+from torchlmdp.selection.stepwise import choose_columns, predictability, ranked
 
-# In nats. A drifting column that enters by chance predicts itself, and so would never leave.
+# The evidence, in nats, that counts as certain. It is high because a slowly drifting column that
+# enters by chance predicts itself, and so would never leave.
 CERTAIN = 5.0
 _MOST_TARGETS = 256  # The best predicted ones. Noisy copies of them would only cost time.
 _TURNS = 3
@@ -25,7 +27,7 @@ _MOST_STATES = 256
 class Dynamics(NamedTuple):
     """The `columns` that predict the next step, and the next features that are `predictable`.
 
-    The latter come best first. `moved` are those of them that actions bear on beyond doubt.
+    The latter come best first. `moved` are those that actions affect with `CERTAIN` evidence.
     """
 
     columns: Tensor
@@ -39,39 +41,41 @@ def find_dynamics(
     actions: Tensor | None,
     blocks: Tensor | None,
     seeds: Tensor | None = None,
-    nudges: Iterable[Tensor] | None = None,
+    contrasts: Iterable[Tensor] | None = None,
 ) -> Dynamics:
     """For n transitions from `features` [n, d], by `actions` [n], to `arrivals` [n, T].
 
     `blocks` is as in `select`. `seeds` are the columns that earlier actions moved. With None, every
-    column counts as one, which searches all d × T pairs. If nothing else starts the search,
-    `nudges` do: functions [n, ·] of the state and the action that have mean 0 in every state.
+    column counts as one, which searches all d × T pairs. If neither the action nor a seed
+    predicts anything, the search starts from the `contrasts`: functions [n, ·] of the state and the
+    action whose mean over the actions is 0 in every state.
     """
     x, y = Standardised(features, blocks), Standardised(arrivals, blocks)
-    # Within a block the action is constant, so what it alone predicts needs a look of its own.
-    chosen = features[:, :0] if actions is None else torch.nn.functional.one_hot(actions)
-    margins = predictability(Standardised(chosen), y if blocks is None else Standardised(arrivals))
+    # Within a block the action is constant, so its main effect is tested on all rows together.
+    action_indicators = features[:, :0] if actions is None else torch.nn.functional.one_hot(actions)
+    unblocked = y if blocks is None else Standardised(arrivals)
+    margins = predictability(Standardised(action_indicators), unblocked)
 
     def explained_by(columns: Tensor) -> Dynamics:
-        """Adds their evidence to `margins`."""
+        """Raise `margins` by what the columns predict, and rank the next features by them."""
         torch.maximum(margins, predictability(x[columns], y), out=margins)
         return Dynamics(columns, ranked(margins, 1.0), ranked(margins, CERTAIN)[:_MOST_TARGETS])
 
     if state_labels(features) is not None:
-        # Such a column bears only on its own state's rows, so it needs no test to be harmless.
+        # A needless indicator changes only the fit at its state, so all are kept untested.
         return explained_by((features != features[:1]).any(0).nonzero().squeeze(1))
     if seeds is None:
         return explained_by(choose_columns(x, y)[0])
 
     found = explained_by(seeds)._replace(columns=seeds[:0])
-    if not len(found.moved) and not len(seeds) and nudges is not None:
-        torch.maximum(margins, _nudged(nudges, features, arrivals), out=margins)
+    if not len(found.moved) and not len(seeds) and contrasts is not None:
+        torch.maximum(margins, _interaction_margins(contrasts, features, arrivals), out=margins)
         found = explained_by(seeds)
     # Actions are known to bear on the seeds, so one of those that enters by chance does no harm.
-    doubts = (CERTAIN - 1) * ~torch.isin(x.indices, seeds)
+    extra = (CERTAIN - 1) * ~torch.isin(x.indices, seeds)
     for _ in range(_TURNS if len(found.moved) else 0):
         known = found.moved
-        found = explained_by(choose_columns(x, y[known], doubts=doubts)[0])
+        found = explained_by(choose_columns(x, y[known], extra_evidence=extra)[0])
         if torch.isin(found.moved, known).all():
             break
     return found
@@ -80,41 +84,41 @@ def find_dynamics(
 def state_labels(features: Tensor) -> Tensor | None:
     """[n, d] → [n]: each row's state, if the rows are a few recurring ones that act as indicators.
 
-    They do if they are affinely independent, so that a regression can give each a value of its
-    own, and if the columns are about as few as they are. Far more, as conjunctions are, need a
-    selection. Scaled, constant and duplicated columns leave both as they are.
+    They do if they are affinely independent, so that a regression can fit any value at each,
+    and if there are at most twice as many distinct columns as states. With more, as with
+    conjunctions, a selection pays. Scaled, constant and duplicated columns do not count.
     """
     most = min(_MOST_STATES, len(features) // 2)
-    if len(_fingerprints(features[: 2 * most + 1, :: 1 + features.shape[1] // 64]).unique()) > most:
+    if len(_projections(features[: 2 * most + 1, :: 1 + features.shape[1] // 64]).unique()) > most:
         return None  # A few rows and columns are enough to tell, as a rule.
-    hashes, labels = _fingerprints(features).unique(return_inverse=True)
+    hashes, labels = _projections(features).unique(return_inverse=True)
     if len(hashes) > most:
         return None
     states = features.new_empty(len(hashes), features.shape[1]).index_copy_(0, labels, features)
     units = unit_columns(states)
-    if len(_fingerprints(units.T).abs().round(decimals=4).unique()) > 2 * len(states):
+    if len(_projections(units.T).abs().round(decimals=4).unique()) > 2 * len(states):
         return None
     return labels if int((torch.linalg.svdvals(units) > 1e-3).sum()) == len(states) - 1 else None
 
 
-def _fingerprints(rows: Tensor) -> Tensor:
-    """[n, d] → [n]: numbers that are equal for equal rows, and all but surely for no others."""
+def _projections(rows: Tensor) -> Tensor:
+    """[n, d] → [n]: a fixed projection, which almost surely differs between distinct rows."""
     weights = torch.arange(1.0, rows.shape[1] + 1, device=rows.device).double().square().sin()
     return torch.cat([(part * weights).sum(1) for part in rows.split(1 + 2**20 // len(weights))])
 
 
-def _nudged(nudges: Iterable[Tensor], features: Tensor, arrivals: Tensor) -> Tensor:
-    """[T]: the evidence that an action moves each only together with a column, as a switch does.
+def _interaction_margins(contrasts: Iterable[Tensor], features: Tensor, arrivals: Tensor) -> Tensor:
+    """[T]: the margin by which an action's interaction with a column predicts each next feature.
 
-    This searches all pairs. `nudges` are uncorrelated with whatever actions leave alone. A column
-    that persists would still give the test heavy tails, so its own share of its next value
-    is taken out.
+    This searches all pairs. `contrasts` are uncorrelated with any feature that actions do not
+    affect. A persistent feature would still give the test heavy tails, so each next feature is
+    first regressed on its present value.
     """
-    surprises = unit_columns(arrivals)
+    innovations = unit_columns(arrivals)
     if features.shape == arrivals.shape:
         columns = unit_columns(features)
-        surprises -= columns * (columns * surprises).sum(0)
-    y, margins = Standardised(surprises), torch.zeros_like(surprises[0])
-    for x in map(Standardised, nudges):
+        innovations -= columns * (columns * innovations).sum(0)
+    y, margins = Standardised(innovations), torch.zeros_like(innovations[0])
+    for x in map(Standardised, contrasts):
         margins = margins.maximum(predictability(x[choose_columns(x, y, CERTAIN)[0]], y))
     return margins

@@ -1,6 +1,6 @@
 """How surprising a correlation is, among very many, when the variables may be rare events.
 
-Evidence is in nats: about minus the logarithm of the chance of seeing such a correlation between
+Evidence is in nats: about minus the logarithm of the probability of such a correlation between
 independent variables.
 """
 
@@ -10,10 +10,13 @@ from torch import Tensor
 from torchlmdp.matrices.columns import TINY, slabs
 
 
-def spikiness(centred: Tensor) -> Tensor:
-    """[n, c] → [c]: near 0 for a Gaussian column, and 1/√p for an event of probability p."""
+def tail_weight(centred: Tensor) -> Tensor:
+    """[n, c] → [c]: the larger of |skewness| and √(excess kurtosis).
+
+    It is near 0 for a Gaussian column, and about 1/√p for an event of probability p.
+    """
     moments = torch.cat([central_moments(part) for part in slabs(centred)], 1)
-    return spikiness_of(moments).to(centred.dtype)
+    return tail_weight_of(moments).to(centred.dtype)
 
 
 def central_moments(centred: Tensor) -> Tensor:
@@ -22,31 +25,32 @@ def central_moments(centred: Tensor) -> Tensor:
     return torch.stack([each.mean(0) for each in (squares, squares * centred, squares.square())])
 
 
-def spikiness_of(moments: Tensor) -> Tensor:
+def tail_weight_of(moments: Tensor) -> Tensor:
+    """`tail_weight`, from the `central_moments`."""
     second, third, fourth = moments.double()
     second = second.clamp(min=TINY)
     excess = (fourth / second.square() - 3).clamp(min=0)
     return torch.maximum(third.abs() / second**1.5, excess.sqrt())
 
 
-def evidence(score: Tensor, jump: Tensor) -> Tensor:
-    """Bennett's exponent for a squared z-score whose terms move in steps of `jump` deviations.
+def evidence(score: Tensor, term_size: Tensor) -> Tensor:
+    """Bennett's exponent for a squared z-score, a sum whose terms are at most about `term_size`.
 
-    It is score / 2 for small steps. For rare events it is the Poisson likelihood ratio, so one
+    It is score / 2 for small terms. For rare events it is the Poisson likelihood ratio, so one
     coincidence of two rare bits counts for little, however high their correlation.
     """
-    jump = jump.clamp(min=1e-2)
-    steps = jump * score.sqrt()
-    return ((1 + steps) * steps.log1p() - steps) / jump.square()
+    term_size = term_size.clamp(min=1e-2)
+    excess = term_size * score.sqrt()
+    return ((1 + excess) * excess.log1p() - excess) / term_size.square()
 
 
-def multiplicity(spikes: Tensor) -> Tensor:
-    """The evidence, [c], that each column needs for being one among many.
+def multiplicity(tails: Tensor) -> Tensor:
+    """[c]: the correction for multiple tests, as the evidence that each column needs.
 
-    Columns are classed by spikiness, and each class gets the same share of false alarms, as in a
-    weighted Bonferroni test. Thousands of candidates of one kind then leave the bar for the other
-    kinds where it was. The classes depend on no column's relation to another, so the test is fair.
+    It is a weighted Bonferroni correction: columns are classed by their `tails`, and each class
+    gets the same share of false alarms. Thousands of candidates in one class then leave the other
+    classes' thresholds as they were. The classes do not depend on the targets, so it stays valid.
     """
-    classes = spikes.clamp(min=1).log2().long()
+    classes = tails.clamp(min=1).log2().long()
     counts = classes.bincount()
-    return (counts[classes] * (counts > 0).sum()).to(spikes.dtype).log()
+    return (counts[classes] * (counts > 0).sum()).to(tails.dtype).log()

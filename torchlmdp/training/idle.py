@@ -10,7 +10,7 @@ from torchlmdp.selection.dynamics import CERTAIN, find_dynamics
 from torchlmdp.selection.stepwise import select
 
 # An input is easy to predict if one input before it has this correlation with it. Weaker ones earn
-# a network little, and may be faint views of the state that no test of one input can vouch for.
+# a network little, and may be weak signals of the state that no test of one input would detect.
 _EASY = 0.5
 
 
@@ -30,7 +30,7 @@ def idle_inputs(samples: Sequence[Sequence[Tensor]]) -> Tensor:
     for inputs, arrivals, actions, going, outcomes in samples if idle.any() else ():
         idle[select(inputs, outcomes, actions, strictness=CERTAIN).columns] = False
         if going.any():
-            own = actions[going]
-            columns, _, moved = find_dynamics(inputs[going], arrivals[going], own, own, moved)
+            taken = actions[going]
+            columns, _, moved = find_dynamics(inputs[going], arrivals[going], taken, taken, moved)
             idle[torch.cat([columns, moved])] = False
     return idle.nonzero().squeeze(1)

@@ -37,9 +37,9 @@ def significant(gains: Tensor) -> Tensor:
 
 def standardised(values: Tensor, rows: Tensor | None = None) -> Tensor:
     """[n, c] with mean 0 and variance 1. Rows outside the mask `rows`, and constants, become 0."""
-    result, own = torch.zeros_like(values), slice(None) if rows is None else rows
-    if len(values[own]):
-        result[own] = unit_columns(values[own]).to(values) * math.sqrt(len(values))
+    result, chosen = torch.zeros_like(values), slice(None) if rows is None else rows
+    if len(values[chosen]):
+        result[chosen] = unit_columns(values[chosen]).to(values) * math.sqrt(len(values))
     return result
 
 

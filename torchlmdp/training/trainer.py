@@ -175,11 +175,11 @@ class Trainer:
         """Train until the held-out score stops rising, or fails to pass `best`."""
         encoder, net, gates = self._encoder, self._net, self._gates()
         trainable = [each for each in net.parameters() if each.requires_grad]
-        own = [each for each in trainable if all(each is not gate for gate in gates)]
+        weights = [each for each in trainable if all(each is not gate for gate in gates)]
         # Only the first layer decays: it is what could memorise the samples, while the later ones
         # need large weights to give clean codes.
-        decaying = {"params": own[:1], "weight_decay": decay * encoder.weight_decay}
-        groups: list[Any] = [decaying, {"params": own[1:]}, {"params": gates, "lr": _GATE_RATE}]
+        decaying = {"params": weights[:1], "weight_decay": decay * encoder.weight_decay}
+        groups: list[Any] = [decaying, {"params": weights[1:]}, {"params": gates, "lr": _GATE_RATE}]
         optimizer = torch.optim.AdamW(
             groups, lr=encoder.learning_rate, weight_decay=0.0, fused=True
         )
@@ -192,7 +192,7 @@ class Trainer:
                 self._loss().backward()
                 optimizer.step()
                 if self._mask is not None:
-                    own[0].data.mul_(self._mask)
+                    weights[0].data.mul_(self._mask)
             score = self._score()
             stale = 0 if score > best + _PROGRESS else stale + 1
             best = max(best, score)

@@ -1,7 +1,7 @@
 """Products with a Lasso's design matrix, in float64 and in pieces of bounded size."""
 
+import scipy
 import torch
-from scipy import sparse
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
@@ -73,7 +73,7 @@ class Design:
 class SparseDesign(Design):
     """A sparse X, whose products are formed on the CPU and handed to `device`."""
 
-    def __init__(self, matrix: sparse.csc_array, device: torch.device) -> None:
+    def __init__(self, matrix: "scipy.sparse.csc_array", device: torch.device) -> None:
         self.samples, self.dim = matrix.shape
         self._sparse, self._device, self.gram = matrix, device, None
 
@@ -88,8 +88,8 @@ class SparseDesign(Design):
     def restrict(self, columns: Tensor) -> Tensor:
         shared = columns.shape[1] == self.dim
         matrix = self._sparse
-        chosen = [matrix] if shared else [matrix[:, own] for own in columns.cpu().numpy()]
-        grams = torch.stack([torch.from_numpy((own.T @ own).toarray()) for own in chosen])
+        chosen = [matrix] if shared else [matrix[:, used] for used in columns.cpu().numpy()]
+        grams = torch.stack([torch.from_numpy((part.T @ part).toarray()) for part in chosen])
         return (grams[0] if shared else grams).to(self._device).div_(self.samples)
 
 

@@ -1,59 +1,91 @@
 """The standardised columns of a wide matrix, without a float copy of one that is stored smaller."""
 
+import copy
 from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
 from torch import Tensor
 
+from torchlmdp.errors import require
+from torchlmdp.matrices.checks import Matrix
 from torchlmdp.matrices.columns import TINY, slabs, unit_columns
-from torchlmdp.selection.significance import central_moments, spikiness, spikiness_of
+from torchlmdp.selection.significance import central_moments, tail_weight, tail_weight_of
 
 
-class Units(ABC):
-    """n `rows` of c columns, centred and of norm 1. Constant columns are 0. `spikes` is [c]."""
+class StandardColumns(ABC):
+    """n `rows` of c columns, centred and of norm 1. Constant columns are 0.
+
+    `tails` [c] is each column's `tail_weight`.
+    """
 
     rows: int
-    spikes: Tensor
+    tails: Tensor
 
     @abstractmethod
     def __getitem__(self, columns: Any) -> Tensor:
         """Float32 [n, ·]: a few columns."""
 
     @abstractmethod
-    def against(self, others: Tensor) -> Tensor:
+    def products(self, others: Tensor) -> Tensor:
         """[c, t]: the inner products with the columns of `others` [n, t]."""
 
 
-def units_of(values: Tensor | sparse.csc_array) -> Units:
+class Standardised:
+    """A matrix [n, c] whose rows are split into `blocks`, each standardised separately.
+
+    Making one costs more than a test does, so several tests can share it. Indexing takes columns.
+    """
+
+    def __init__(self, values: Matrix, blocks: Tensor | None = None) -> None:
+        dense, width = isinstance(values, Tensor), values.shape[1]
+        self.indices = torch.arange(width, device=values.device if dense else "cpu")
+        masks = [] if blocks is None else [blocks == each for each in blocks.unique()]
+        groups = (
+            (values[mask if dense else mask.cpu().numpy()] for mask in masks) if masks else [values]
+        )
+        self.blocks = [standardise(rows) for rows in groups if rows.shape[0] > 2 and width]
+        require(
+            all(block.tails.isfinite().all() for block in self.blocks),
+            "features and targets must be finite, and some are not.",
+        )
+
+    def __getitem__(self, columns: Tensor) -> "Standardised":
+        part = copy.copy(self)
+        part.indices = self.indices[: len(columns)]
+        part.blocks = [_Floats(x[columns], x.tails[columns]) for x in self.blocks if len(columns)]
+        return part
+
+
+def standardise(values: Matrix) -> StandardColumns:
     if not isinstance(values, Tensor):
         return _Sparse(values)
-    return _Bytes(values) if values.element_size() == 1 else Floats(unit_columns(values))
+    return _Bytes(values) if values.element_size() == 1 else _Floats(unit_columns(values))
 
 
-class Floats(Units):
+class _Floats(StandardColumns):
     """Columns that are standardised already."""
 
-    def __init__(self, units: Tensor, spikes: Tensor | None = None) -> None:
-        self._units, self.rows = units, len(units)
-        self.spikes = spikiness(units) if spikes is None else spikes
+    def __init__(self, columns: Tensor, tails: Tensor | None = None) -> None:
+        self._columns, self.rows = columns, len(columns)
+        self.tails = tail_weight(columns) if tails is None else tails
 
     def __getitem__(self, columns: Any) -> Tensor:
-        return self._units[:, columns]
+        return self._columns[:, columns]
 
-    def against(self, others: Tensor) -> Tensor:
-        return (others.T @ self._units).T  # For a few `others`, this order is the quicker.
+    def products(self, others: Tensor) -> Tensor:
+        return (others.T @ self._columns).T  # For a few `others`, this order is the quicker.
 
 
-class _Stored(Units):
+class _Stored(StandardColumns):
     """Keeps the values as they are, beside each column's centre and scale."""
 
     def __init__(self, values: Any, centre: Tensor, moments: Tensor) -> None:
         self._values, self.rows, self._centre = values, values.shape[0], centre
         self._scale = (self.rows * moments[0]).clamp(min=TINY).rsqrt() * (moments[0] > 0)
-        self.spikes = spikiness_of(moments).float()
+        self.tails = tail_weight_of(moments).float()
 
 
 class _Bytes(_Stored):
@@ -75,19 +107,19 @@ class _Bytes(_Stored):
         chosen = self._values[:, columns].float()
         return chosen.sub_(self._centre[columns]).mul_(self._scale[columns])
 
-    def against(self, others: Tensor) -> Tensor:
+    def products(self, others: Tensor) -> Tensor:
         centred = (others - others.mean(0)).T.contiguous()
         products = torch.cat([centred @ part.float() for part in slabs(self._values)], 1)
         return products.mul_(self._scale).T
 
 
 class _Sparse(_Stored):
-    def __init__(self, values: sparse.csc_array) -> None:
+    def __init__(self, values: "scipy.sparse.csc_array") -> None:
         (rows, width), filled = values.shape, np.diff(values.indptr)
-        centre, owners = values.sum(0) / rows, np.repeat(np.arange(width), filled)
-        gaps = values.data - centre[owners]
+        centre, column_of = values.sum(0) / rows, np.repeat(np.arange(width), filled)
+        deviations = values.data - centre[column_of]
         sums = [
-            np.bincount(owners, gaps**k, width) + (rows - filled) * (-centre) ** k
+            np.bincount(column_of, deviations**k, width) + (rows - filled) * (-centre) ** k
             for k in (2, 3, 4)
         ]
         moments = np.stack(sums) / rows
@@ -98,6 +130,6 @@ class _Sparse(_Stored):
         chosen = torch.from_numpy(self._values[:, np.asarray(columns, int)].toarray())
         return ((chosen - self._centre[columns]) * self._scale[columns]).float()
 
-    def against(self, others: Tensor) -> Tensor:
+    def products(self, others: Tensor) -> Tensor:
         centred = others.double() - others.double().mean(0)
         return (torch.from_numpy(self._values.T @ centred.numpy()) * self._scale[:, None]).float()
