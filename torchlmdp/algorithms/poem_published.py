@@ -57,8 +57,10 @@ class PublishedPOEM(Algorithm):
             f"on fresh episodes, so it needs at least {2 * self.spec.num_actions * fits}, and "
             "usually 50 times that. Raise episodes, or use algo=poem.",
         )
-        # Only one fit's episodes are held at a time, but its Lasso builds every block.
-        self._require_room(3 * (self.spec.horizon + 1) / fits, 16 * self.featurizer.blocks / fits)
+        # One fit's episodes are held at a time, as their features, their next features, and the
+        # Lasso's design, which has every block and is in float64.
+        rows = 2 + 2 * self.featurizer.blocks
+        self._require_room(frames=(self.spec.horizon + 1) / fits, rows=rows / fits)
         uniform = UniformPolicy(self.spec)
         self._covers: list[Policy] = [uniform, uniform]
         self._policy: Policy = uniform

@@ -35,7 +35,8 @@ class EpochLasso(Algorithm):
         super().__init__(env, featurizer, episodes, seed, steps=steps)
         self._strength, self._beta = number("strength", strength, above=True), number("beta", beta)
         self._require_fixed_features()
-        self._require_room(self.spec.horizon + 1, 6)
+        # Every observation is stored. A Lasso holds one step's features and a standardised copy.
+        self._require_room(frames=self.spec.horizon + 1, rows=2)
 
     def run(self) -> Iterator[Progress]:
         self._calibrate()

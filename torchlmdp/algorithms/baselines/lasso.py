@@ -52,12 +52,12 @@ class _Lasso(Selected):
         weights = targets.new_zeros(featurizer.blocks, featurizer.width + 1)
         for block in range(featurizer.blocks):
             rows = slice(None) if blocks is None else blocks == block
-            own = targets[rows]
-            rate = math.sqrt(2 * math.log(2 * featurizer.dim) / max(1, len(own)))
-            if len(own) > 1 and own.std() > 0:
-                weights[block] = _regression(features[rows], own, self._strength * rate)
+            block_targets = targets[rows]
+            rate = math.sqrt(2 * math.log(2 * featurizer.dim) / max(1, len(block_targets)))
+            if len(block_targets) > 1 and block_targets.std() > 0:
+                weights[block] = _regression(features[rows], block_targets, self._strength * rate)
             else:
-                weights[block, -1] = (own if len(own) else targets).mean()
+                weights[block, -1] = (block_targets if len(block_targets) else targets).mean()
             weights[block, -1] += self._beta * rate * (targets.max() - targets.min())
         columns = weights[:, :-1].any(0).nonzero().squeeze(1)
         kept = torch.cat([weights[:, columns], weights[:, -1:]], 1)

@@ -41,7 +41,8 @@ class LassoFQI(Algorithm):
         self._behaviour = behaviour or UniformPolicy(self.spec)
         self._committed: ValuePolicy | None = None
         self._require_fixed_features()
-        self._require_room(self.spec.horizon + 1, 6)
+        # Every observation is stored. A Lasso holds one step's features and a standardised copy.
+        self._require_room(frames=self.spec.horizon + 1, rows=2)
 
     def run(self) -> Iterator[Progress]:
         self._calibrate()

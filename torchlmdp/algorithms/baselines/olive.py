@@ -59,7 +59,7 @@ class OLIVE(Algorithm):
         require(budget >= 4 * self._batch, f"episodes must be at least {4 * self._batch}.")
         self._class = _candidates(self.featurizer, whole("sparsity", sparsity), values)
         size, device = self._class.shape[-1], self.featurizer.device
-        require_memory(3 * horizon * size**2, f"sparsity={sparsity}", "Lower it, or the horizon.")
+        require_memory(horizon * size**2, f"sparsity={sparsity}", "Lower it, or the horizon.")
         # allowed[h, i, j]: whether candidate i at step h may be followed by candidate j.
         self._allowed = torch.ones(horizon, size, size, dtype=torch.bool, device=device)
         self._promises: Tensor | None = None  # Each candidate's mean value at the start.
@@ -76,7 +76,7 @@ class OLIVE(Algorithm):
             policy = self._greedy(chain)
             rollout = sampler.rollout(policy, batch)
             errors = [
-                self._own_error(step_data(rollout.pieces, self.featurizer, step), chain)
+                self._bellman_error(step_data(rollout.pieces, self.featurizer, step), chain)
                 for step in range(int(rollout.lengths.max()))
             ]
             self._accepted = sum(errors) <= self._tolerance
@@ -98,14 +98,14 @@ class OLIVE(Algorithm):
         return [] if self._accepted else ["No Q-function has kept its promise. Raise episodes."]
 
     def state_dict(self) -> dict[str, Any]:
-        own = [
+        state = [
             self._allowed.clone(),
             self._promises,
             list(self._best),
             self._accepted,
             self._outdone,
         ]
-        return super().state_dict() | {"olive": own}
+        return super().state_dict() | {"olive": state}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
@@ -145,7 +145,7 @@ class OLIVE(Algorithm):
         values = legal_values(values, NextActions(data.legal(which)))
         return torch.where(data.ended[:, None, None], 0, values) if arrived else values
 
-    def _own_error(self, data: StepData, chain: list[int]) -> float:
+    def _bellman_error(self, data: StepData, chain: list[int]) -> float:
         now, then = (slice(each, each + 1) for each in chain[data.step : data.step + 2])
         drops = self._values(data, False, now).amax(1) - self._values(data, True, then).amax(1)
         return float(drops.sum() - data.rows.rewards.sum()) / self._batch
@@ -158,9 +158,9 @@ class OLIVE(Algorithm):
         greedy = (values == values.amax(1, keepdim=True)).to(values)
         choices = values.isfinite().sum(1, keepdim=True)
         weights = row_of(greedy * choices / greedy.sum(1, keepdim=True), data.actions)
-        own = weights * (row_of(values, data.actions) - data.rows.rewards.to(values)[:, None])
-        mean = (own.sum(0)[:, None] - weights.T @ following) / self._batch
-        squares = own.square().sum(0)[:, None] - 2 * (own * weights).T @ following
+        gaps = weights * (row_of(values, data.actions) - data.rows.rewards.to(values)[:, None])
+        mean = (gaps.sum(0)[:, None] - weights.T @ following) / self._batch
+        squares = gaps.square().sum(0)[:, None] - 2 * (gaps * weights).T @ following
         squares += weights.square().T @ following.square()
         error = ((squares / self._batch - mean.square()).clamp(min=0) / self._batch).sqrt()
         threshold = self._tolerance / (2 * self.spec.horizon) + _STANDARD_ERRORS * error

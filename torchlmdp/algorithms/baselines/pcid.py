@@ -58,8 +58,10 @@ class PCID(Algorithm):
             f"each step, so it needs at least {least}. Raise episodes.",
         )
         width = self.featurizer.width
-        require_memory(24 * width**2, f"PCID with {width:,} features", "Use fewer features.")
-        self._require_room(2, 12 / horizon)
+        # A regression holds its Gram matrix and that one's factor, and one step's features and a
+        # standardised copy, all in float64.
+        require_memory(2 * 8 * width**2, f"PCID with {width:,} features", "Use fewer features.")
+        self._require_room(frames=2, rows=2 * 2 / horizon)
         like = torch.zeros(0, dtype=torch.float64, device=self.featurizer.device)
         # Equal scores decode as state 0, which is the start.
         self._decoders = like.new_zeros(horizon, width + 1, states)
