@@ -7,7 +7,16 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-RUNNABLE = "clutter", "grids", "integrations", "learned", "offline", "own-environment", "poem"
+RUNNABLE = (
+    "clutter",
+    "export",
+    "grids",
+    "integrations",
+    "learned",
+    "offline",
+    "own-environment",
+    "poem",
+)
 # Each example's arguments, and what a run that brief must show.
 BRIEF = {
     "custom_env": ({}, lambda returns: min(returns) > 0.9),

@@ -21,7 +21,7 @@ def run(exploration, dim, horizon, episodes, seed):
     env, generator = SparseLock(dim, horizon, seed=seed), torch.Generator().manual_seed(seed + 1)
     poem = POEM(Monitor(env), PerAction(env.spec.observation), episodes, seed)
     if exploration == "uniform":
-        poem.dataset.extend(poem.sampler.rollout(UniformPolicy(env.spec), episodes).pieces)
+        poem.dataset.add(poem.sampler.rollout(UniformPolicy(env.spec), episodes).pieces)
     else:
         poem.explore()
     shares, actions = [], env.spec.num_actions

@@ -58,7 +58,7 @@ def test_no_transition_crosses_a_reset():
 def test_the_horizon_truncates_and_only_kept_steps_are_stored():
     sampler = counters([2, 8], horizon=4)
     dataset = Dataset()
-    dataset.extend(sampler.rollout(UniformPolicy(sampler.spec), 2, keep_from=2).pieces)
+    dataset.add(sampler.rollout(UniformPolicy(sampler.spec), 2, keep_from=2).pieces)
     assert [dataset.count(step) for step in range(5)] == [0, 0, 1, 1, 0]
     (last,) = dataset.chunks(3)
     assert last.truncated.all() and not last.terminated.any()

@@ -59,7 +59,10 @@ class Run:
             if resume and (result := self._result_if_done()) is not None:
                 return result
             with resumption.undone_if_refused(folder) if resume else nullcontext():
-                earlier = self._restore() if resume else self._start()
+                if resume:
+                    earlier = self._restore()
+                else:
+                    self._start()
                 self._started = time.perf_counter() - self._tally.seconds
                 storage.write_config(folder, config)
                 self._dashboard = Dashboard(folder, self._tally.dashboard, config, swept)
