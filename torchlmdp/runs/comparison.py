@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
+import scipy
 
 from torchlmdp.errors import require
 from torchlmdp.runs import storage
@@ -54,7 +54,7 @@ def interval(values: Sequence[float] | np.ndarray) -> tuple[float, float]:
     if count < 2:
         return mean, math.nan
     spread = np.std(np.subtract(values, values[0]), ddof=1)  # Exactly 0 for equal values.
-    return mean, float(stdtrit(count - 1, 0.975) * spread / math.sqrt(count))
+    return mean, float(scipy.special.stdtrit(count - 1, 0.975) * spread / math.sqrt(count))
 
 
 def find_runs(folders: Iterable[Path]) -> list[Path]:

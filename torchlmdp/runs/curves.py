@@ -4,6 +4,7 @@ import math
 
 from torchlmdp.algorithms.base import Algorithm, Progress
 from torchlmdp.envs.base import Environment
+from torchlmdp.envs.gym import GymEnvironment
 from torchlmdp.evaluation.exact import optimal_return
 from torchlmdp.evaluation.monitor import Monitor
 from torchlmdp.evaluation.returns import Measurement, measure
@@ -40,6 +41,7 @@ class Curves:
         self._tally, self._dashboard, self._seed = tally, dashboard, seed
         self._final_episodes = eval_episodes or default_eval_episodes(env)
         self.optimal = optimal_return(env)
+        self._checks_counted = 0
 
     def log(self, progress: Progress) -> None:
         """Record a learner's report, and evaluate its policy if a point is due."""
@@ -66,7 +68,15 @@ class Curves:
             tally.evaluations = point
             measured = self._measure(self._algorithm.draft_policy, self._point_episodes(point))
             self.add_return(measured.value)
+        self.count_checks()
         dashboard.flush()
+
+    def count_checks(self) -> None:
+        """Tally the episodes that checked the environment. Each resume plays some more."""
+        played = self._env.check_episodes if isinstance(self._env, GymEnvironment) else 0
+        self._tally.check_episodes += played - self._checks_counted
+        self._tally.eval_episodes += played - self._checks_counted
+        self._checks_counted = played
 
     def current_point(self) -> int:
         """From 1 for each eighth of the budget, and down from 0 for the halvings before that."""

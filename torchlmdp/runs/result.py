@@ -34,7 +34,7 @@ def final_result(
     gates = input_gates(algorithm.featurizer)
     ranked = sorted(filter(gates.get, gates), key=lambda name: -gates[name])
     kept = {name: f"the penalty left its gate open, at {gates[name]:.2g}" for name in ranked}
-    checks = env.check_episodes if isinstance(env, GymEnvironment) else 0
+    curves.count_checks()
     result: dict[str, Any] = {
         "format_version": files.FORMAT_VERSION,
         "return": final.value,
@@ -45,8 +45,8 @@ def final_result(
         ),
         "episodes": sampler.episodes,
         "steps": sampler.steps,
-        "eval_episodes": tally.eval_episodes + code_episodes + checks,
-        "check_episodes": tally.check_episodes + checks,
+        "eval_episodes": tally.eval_episodes + code_episodes,
+        "check_episodes": tally.check_episodes,
         "seconds": tally.seconds + time.perf_counter() - started,
         "warnings": [
             *tally.warnings,

@@ -24,14 +24,22 @@ def describe_spaces(spec: EnvSpec) -> dict[str, str]:
     """What must stay the same for a run's experience to keep its meaning."""
     seen = spec.observation
     layout = [seen.low.tolist(), seen.high.tolist(), [*map(list, seen.paths)], [*seen.sizes]]
-    actions = spec.own_actions(torch.arange(spec.num_actions)).tolist()
     return {
         "observation space": f"{list(seen.shape)} of {seen.dtype}, with bounds and keys of "
         f"checksum {zlib.crc32(repr(layout).encode()):x}",
-        "action space": f"{len(actions)} actions, from {actions[0]} to {actions[-1]}",
+        "action space": _describe_actions(spec),
         "horizon": str(spec.horizon),
         "action mask": "present" if spec.masked else "absent",
     }
+
+
+def _describe_actions(spec: EnvSpec) -> str:
+    if (terms := spec.terms) is not None:
+        levels = [list(terms.sizes), terms.values.tolist()]
+        checksum = zlib.crc32(repr(levels).encode())
+        return f"{list(terms.shape)} with {spec.num_actions} levels of checksum {checksum:x}"
+    actions = spec.own_actions(torch.arange(spec.num_actions)).tolist()
+    return f"{len(actions)} actions, from {actions[0]} to {actions[-1]}"
 
 
 def require_same_spaces(stored: Mapping[str, str], spec: EnvSpec) -> None:
@@ -66,7 +74,7 @@ def load_with_new_budget(
 
 
 def keep_finished(folder: Path, config: Mapping[str, Any], episodes: int) -> None:
-    """Copy a finished run's outcome to a folder of its own, and mark the run as unfinished."""
+    """Copy a finished run's outcome to a subfolder, and mark the run as unfinished."""
     kept = folder / storage.EARLIER / f"episodes_{episodes}"
     kept.mkdir(parents=True, exist_ok=True)
     storage.write_config(kept, config)

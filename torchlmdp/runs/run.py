@@ -148,6 +148,7 @@ class Run:
         if earlier and tally.eval_episodes < earlier["eval_episodes"]:
             self._started -= earlier["seconds"] - tally.seconds
             tally.eval_episodes = earlier["eval_episodes"]
+            tally.check_episodes = earlier.get("check_episodes", 0)
             self._curves.add_return(earlier["return"])
         self._save()
 

@@ -12,7 +12,7 @@ class Tally:
 
     seconds: float = 0.0
     eval_episodes: int = 0
-    check_episodes: int = 0  # Stored by formats 1 and 2. The environment counts its own.
+    check_episodes: int = 0  # Those of `eval_episodes` that checked the environment.
     evaluations: int = -EARLY_POINTS  # The last point of the curve: see `Curves.current_point`.
     explored: int = 0  # Steps of the horizon, over all passes.
     regret: float = 0.0
