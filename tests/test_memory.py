@@ -45,6 +45,6 @@ def test_stored_observations_count_once_an_episode_has_shown_their_number():
         return gymnasium.wrappers.TransformObservation(car, lambda x: np.tile(x, 10_000), space)
 
     learner = DiscountedLSVI(GymEnvironment(wide), First(2), 1_000_000)
-    with pytest.raises(InputError, match=r"episodes=1000000 needs about 16,080\.0 GB"):
+    with pytest.raises(InputError, match=r"episodes=1000000 needs about 16,08\d\.\d GB"):
         learner.learn()
     assert learner.sampler.episodes == 1

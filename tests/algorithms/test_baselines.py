@@ -1,12 +1,15 @@
 import io
 
+import gymnasium
 import pytest
 import torch
+from gymnasium.spaces import Box, MultiDiscrete
+from gymnasium.wrappers import TransformAction
 from sklearn.linear_model import Lasso
 
 from experiments.claims.low_rank import LowRank
 from torchlmdp import InputError, load_policy, save_policy
-from torchlmdp.algorithms import OLIVE, PCID, EpochLasso, LassoFQI, PublishedPOEM
+from torchlmdp.algorithms import OLIVE, PCID, POEM, EpochLasso, LassoFQI, PublishedPOEM
 from torchlmdp.data.steps import StepData
 from torchlmdp.envs import GymEnvironment, PCIDLock, SparseLock
 from torchlmdp.evaluation import mean_return
@@ -98,3 +101,14 @@ def test_an_untrained_featurizer_is_refused(algorithm):
     env = PCIDLock(horizon=3)
     with pytest.raises(InputError, match="featurizer is untrained"):
         algorithm(env, MLP(env.spec.observation), 10_000)
+
+
+@pytest.mark.parametrize("algorithm", [*HOME, POEM, PublishedPOEM])
+@pytest.mark.parametrize("actions", [Box(-2, 2, (1,)), MultiDiscrete([4] * 6)], ids=str)
+def test_too_many_actions_are_refused_with_the_remedy(algorithm, actions):
+    def pendulum():
+        return TransformAction(gymnasium.make("Pendulum-v1"), lambda action: action[:1], actions)
+
+    env = GymEnvironment(pendulum, horizon=3)
+    with pytest.raises(InputError, match=rf"{algorithm.__name__} needs few actions.*\+exp=auto"):
+        algorithm(env, Identity(env.spec.observation), 10_000)

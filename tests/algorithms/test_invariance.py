@@ -166,7 +166,7 @@ def test_act_obeys_a_mask_that_is_given_or_inside_the_observation(tmp_path):
     masks = np.int8([[1, 1, 0, 0], [0, 0, 1, 0]])
     assert policy.act({"seen": seen, "action_mask": masks}, 0).tolist() == [0, 2]
     assert policy.act({"seen": seen}, 0, masks.tolist()).tolist() == [0, 2]
-    with pytest.warns(UserWarning, match="was given none"):
+    with pytest.raises(InputError, match="learned with an action mask"):
         policy.act({"seen": seen}, 0)
     with pytest.raises(InputError, match=r"shape \[2, 4\]"):
         policy.act({"seen": seen}, 0, mask=[1, 0])

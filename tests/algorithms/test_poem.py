@@ -3,9 +3,9 @@ import io
 import gymnasium
 import pytest
 import torch
+
 from experiments.tasks.bit_lock import BitLock
 from experiments.tasks.room import Room
-
 from torchlmdp import InputError
 from torchlmdp.algorithms import POEM, PublishedPOEM, SparseLSVI
 from torchlmdp.data.sampler import Sampler

@@ -91,6 +91,8 @@ class CommandLine:
 
     def assert_same_run(self, first, second):
         results = [self.result(folder) | {"seconds": 0} for folder in (first, second)]
+        for result in results:  # Each process checks the environment again.
+            result["eval_episodes"] -= result.pop("check_episodes")
         assert results[0] == results[1]
         states = [torchlmdp.load_policy(folder).state_dict() for folder in (first, second)]
         torch.testing.assert_close(*states, rtol=0, atol=0)

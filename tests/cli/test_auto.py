@@ -49,3 +49,17 @@ def test_no_illegal_action_is_played_in_a_run_or_a_replay(cli, monkeypatch):
     cli.train("+exp=auto", "env.id=Taxi-v4", "env.horizon=40", "episodes=10", "eval_episodes=5")
     assert cli.call(evaluate.main, "run", "episodes=5") == 0
     assert len(legal) > 1000 and all(legal)
+
+
+def test_box_actions_are_learned_resumed_and_replayed(cli):
+    pendulum = "+exp=auto", "env.id=Pendulum-v1", "env.horizon=20", "eval_episodes=5"
+    assert cli.train(*pendulum, "steps=400")["steps"] == 400
+    assert cli.attempt("resume=run", "steps=500") == 0, cli.err
+    assert cli.result("run")["steps"] == 500
+    assert cli.call(evaluate.main, "run", "episodes=2") == 0, cli.err
+    actions = torchlmdp.load_policy("run").act([[1.0, 0.0, 0.0]], 0)
+    assert actions.shape == (1, 1) and abs(actions).max() <= 2
+
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("levels: null", "levels: 7"))
+    assert "levels" in cli.refusal("resume=run", "steps=600")

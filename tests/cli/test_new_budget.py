@@ -39,8 +39,9 @@ def test_a_larger_budget_keeps_the_earlier_policy_and_its_evaluation(cli, algo):
     assert result["episodes"] == result["return_curve"][-1][0] == 100
     assert result["return_curve"][: len(first["return_curve"])] == first["return_curve"]
     assert [position for position, _ in cli.events("run")["eval/return"]].count(40) == 1
-    played = 60 + result["eval_episodes"] - first["eval_episodes"]
-    assert 0 <= my_module.Corridor.episodes - played <= result["check_episodes"]
+    before_it, after_it = (x["eval_episodes"] - x["check_episodes"] for x in (first, result))
+    assert my_module.Corridor.episodes == 60 + after_it - before_it
+    assert result["check_episodes"] > first["check_episodes"]
     kept = ["config.yaml", "policy.pt", "result.json"]
     assert contents("run/earlier/episodes_40") == {name: before[name] for name in kept}
 
