@@ -177,13 +177,14 @@ def _greedy(
 ) -> list[Tensor]:
     """The policy that is fitted to `rows`, as probabilities at each step's states."""
     plan, terms = _planned(regressions, penalty, rows)[1], regressions.spec.terms
+    keys = [*map(id, plan)] * (len(regressions) // len(plan))
+    distinct = {id(each): (each.action_values, each.fit.regressor.options) for each in plan}
+    del plan  # Its fits and leverages are each as large as the values.
     probabilities = {
-        key: greedy_probabilities(
-            legal_values(each.action_values, each.fit.regressor.options), None, terms
-        )
-        for key, each in {id(each): each for each in plan}.items()
+        key: greedy_probabilities(legal_values(*each), None, terms)
+        for key, each in distinct.items()
     }
-    return [probabilities[id(each)] for each in plan] * (len(regressions) // len(plan))
+    return [probabilities[key] for key in keys]
 
 
 def _cross_fitted(

@@ -93,14 +93,15 @@ def influence(
     plan = [(e.fit.regressor, e.fit.weights, e.fit.offset, e.bounds) for e in estimates][::-1]
 
     def fitted(step: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Q, V, and where V follows the fit, as it does unless it is held at a bound."""
+        """Q at the rows, V at the states, and where V follows the fit rather than a bound."""
         regressor, weights, offset, (low, high) = plan[step]
         action_values = regressor.values(weights) + offset
         free = best_values(action_values, regressor.options)
         values = free.clamp(low, high)
-        return action_values, values, (free - values).abs() <= ROUNDING * (high - low or 1)
+        follows = (free - values).abs() <= ROUNDING * (high - low or 1)
+        return regressors[step].taken(action_values), values, follows
 
-    action_values, values, free = fitted(0)
+    taken, values, free = fitted(0)
     firsts = first.start[starts[first.members]]
     direct, arriving = values[firsts], firsts.bincount(minlength=len(values)).double() / count
     terms, weights, residuals, absorbed = torch.zeros(4, len(starts), dtype=torch.float64)
@@ -108,18 +109,19 @@ def influence(
     worst, best = min(each[3][0] for each in plan), max(each[3][1] for each in plan)
     for step, (regression, regressor) in enumerate(zip(regressions.steps, regressors, strict=True)):
         rows = slice(None) if regressions.pooled else regression.members
-        visits = torch.zeros_like(action_values)
+        unknown = regressor.leverages > _UNTRIED
+        visits = arriving.new_zeros(regressor.shape)
         visits.index_add_(0, regressor.options.states, arriving[:, None] * probabilities[step])  # type: ignore[arg-type]
-        untried += abs(float(visits[regressor.leverages > _UNTRIED].sum()))
+        untried += abs(float(visits[unknown].sum()))
         if step <= weighted:
             known = ratios[rows] * (log.steps[rows] == step) * (discount**step / count)
-            shares = regressor.influence(visits - regressor.totals(known))
-            shares += known * regressor.rows.counts
+            visits -= regressor.totals(known)
+            shares = regressor.influence(visits) + known * regressor.rows.counts
         else:
             shares = regressor.influence(visits)
-        errors, last = -regressor.taken(action_values), step + 1 == len(plan)
+        errors, last = -taken, step + 1 == len(plan)
         if not last and plan[step + 1][1] is not plan[step][1]:
-            action_values, values, free = fitted(step + 1)
+            taken, values, free = fitted(step + 1)
         targets = regressor.targets(None if last else discount * values)
         low, high = map(float, targets.aminmax())
         errors, worst, best = errors + targets, min(worst, low), max(best, high)
