@@ -25,7 +25,13 @@ from torchlmdp.planning.regressors import Fit, Linear, Regressor, Table
 from torchlmdp.planning.ridge import Ridge
 from torchlmdp.planning.stationarity import counts_agree, fits_agree
 from torchlmdp.representation.base import HasPolicy, Representation, Tuning
-from torchlmdp.representation.logged_columns import ColumnSearch, Selecting, read, stays_sparse
+from torchlmdp.representation.logged_columns import (
+    ROWS_PER_WEIGHT,
+    ColumnSearch,
+    Selecting,
+    read,
+    stays_sparse,
+)
 from torchlmdp.selection.sequential import SHORT_HORIZON
 
 # Steps. Fitted on continuous features, values this far back no longer change the best action, and
@@ -216,6 +222,10 @@ class LoggedRegressions(Representation):
         low, high = log.rewards[pooled.used].aminmax()
         if log.rewards.max() - log.rewards.min() > 2 * (high - low):
             return False  # Only the last step pays this, however seldom, and a pool would miss it.
+        weights = self.featurizer.blocks * (len(pooled.columns) + 1)
+        thin = log.steps.bincount().median() < ROWS_PER_WEIGHT * weights
+        if thin and log.longest > SHORT_HORIZON and not (exactly or pooled.recurs):
+            return True  # Long episodes' steps lie in different regions, and too few rows in each.
         # An effect that changes its sign with the step cancels in the pool, and is seen only apart.
         columns, apart = pooled.columns, {0, int(log.steps.median()), log.longest - 1}
         found = [self._search.columns(self.targets, log.steps == step) for step in apart]

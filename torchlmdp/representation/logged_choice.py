@@ -23,16 +23,19 @@ from torchlmdp.representation.logged import (
     LoggedRegressions,
     calibrated,
 )
-from torchlmdp.representation.logged_columns import Selecting, read
+from torchlmdp.representation.logged_columns import (
+    MOST_UNSELECTED,
+    ROWS_PER_WEIGHT,
+    Selecting,
+    read,
+)
 from torchlmdp.selection.conjunction_search import Conjunction, Literal
 
 _FEWEST_ROWS = 30  # Of each action in each half, on average, to try more than linear features.
 _MOST_ENTRIES = 2**25  # Of a candidate's features at all rows.
-_MOST_UNSELECTED, _MOST_SMOOTH = (
-    256,
-    8,
-)  # Inputs that are all read, and that Fourier features cover.
+_MOST_WAVES, _MOST_SMOOTH = 224, 8  # Fourier features, and the inputs that they cover.
 _MOST_TERMS, _DEPTH, _ROUNDS = 64, 4, 8  # Of conjunctions, of the tests in one, and of growth.
+_LOOK_AHEAD = 32  # Steps. Values over so many have the shapes that features must express.
 _WORTH = 20.0  # A conjunction must explain more than the best of thousands would by chance.
 
 Features = Encoder | Featurizer
@@ -45,7 +48,7 @@ def chosen_features(
     if not selecting or log.episodes[-1] < _FEWEST_ROWS:
         return calibrated(inputs, log), selecting
     contest = _Contest(log, inputs, selecting)
-    if inputs.width <= _MOST_UNSELECTED:
+    if inputs.width <= MOST_UNSELECTED:
         contest.enter(lambda _: inputs, selecting=False)
     enough = len(log) >= 2 * _FEWEST_ROWS * log.spec.num_actions
     if isinstance(inputs, Identity) and enough and len(log) * inputs.width <= _MOST_ENTRIES:
@@ -63,7 +66,7 @@ class _Contest:
 
     def __init__(self, log: EpisodeLog, inputs: Features, selecting: Selecting) -> None:
         self._log, self._training = log, log.half(2)
-        self._horizon = log.limit or log.longest
+        self._horizon = min(log.limit or log.longest, _LOOK_AHEAD)
         self.winner: tuple[Callable[[Tensor], Features], Selecting] = (lambda _: inputs), selecting
         self.best = self._fitted(inputs, True)
 
@@ -122,8 +125,11 @@ def _enter_nonlinear(contest: _Contest, log: EpisodeLog, inputs: Identity) -> No
         return
     kept = everything if inputs.width <= _MOST_SMOOTH else sorted(tested)
     if 0 < len(kept) <= _MOST_SMOOTH:
-        smooth = concat(inputs, Selected(inputs, kept, Fourier(real_space(len(kept)))))
-        contest.enter(lambda _: smooth)
+        # A smooth function needs a little of every wave, so selecting among them only costs time.
+        affordable = len(log) // (2 * ROWS_PER_WEIGHT * log.spec.num_actions)
+        waves = Fourier(real_space(len(kept)), min(affordable, _MOST_WAVES))
+        smooth = concat(inputs, Selected(inputs, kept, waves))
+        contest.enter(lambda _: smooth, selecting=smooth.width > MOST_UNSELECTED)
 
 
 def _conjunctions(

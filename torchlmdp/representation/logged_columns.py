@@ -22,7 +22,7 @@ from torchlmdp.selection.stepwise import select
 _CHUNK_ENTRIES = 2**22
 FEWEST_ROWS = 30  # An action with fewer cannot show an effect alone, so such actions test as one.
 _LARGEST_CODE = 64  # Indicators that join a dense fit, whose cost grows with their square.
-_MOST_UNSELECTED, _ROWS_PER_WEIGHT = 256, 5
+MOST_UNSELECTED, ROWS_PER_WEIGHT = 256, 5
 
 # Whether to select columns. "many" reads them all wherever the rows can afford that.
 Selecting = bool | Literal["many"]
@@ -66,8 +66,8 @@ class ColumnSearch:
         self, log: EpisodeLog, featurizer: Featurizer, rows: Tensor, step: int, selecting: Selecting
     ) -> None:
         if selecting == "many":
-            affordable = featurizer.dim * _ROWS_PER_WEIGHT <= len(rows)
-            selecting = featurizer.width > _MOST_UNSELECTED or not affordable
+            affordable = featurizer.dim * ROWS_PER_WEIGHT <= len(rows)
+            selecting = featurizer.width > MOST_UNSELECTED or not affordable
         self._selects = selecting
         self._log, self._featurizer, self._rows, self._step = log, featurizer, rows, step
         self._by_state = featurizer.blocks == featurizer.num_actions  # Actions share one row.
