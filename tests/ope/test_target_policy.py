@@ -72,3 +72,12 @@ def test_a_random_function_is_asked_often_enough():
 def test_a_bad_policy_is_named(policy, message):
     with pytest.raises(InputError, match=message):
         judged(policy)
+
+
+@pytest.mark.parametrize("propensity", ["propensity", False])
+def test_an_array_may_have_a_column_for_an_action_that_the_log_never_took(propensity):
+    """Half of the policy's decisions earn 1. The others may earn anything from 0 to 1."""
+    frame = pd.DataFrame({"action": [0, 1] * 500, "reward": [0, 1] * 500, "propensity": 0.5})
+    data = LoggedData.from_frame(frame, None, observations=[], propensity=propensity)
+    found = estimate_value([0, 0.5, 0.5], data)
+    assert found.ips == 0.5 and 0.3 < found.low < 0.5 and found.high == pytest.approx(1)

@@ -29,6 +29,7 @@ from torchlmdp.ope.target_policy import (
     by_transition,
     policy_probabilities,
     table_probabilities,
+    table_width,
 )
 from torchlmdp.policies.base import Policy
 from torchlmdp.representation.logged import LoggedRegressions, logged_regressions
@@ -61,7 +62,8 @@ def estimate_value(
         coded = numbered_against(data, policy.spec)
         coded = coded._replace(spec=replace(coded.spec, observation=layout))
     else:
-        coded = numbered(data, layout, getattr(featurizer, "num_actions", None))
+        actions = getattr(featurizer, "num_actions", None) or table_width(policy, data)
+        coded = numbered(data, layout, actions)
         if callable(policy):
             policy = FunctionPolicy(policy, coded.spec, data.horizon or int(steps.max()) + 1)
         else:

@@ -151,9 +151,9 @@ def _probes(regressions: LoggedRegressions, residuals: Tensor, used: Tensor) -> 
     yield _by_cell(states, log.steps)
     yield _by_cell(states, (states.roll(1) + 1) * (log.steps > 0))
     if len(log.origins) * 4 <= len(pairs):
-        step = log.steps * (not regressions.pooled)
-        yield _by_cell(pairs, step)
-        yield _by_cell(log.before, step)
+        heads = log.steps * (not regressions.pooled)
+        yield _by_cell(pairs, heads)
+        yield _by_cell(log.before, heads)
         yield _by_cell(pairs, history)
     else:
         yield _by_waves(regressions, residuals, used)

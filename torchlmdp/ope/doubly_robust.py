@@ -114,14 +114,14 @@ def _textbook(
         return log.by_episode(log.discounted(amounts) * ratios.products)[judged]
 
     direct, final, ips = log.by_episode(starts)[judged], ratios.final[judged], weighted(log.rewards)
-    # Episodes that the log cuts short, or cannot show at all, may have any return.
     mean, error = _mean_and_error(final)
-    unseen = float((log.unfinished() * ratios.products).sum()) / len(judged)
-    unseen = min(unseen + (1 - mean + _Z * error) * (1 - mean > 3 * error), 1)
+    uncovered = 1 - mean > 3 * error  # The policy does things that the log's never does.
+    cut = min(float((log.unfinished() * ratios.products).sum()) / len(judged), 1)
     # The model's part averages 0, so any multiple of it is unbiased. Take the least variable.
     control = direct + weighted(residuals) - ips
     centred = control - control.mean()
-    share = 1.0 if unseen or not centred.any() else float(-(centred @ ips) / (centred @ centred))
+    whole = cut or uncovered or not centred.any()
+    share = 1.0 if whole else float(-(centred @ ips) / (centred @ centred))
     share = min(max(share, 0), 1)
     returns = ips + share * control
     value = float(returns.mean())
@@ -150,9 +150,14 @@ def _textbook(
     rare = _Z**2 / (int(final.count_nonzero()) + _Z**2)
     worst, best = _extreme_returns(log)
     down, up = max(value - worst, 0), max(best - value, 0)
-    unknown = min(rare + unseen, 1)
-    low = value - max(below + unseen * down, unknown * down)
-    high = value + max(above + unseen * up, unknown * up)
+    below, above = max(below, rare * down), max(above, rare * up)
+    if uncovered:  # What the log cannot show may have any return. Weighting bounds the rest.
+        earned = log.by_episode(log.discounted(log.rewards))[judged]
+        below = max(below, down - _least_mean(final * (earned - worst)))
+        above = max(above, up - _least_mean(final * (best - earned)))
+    low, high = value - below - cut * down, value + above + cut * up
+    if rows is not None:  # The other rows may have chosen the policy, so their Q̂ flatters it.
+        direct = log.by_episode(held_out_residuals(regressions, probabilities, rows)[0])[judged]
     return ValueEstimate(value, low, high, log.mean_return(), direct=float(direct.mean()))
 
 
@@ -187,8 +192,9 @@ def _model_based(
         width += abs(found.running) * log.discount * max(-least, most)
     mean, error = mean_ratio(log, ratios.single, rows)
     untried = min(max(found.untried, (1 - mean) * (1 - mean > 2 * NOTABLE + 3 * error)), 1)
-    low = value - width - untried * (value - worst)
-    high = value + width + untried * (best - value)
+    guess = min(max(found.guess, worst), best) if found.untried else value
+    low = value - width - untried * (max(value, guess) - worst)
+    high = value + width + untried * (best - min(value, guess))
     doubts = model_doubts(regressions, regressors, found, ratios)
     return ValueEstimate(value, low, high, log.mean_return(), doubts, direct=direct)
 
@@ -213,6 +219,12 @@ def _direct(
 
 def _mean_and_error(values: Tensor) -> tuple[float, float]:
     return float(values.mean()), float(values.std(correction=0)) / len(values) ** 0.5
+
+
+def _least_mean(values: Tensor) -> float:
+    """The lower end of an interval for the mean of `values`, which are never negative."""
+    mean, error = _mean_and_error(values)
+    return max(mean - _Z * error, 0)
 
 
 def _extreme_returns(log: EpisodeLog) -> tuple[float, float]:

@@ -58,8 +58,8 @@ class Influence(NamedTuple):
 
     `terms` are its `weights` times its Bellman residuals, and `absorbed` is the variance of the
     noise that the fit takes out of its residual. `untried` and `running` are the shares of the
-    policy's episodes that take an untried action, and that outlast the steps. Targets lie between
-    `worst` and `best`.
+    policy's episodes that take an untried action, and that outlast the steps. `guess` is Q̂'s mean
+    over those actions. Targets lie between `worst` and `best`.
     """
 
     starts: Tensor
@@ -68,6 +68,7 @@ class Influence(NamedTuple):
     residuals: Tensor
     absorbed: Tensor
     untried: float
+    guess: float
     running: float
     worst: float
     best: float
@@ -92,20 +93,21 @@ def influence(
     # Only weights are kept, as a long horizon's values would fill the memory.
     plan = [(e.fit.regressor, e.fit.weights, e.fit.offset, e.bounds) for e in estimates][::-1]
 
-    def fitted(step: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Q at the rows, V at the states, and where V follows the fit rather than a bound."""
+    def fitted(step: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Q at the rows and at the untried actions, V, and where V is not held at a bound."""
         regressor, weights, offset, (low, high) = plan[step]
         action_values = regressor.values(weights) + offset
         free = best_values(action_values, regressor.options)
         values = free.clamp(low, high)
         follows = (free - values).abs() <= ROUNDING * (high - low or 1)
-        return regressors[step].taken(action_values), values, follows
+        guesses = action_values[regressors[step].leverages > _UNTRIED]
+        return regressors[step].taken(action_values), guesses, values, follows
 
-    taken, values, free = fitted(0)
+    taken, guesses, values, free = fitted(0)
     firsts = first.start[starts[first.members]]
     direct, arriving = values[firsts], firsts.bincount(minlength=len(values)).double() / count
     terms, weights, residuals, absorbed = torch.zeros(4, len(starts), dtype=torch.float64)
-    untried, weighted = 0.0, int((log.steps * (ratios > 0)).max())
+    untried, guessed, weighted = 0.0, 0.0, int((log.steps * (ratios > 0)).max())
     worst, best = min(each[3][0] for each in plan), max(each[3][1] for each in plan)
     for step, (regression, regressor) in enumerate(zip(regressions.steps, regressors, strict=True)):
         rows = slice(None) if regressions.pooled else regression.members
@@ -113,6 +115,7 @@ def influence(
         visits = arriving.new_zeros(regressor.shape)
         visits.index_add_(0, regressor.options.states, arriving[:, None] * probabilities[step])  # type: ignore[arg-type]
         untried += abs(float(visits[unknown].sum()))
+        guessed += float(visits[unknown] @ guesses)
         if step <= weighted:
             known = ratios[rows] * (log.steps[rows] == step) * (discount**step / count)
             visits -= regressor.totals(known)
@@ -121,7 +124,7 @@ def influence(
             shares = regressor.influence(visits)
         errors, last = -taken, step + 1 == len(plan)
         if not last and plan[step + 1][1] is not plan[step][1]:
-            taken, values, free = fitted(step + 1)
+            taken, guesses, values, free = fitted(step + 1)
         targets = regressor.targets(None if last else discount * values)
         low, high = map(float, targets.aminmax())
         errors, worst, best = errors + targets, min(worst, low), max(best, high)
@@ -139,4 +142,7 @@ def influence(
         mass = float(arriving.abs().sum())
         if regressions.pooled and not 10 * ROUNDING < mass < 1 / ROUNDING:
             break
-    return Influence(direct, terms, weights, residuals, absorbed, untried, running, worst, best)
+    guess = guessed / (untried or 1)
+    return Influence(
+        direct, terms, weights, residuals, absorbed, untried, guess, running, worst, best
+    )

@@ -42,7 +42,8 @@ class FunctionPolicy(Policy):
         self.rounded = False  # Whether it has given an action that lies between two levels.
 
     def _answer(self, observations: Tensor, step: int) -> Any:
-        space, seen = self.spec.observation, observations.numpy()
+        space = self.spec.observation
+        seen: Any = observations.numpy()
         if isinstance(self._function, torch.nn.Module):
             seen = observations.float()
         elif space.columns is not None:
@@ -97,7 +98,7 @@ def _numbers(actions: list[Any], spec: EnvSpec) -> Tensor:
     if unknown := set(actions) - known.keys():
         raise InputError(
             f"policy plays {sorted(unknown, key=str)[:10]}, which the log cannot judge: its "
-            f"actions are {list(known)[:10]}."
+            f"actions are {list(known)[:10]}. If there are more, give the log its action_space."
         )
     return torch.tensor([known[action] for action in actions])
 
@@ -136,6 +137,15 @@ def _totals(values: Tensor, spec: EnvSpec) -> Tensor:
     if spec.terms is None:
         return values.sum(1, keepdim=True)
     return spec.terms.by_entry(values).clamp(min=0).sum(2)[:, spec.terms.entries]
+
+
+def table_width(table: Any, data: LoggedData) -> int | None:
+    """The actions that an array has columns for, if the log leaves their number open."""
+    unnamed = isinstance(table, list | tuple | np.ndarray | Tensor)
+    if not unnamed or data.action_set is not None or data.masks is not None:
+        return None
+    width = np.atleast_1d(as_real("policy", table)).shape[-1]
+    return width if data.actions.min() >= 0 and data.actions.max() < width else None
 
 
 def by_transition(table: Any, data: LoggedData, coded: Numbered) -> Tensor:
