@@ -8,7 +8,6 @@ import pandas as pd
 import torch
 
 from torchlmdp.algorithms import LoggedData, fit_offline
-from torchlmdp.features import Identity
 
 WEEKS, WEAR = 12, np.array(["new", "used", "worn", "failing"])
 OUTPUT = np.array([1.0, 0.9, 0.5, -1.0])
@@ -37,7 +36,7 @@ def main(machines=2000):
     frame = records(machines, by_habit, seed=0)  # Yours would come from pandas.read_csv.
     known = ["wear", *frame.filter(like="sensor")]  # What was known before each job was chosen.
     data = LoggedData.from_frame(frame, "machine", "job", "profit", step="week", observations=known)
-    fit = fit_offline(data, Identity(data.space))
+    fit = fit_offline(data)
     print(f"The policy reads {fit.selected[0]}, and should earn {fit.estimate}")
 
     trial = records(5000, lambda rows, _: fit.policy.act(rows, rows.week), seed=1)

@@ -88,14 +88,19 @@ def test_items_rank_one_that_was_never_played(tmp_path):
         {"price": np.linspace(9, 1, 12), "genre": ["jazz", "rock"] * 6}, list("abcdefghijkl")
     )
     frame = pd.DataFrame({"taste": random.choice(["jazz", "rock"], 2000)})
-    frame["action"] = random.choice(items.index[:-1], 2000)
+    frame["action"] = random.choice(items.index[:-1], 2000, p=np.arange(1, 12) / 66)
     shown = items.loc[frame.action].reset_index()
     frame["reward"] = (shown.genre == frame.taste) - shown.price / 10 + random.normal(0, 0.1, 2000)
     torchlmdp.save_policy(fit_offline(read(frame, "taste"), items=items).policy, tmp_path)
     policy, customers = torchlmdp.load_policy(tmp_path), pd.DataFrame({"taste": ["jazz", "rock"]})
     assert policy.act(customers, 0).tolist() == ["k", "l"]
+    values = policy.action_values(customers, 0)[1]
+    assert float(values[-1] - values[-3]) == pytest.approx(0.2 * 8 / 11, abs=0.02)
     exported = policy.export()(torch.tensor([[0], [1]]), torch.zeros(2))
     torch.testing.assert_close(exported, policy.action_values(customers, 0))
+    later = frame.assign(reward=frame.reward + 1)
+    found = estimate_value(policy, read(later, "taste"), policy.featurizer)
+    assert found.direct == pytest.approx(2 - items.price[-2:].mean() / 10, abs=0.1)
     with pytest.raises(InputError, match="set_index"):
         fit_offline(read(frame, "taste"), items=items.reset_index())
 
@@ -105,3 +110,26 @@ def test_more_actions_than_can_be_tested_alone_still_rank_by_their_means():
     seen, actions = random.normal(size=(2000, 3)), np.arange(2000) % 200
     fit = fit_offline(one_step(seen, actions, seen[:, 1] + (actions == 77)))
     assert fit.selected == {0: ["x1"]} and (fit.policy.act(seen[:99], 0) == 77).mean() > 0.9
+
+
+@pytest.mark.parametrize("encoder", [None, Identity])
+def test_a_timestamp_keeps_its_seconds(encoder):
+    random = np.random.default_rng(0)
+    frame = pd.DataFrame({"sent": 1.7e9 + 60 * random.random(500), "action": [0, 1] * 250})
+    late = frame.sent > 1.7e9 + 30
+    data = read(frame.assign(reward=frame.action * (2 * late - 1)), "sent")
+    policy = fit_offline(data, encoder and encoder(data.space)).policy
+    assert (policy.act(frame, 0) == late).mean() > 0.95
+
+
+def test_long_episodes_on_real_inputs_share_one_head_that_steers():
+    """A point drifts by the action, and pays for its distance from 0.3. Episodes have 150 steps."""
+    random = np.random.default_rng(0)
+    actions, seen = random.integers(2, size=(8, 150)), random.uniform(-1, 1, (8, 151))
+    for step in range(150):
+        seen[:, step + 1] = 0.9 * seen[:, step] + random.normal(0.4 * actions[:, step] - 0.2, 0.05)
+    before, after, cut = seen[:, :-1].ravel(), seen[:, 1:].ravel(), np.arange(1200) % 150 == 149
+    data = LoggedData(before, actions.ravel(), -((after - 0.3) ** 2), after, 0 * cut, cut)
+    policy = fit_offline(data).policy
+    assert len(policy.heads) == 1
+    assert policy.act(np.array([-0.5, 0.1, 0.6, 0.9]), 70).tolist() == [1, 1, 0, 0]

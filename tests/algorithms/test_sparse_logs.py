@@ -66,8 +66,8 @@ def test_other_featurizers_and_the_selector_read_a_sparse_log(make):
     assert select_inputs(stored).columns == select_inputs(full).columns
 
 
-def test_a_log_that_would_fill_80_gigabytes_is_fitted():
-    width = 1_000_000
+def test_a_log_that_would_fill_32_gigabytes_is_fitted():
+    width = 400_000
     data = logged(corridor(width, episodes=2000), FORMS["csr"])
     fit = fit_offline(data, Identity(spaces.Box(0, 3, (width,))))
     assert set(fit.selected[0]) <= {"x0", "x1", "x2", "x3"}

@@ -18,8 +18,8 @@ def row_fingerprints(rows: Tensor) -> Tensor:
     if rows.is_sparse:
         entries = rows.coalesce()
         (owners, columns), values = entries.indices(), entries.values()
-        hashes = row_fingerprints(torch.stack([columns.double(), values.double()], 1))
-        return owners.new_zeros(len(rows)).index_add_(0, owners, hashes * (hashes >> 32 | 1))
+        each = row_fingerprints(torch.stack([columns.double(), values.double()], 1))
+        return owners.new_zeros(len(rows)).index_add_(0, owners, each * (each >> 32 | 1))
     rows, hashes = rows.reshape(len(rows), rows.shape[1:].numel()), []
     for part in rows.split(max(1, _CHUNK_ENTRIES // max(rows.shape[1], 1))):
         hashes.append(fingerprints(part))

@@ -252,8 +252,8 @@ def _check_step(
     blocks = actions if featurizer.blocks > 1 else torch.zeros_like(actions)
     errors = _errors(features, targets, blocks, ~held_out, intercept, generator)
     next_state, reward = (
-        _judged(errors[:, own].mean(1), floors[:, own].mean(1), known, held_out, tolerance)
-        for own in (slice(_FUNCTIONS), slice(_FUNCTIONS, None))
+        _judged(errors[:, part].mean(1), floors[:, part].mean(1), known, held_out, tolerance)
+        for part in (slice(_FUNCTIONS), slice(_FUNCTIONS, None))
     )
     # A small error proves nothing where the held-out rows hold nothing to predict.
     signal = targets[held_out].square().mean(0)
@@ -300,9 +300,9 @@ def _errors(
         design = torch.cat([design.double(), targets.new_ones(len(design), int(intercept))], 1)
         errors, score = torch.empty_like(targets), targets.new_zeros(targets.shape[1])
         for block in blocks.unique():
-            own = blocks == block
-            weights, cost = _ridge(design[own & fitted], targets[own & fitted])
-            errors[own] = (design[own] @ weights - targets[own]).square()
+            rows = blocks == block
+            weights, cost = _ridge(design[rows & fitted], targets[rows & fitted])
+            errors[rows] = (design[rows] @ weights - targets[rows]).square()
             score += cost
         candidates.append((errors, score))
     errors, scores = map(torch.stack, zip(*candidates, strict=True))

@@ -13,8 +13,8 @@ class ItemFeatures(Featurizer, kind="item_features"):
     """Each product of one of [1, ψ(x)] with one of [1, `items`[a]], and then indicators of a.
 
     `items` [A, k] has the columns `item_names`, and only the actions `indicated` [j] have an
-    indicator. All actions share their weights, so one that was never played is valued like those
-    that resemble it.
+    indicator, after the first `products` columns. All actions share their weights, so one that
+    was never played is valued like those that resemble it.
     """
 
     items: Tensor
@@ -23,8 +23,8 @@ class ItemFeatures(Featurizer, kind="item_features"):
     def __init__(
         self, encoder: Encoder, items: Tensor, item_names: list[str], indicated: Tensor
     ) -> None:
-        self._products = (encoder.width + 1) * (items.shape[1] + 1)
-        super().__init__(len(items), self._products + len(indicated))
+        self.products = (encoder.width + 1) * (items.shape[1] + 1)
+        super().__init__(len(items), self.products + len(indicated))
         self.encoder, self.item_names = encoder, item_names
         self.register_buffer("items", items)
         self.register_buffer("indicated", indicated)
@@ -34,8 +34,8 @@ class ItemFeatures(Featurizer, kind="item_features"):
         return {name: getattr(self, name) for name in names}
 
     def _default_name(self, column: int) -> str:
-        if column >= self._products:
-            return f"item {int(self.indicated[column - self._products])}"
+        if column >= self.products:
+            return f"item {int(self.indicated[column - self.products])}"
         state, item = divmod(column, self.items.shape[1] + 1)
         factors = [self.encoder.name(state - 1)] if state else []
         factors += [self.item_names[item - 1]] if item else []
@@ -49,7 +49,7 @@ class ItemFeatures(Featurizer, kind="item_features"):
             return self(observations, step)
         states, items = self._factors(observations, step)
         actions = torch.arange(self.num_actions, device=self.device)[:, None]
-        owners = pad(self.indicated, (self._products, 0), value=-1)[columns]
+        owners = pad(self.indicated, (self.products, 0), value=-1)[columns]
         indicators = (actions == owners).to(items.dtype)
         by_action = torch.where(owners < 0, items[:, columns % items.shape[1]], indicators)
         return states[..., None, columns // items.shape[1] * (owners < 0)] * by_action

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from torchlmdp.data.steps import Rows, StepData
+from torchlmdp.data.rows import NextActions, Rows
+from torchlmdp.data.steps import StepData
 from torchlmdp.heads.values import Standardizer
-from torchlmdp.planning.regressors import Fit, NextActions, Regressor
+from torchlmdp.planning.regressors import Fit, Regressor
 from torchlmdp.planning.ridge import Ridge
 from torchlmdp.selection.stepwise import select
 

@@ -106,8 +106,8 @@ class StepRegression(Regressor):
         """[states, A or 1, columns]."""
         log, featurizer = self._log, self._featurizer
         if stays_sparse(log, featurizer):
-            entries = log.observations(self.states).index_select(1, self.columns)
-            return entries.to(featurizer._like.dtype).to_dense()[:, None]
+            chosen = log.observations(self.states).index_select(1, self.columns)
+            return chosen.to(featurizer._like.dtype).to_dense()[:, None]
         columns, step = self.columns.to(featurizer.device), self._step
         entries = featurizer.num_actions // featurizer.blocks * len(columns)
         return read(

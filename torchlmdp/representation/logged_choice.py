@@ -32,6 +32,7 @@ from torchlmdp.representation.logged_columns import (
 from torchlmdp.selection.conjunction_search import Conjunction, Literal
 
 _FEWEST_ROWS = 30  # Of each action in each half, on average, to try more than linear features.
+_FEWEST_EPISODES = 8  # With fewer, a held-out half has no standard error to speak of.
 _MOST_ENTRIES = 2**25  # Of a candidate's features at all rows.
 _MOST_WAVES, _MOST_SMOOTH = 224, 8  # Fourier features, and the inputs that they cover.
 _MOST_TERMS, _DEPTH, _ROUNDS = 64, 4, 8  # Of conjunctions, of the tests in one, and of growth.
@@ -45,10 +46,11 @@ def chosen_features(
     log: EpisodeLog, inputs: Features, selecting: Selecting
 ) -> tuple[Featurizer, Selecting]:
     """The plainest candidate that no later one clearly beats, and whether to select its columns."""
-    if not selecting or log.episodes[-1] < _FEWEST_ROWS:
+    if not selecting or len(log) < 2 * _FEWEST_ROWS or log.episodes[-1] + 1 < _FEWEST_EPISODES:
         return calibrated(inputs, log), selecting
     contest = _Contest(log, inputs, selecting)
-    if inputs.width <= MOST_UNSELECTED:
+    entries = len(log.origins) * getattr(inputs, "num_actions", 1) * inputs.width
+    if inputs.width <= MOST_UNSELECTED and entries <= _MOST_ENTRIES:
         contest.enter(lambda _: inputs, selecting=False)
     enough = len(log) >= 2 * _FEWEST_ROWS * log.spec.num_actions
     if isinstance(inputs, Identity) and enough and len(log) * inputs.width <= _MOST_ENTRIES:

@@ -14,6 +14,7 @@ from torchlmdp.data.matching import row_fingerprints, rows_of
 from torchlmdp.data.state_index import Numbering
 from torchlmdp.features.base import Featurizer, finite
 from torchlmdp.features.declared import passes_entries
+from torchlmdp.features.items import ItemFeatures
 from torchlmdp.features.observed import indicators_of
 from torchlmdp.memory import require_memory
 from torchlmdp.planning.selected import parts_of
@@ -120,6 +121,9 @@ class ColumnSearch:
             generator = torch.Generator().manual_seed(0)
             shifts = torch.randint(1, max(count, 2), self._actions.shape, generator=generator)
             features = torch.cat([features, self._features_of((self._actions + shifts) % count)])
+            if isinstance(self._featurizer, ItemFeatures):
+                # Indicators of the popular items would take the credit that new items must share.
+                features = features[:, : self._featurizer.products]
             chosen = (torch.arange(len(features)) < len(self._rows)).float()
         return select(features, chosen, strictness=self._strictness).columns
 
