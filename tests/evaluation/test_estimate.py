@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from experiments.tasks.tabular import Lookup, Tabled, Task, frozen_lake, low_rank, mixed
 from gymnasium import spaces
 
+from experiments.tasks.tabular import Lookup, Tabled, Task, frozen_lake, low_rank, mixed
 from torchlmdp import InputError
 from torchlmdp.algorithms import LoggedData, fit_offline
 from torchlmdp.data.logged import episode_steps

@@ -33,7 +33,7 @@ class Optimal(Policy):
         super().__init__(env.spec)
         self.values = env.optimal_action_values
 
-    def forward(self, observations, step, generator, state):
+    def forward(self, observations, step, generator, state, legal=None):
         return self.values().argmax(1)
 
 
