@@ -19,14 +19,26 @@ def predicted(
     return in_blocks(rows, actions, len(weights)) @ weights.flatten(0, 1)
 
 
+def explained(head: RidgeQ, codes: Tensor, actions: Tensor, targets: Tensor) -> Tensor:
+    """A score with the gradient of the targets' mean square that `predicted` explains.
+
+    The ridge weights maximise that score, so by the envelope theorem no gradient has to pass
+    through their solution. That halves the cost of an update.
+    """
+    rows = with_intercept(codes)
+    weights = head.regress(rows.detach(), targets.detach(), actions)
+    fitted = (rows[:, :, None] * weights.index_select(0, actions)).sum(1)
+    return ((2 * targets - fitted) * fitted).sum() / len(rows)
+
+
 def directions(head: RidgeQ, codes: Tensor, actions: Tensor, targets: Tensor) -> Tensor:
     """[T, ≤ c]: the combinations of `targets` that the codes explain most of."""
     rows = with_intercept(codes)
     head.bonus.reset()
     head.update(rows, actions)
     moments = in_blocks(rows, actions, head.bonus.blocks).T @ targets
-    explained = head.bonus.whitener @ moments.view(*head.weights.shape, -1).double()
-    right = torch.linalg.svd(explained.flatten(0, 1), full_matrices=False).Vh
+    whitened_moments = head.bonus.whitener @ moments.view(*head.weights.shape, -1).double()
+    right = torch.linalg.svd(whitened_moments.flatten(0, 1), full_matrices=False).Vh
     return right[: codes.shape[1]].T.to(targets)
 
 

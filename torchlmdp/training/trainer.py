@@ -13,7 +13,14 @@ from torchlmdp.features.learned import PENALTIES, Learned
 from torchlmdp.heads.ridge import RidgeQ
 from torchlmdp.selection.dynamics import CERTAIN
 from torchlmdp.selection.stepwise import select
-from torchlmdp.training.prediction import directions, predicted, significant, standardised, whitened
+from torchlmdp.training.prediction import (
+    directions,
+    explained,
+    predicted,
+    significant,
+    standardised,
+    whitened,
+)
 from torchlmdp.training.samples import Sample
 
 _ROUND = 20  # Updates between looks at the held-out transitions.
@@ -181,7 +188,10 @@ class Trainer:
         decaying = {"params": weights[:1], "weight_decay": decay * encoder.weight_decay}
         groups: list[Any] = [decaying, {"params": weights[1:]}, {"params": gates, "lr": _GATE_RATE}]
         optimizer = torch.optim.AdamW(
-            groups, lr=encoder.learning_rate, weight_decay=0.0, fused=True
+            [group for group in groups if group["params"]],
+            lr=encoder.learning_rate,
+            weight_decay=0.0,
+            fused=True,
         )
         if encoder.penalty is not None:
             PENALTIES[encoder.penalty](strength).attach(optimizer, net)
@@ -214,20 +224,23 @@ class Trainer:
         assert sample.targets is not None
         rows = torch.randperm(sample.fitted, generator=self._generator)[: self._rows]
         rows = rows.to(sample.inputs.device)
-        targets = sample.targets[rows]
+        targets = sample.targets.index_select(0, rows)
         if self._encoder.shared:  # It reads the next state too, so both ends learn together.
-            arrived = self._net(self._jittered(sample.next_inputs[rows], sample))
+            arrived = self._net(self._jittered(sample.next_inputs.index_select(0, rows), sample))
             targets = torch.cat([targets, whitened(arrived, sample.going[rows])], 1)
-        codes = self._net(self._jittered(sample.inputs[rows], sample))
+        codes = self._net(self._jittered(sample.inputs.index_select(0, rows), sample))
         head = self._head
         if isinstance(self._net, Gate) and self._net.outputs is not None:
             # Free heads would undo any scale, and the outputs' gates would all fall together.
             blocks, dim = head.weights.shape
             head = RidgeQ(dim, _GATED_RIDGE * len(rows) / blocks, blocks=blocks)
-        return -(predicted(head, codes, sample.actions[rows], targets) * targets).sum() / len(rows)
+        return -explained(head, codes, sample.actions[rows], targets)
 
     def _jittered(self, inputs: Tensor, sample: Sample) -> Tensor:
-        """Noise keeps a network from memorising its samples when they are few for its inputs."""
+        """Noise keeps a network from memorising its samples when they are few for its inputs.
+
+        It is added in place.
+        """
         if self._encoder.inputs != "vector":
             return inputs
         count = inputs.shape[1] if self._mask is None else float(self._mask.sum())
@@ -237,7 +250,7 @@ class Trainer:
         if len(self._noise) < 2 * size:
             self._noise = torch.randn(2 * size, generator=self._generator).to(inputs)
         start = int(torch.randint(len(self._noise) - size, (), generator=self._generator))
-        return inputs.add(self._noise[start : start + size].view_as(inputs), alpha=level)
+        return inputs.add_(self._noise[start : start + size].view_as(inputs), alpha=level)
 
     @torch.no_grad()
     def _review(self, sample: Sample) -> float:
