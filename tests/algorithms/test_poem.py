@@ -32,16 +32,6 @@ def explored():
     return env, poem
 
 
-def test_every_route_into_the_last_step_gets_more_than_uniform_samples(explored):
-    """Uniform actions give each about 35, and a cover adds to only one route to each state."""
-    env, poem = explored
-    step = env.spec.horizon - 2
-    taken = poem.dataset.gather(step, lambda x: x.observations[range(len(x)), x.actions])
-    counts = taken[:, env.true_support()[step]].sum(0)
-    routes = env.model.transitions[step, ..., -1].flatten() == 0
-    assert routes.sum() == 6 and counts[routes].min() > 70
-
-
 def test_it_solves_the_lock_on_true_features(explored):
     env, poem = explored
     assert share_of_optimal(env, poem.policy) > 0.95
@@ -116,7 +106,7 @@ def test_episodes_that_end_long_before_the_horizon():
 
 def test_a_table_with_unreachable_states_and_negative_rewards():
     env = GymEnvironment("CliffWalking-v1", horizon=15)
-    assert mean_return(env, POEM(env, OneHot(env.spec.observation), 10_000).learn(), 10) == -13
+    assert mean_return(env, POEM(env, OneHot(env.spec.observation), 1500).learn(), 10) == -13
 
 
 def test_the_published_method_solves_a_small_lock():

@@ -79,3 +79,18 @@ def test_noisy_observations_that_recur_at_unlike_steps_are_not_pooled(bits):
     poem = POEM(env, Polynomial(env.spec.observation, 2), 2500)
     assert mean_return(env, poem.learn()) > 0.95 * env.optimal_return()
     assert not poem.choices()
+
+
+def test_a_view_whose_codes_do_not_fill_their_space_is_pooled():
+    env = GymEnvironment("minigrid:MiniGrid-DoorKey-5x5-v0", horizon=4)
+    poem = POEM(env, Identity(env.spec.observation), 400)
+    poem.explore()
+    assert "share a table" in poem.choices()[0]
+
+
+def test_pooled_steps_report_their_emulator():
+    env = GymEnvironment(Corridor, horizon=6)
+    poem = POEM(env, Identity(env.spec.observation), 400)
+    figures = [progress.by_step for progress in poem.run()][3]
+    assert poem.choices() and figures["emulator/anchors"] == 5  # The cells within four moves.
+    assert figures["emulator/worst_negative"] == figures["cover/uncovered_anchors"] == 0

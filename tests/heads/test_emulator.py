@@ -68,3 +68,14 @@ def test_wrong_shapes_and_nans_are_named():
         Emulator(4).fit(torch.zeros(9, 5), torch.zeros(9, 4))
     with pytest.raises(InputError, match="NaN"):
         Emulator(4).fit(torch.full((9, 4), torch.nan), torch.zeros(9, 4))
+
+
+def test_indicators_given_by_index_are_emulated_by_their_frequencies():
+    # State 0 under action 1 goes to state 2 three times, to state 1 once, and ends once.
+    states, actions = torch.tensor([0, 0, 0, 1]), torch.tensor([1, 1, 1, 0])
+    next_states, counts = torch.tensor([2, 1, -1, 0]), torch.tensor([3.0, 1, 1, 2]).double()
+    emulator = Emulator(3, blocks=2)
+    quality = emulator.fit_indicators(states, next_states, actions, counts, torch.tensor([2, 0]))
+    predicted = emulator.predict(torch.eye(3)[[0, 1, 0]], torch.tensor([1, 0, 0]))
+    torch.testing.assert_close(predicted, torch.tensor([[0, 0, 0.6], [1, 0, 0], [0, 0, 0]]))
+    assert quality.mass == pytest.approx(1.6)

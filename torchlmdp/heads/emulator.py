@@ -10,7 +10,7 @@ from torchlmdp.errors import number, require, whole
 from torchlmdp.heads.base import Head
 from torchlmdp.heads.ridge import least_squares
 from torchlmdp.matrices.checks import Backend
-from torchlmdp.matrices.columns import in_blocks, magnitudes, slabs, with_intercept
+from torchlmdp.matrices.columns import TINY, in_blocks, magnitudes, slabs, with_intercept
 from torchlmdp.selection.anchors import group_anchors
 from torchlmdp.selection.dynamics import Dynamics, find_dynamics
 from torchlmdp.selection.stepwise import select
@@ -40,7 +40,7 @@ class Emulator(Head):
     """Vectors μ̂ʲ and anchors φ̄(x̃ʲ), such that Σⱼ⟨φ, μ̂ʲ⟩·φ̄(x̃ʲ) predicts the next step's features.
 
     Features are `dim` wide, and the next step's `next_dim`. With `blocks` above 1 they are state
-    features, each action has its own block of weights, and the methods need `actions`. The
+    features, each action has a block of weights, and the methods need `actions`. The
     `vectors` act on `embed(features)`: the selected `columns` and a constant. With `radius`, the
     columns come from the ℓ₁-ball Lasso instead of forward-backward selection.
     """
@@ -104,9 +104,30 @@ class Emulator(Head):
         )
         blocks = self._blocks_of(actions)
         going = slice(None) if ended is None or not ended.any() else ~ended
-        own = None if blocks is None else blocks[going]
-        dynamics = find_dynamics(features[going], next_features[going], own, own)
+        taken = None if blocks is None else blocks[going]
+        dynamics = find_dynamics(features[going], next_features[going], taken, taken)
         return self.emulate(dynamics, features, next_features[going], blocks, going)
+
+    @torch.no_grad()
+    def fit_indicators(
+        self, states: Tensor, next_states: Tensor, actions: Tensor, counts: Tensor, anchors: Tensor
+    ) -> EmulatorQuality:
+        """`fit` for features that are indicators of states, given as the index that is 1.
+
+        Row i stands for `counts[i]` transitions, and `next_states` is −1 after an end. `anchors`
+        [m] are the next states to emulate. The least-squares vectors are then the transitions'
+        frequencies, which are feasible as they are. An action that was never tried arrives nowhere.
+        """
+        next_dim, pairs = self.anchors.shape[1], actions * (self.dim + 1) + states
+        totals = pairs.bincount(counts, self.blocks * (self.dim + 1)).clamp(min=TINY)
+        # Every other next state, and an end, counts in one more vector, which is left out.
+        places = anchors.new_full((next_dim + 1,), len(anchors))
+        places[anchors] = torch.arange(len(anchors), device=anchors.device)
+        vectors = self.vectors.new_zeros(len(anchors) + 1, len(totals))
+        vectors.index_put_((places[next_states], pairs), counts / totals[pairs], accumulate=True)
+        self.columns, self.vectors = torch.arange(self.dim, device=anchors.device), vectors[:-1]
+        self.anchors = torch.nn.functional.one_hot(anchors, next_dim).to(self.anchors)
+        return EmulatorQuality(float(self.vectors.sum()), 0.0, 0.0, 1.0, True)
 
     @torch.no_grad()
     def emulate(

@@ -1,98 +1,83 @@
-"""Planning to reach anchors, on stored transitions. That is exact in a linear MDP."""
+"""Planning to reach an emulator's anchors, by fitted Q-iteration on stored transitions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchlmdp.data.dataset import Dataset
-from torchlmdp.data.steps import StepData
-from torchlmdp.features.base import Featurizer
-from torchlmdp.heads.values import fitted
-from torchlmdp.matrices.columns import with_intercept
+from torchlmdp.heads.cover import Cover, GreedyCover
+from torchlmdp.heads.emulator import Emulator, EmulatorQuality
 from torchlmdp.planning.bonuses import Bonus, Estimate
 from torchlmdp.planning.loops import best_values, legal_values, plan_backward
-from torchlmdp.planning.regressors import Fit, Linear
-from torchlmdp.planning.ridge import Ridge
-from torchlmdp.planning.selected import least_squares_on
+from torchlmdp.planning.regressors import Regressor
+from torchlmdp.policies.base import Policy
 
 
-class _Probability(Bonus):
-    def bounds(self, fit: Fit, step: int) -> tuple[float, float]:
-        return 0.0, 1.0
+class EmulatedStep(NamedTuple):
+    """One step's `emulator` of K anchors, and all that it takes to plan for them."""
+
+    emulator: Emulator
+    quality: EmulatorQuality
+    regressors: Sequence[Any]  # Of this step and each before it, with no rewards.
+    starts: Tensor | None  # The distribution over the first regressor's states. None is uniform.
+    arrivals: Tensor  # [m, A, K]: the emulator's prediction at the last regressor's states.
+    novelty: Tensor  # [K], above 0: higher for an anchor that the data has seldom visited.
+    sampled: Tensor  # [K]: the probability that episodes already played give each anchor.
+    # The greedy policy, from the earlier steps' estimates and this step's weights on the anchors.
+    policy: Callable[[list[Estimate], Tensor], Policy]
 
 
-class _Step(NamedTuple):
-    pieces: int  # Of the experience, that have been read.
-    states: Tensor
-    regressor: Ridge
+def cover_anchors(
+    step: EmulatedStep, share: float, tolerance: float, max_policies: int
+) -> Cover[Policy]:
+    """Greedy Cover, until each anchor has `share` of the best probability that a policy gives it.
+
+    When the anchors outnumber the policies, the novel ones come first. On a grid those are the
+    frontier, and the others have been explored at earlier steps.
+    """
+    crowded = len(step.novelty) > max_policies
+    priority = step.novelty / step.novelty.max() if crowded else torch.ones_like(step.novelty)
+
+    def planner(weights: Tensor) -> tuple[Policy, Tensor]:
+        payoffs = step.arrivals @ weights
+        plan = _plan_for(step, payoffs)
+        action_values = [*(estimate.action_values for estimate in plan), payoffs]
+        visits = occupancy(step.regressors, action_values, step.starts)[-1]
+        return step.policy(plan, weights), visits.flatten().double() @ step.arrivals.flatten(0, 1)
+
+    # The cover works in the basis of the anchors, where E[φ] is the probability of reaching each.
+    greedy = GreedyCover(len(priority), tolerance, max_policies).to(priority.device)
+    thresholds = share * best_reach(step) * priority
+    return greedy.fit(priority.diag(), planner, thresholds, step.sampled * priority)
 
 
-class ReachPlanner:
-    """Plans for probabilities that are linear in one step's `columns`, spending no episodes."""
+def best_reach(step: EmulatedStep) -> Tensor:
+    """[K]: the highest probability that any policy gives each anchor."""
+    plan = _plan_for(step, step.arrivals)
+    action_values = plan[0].action_values if plan else step.arrivals
+    values = best_values(action_values, step.regressors[0].options).clamp(0, 1).double()
+    return values.mean(0) if step.starts is None else step.starts @ values
 
-    def __init__(self, dataset: Dataset, featurizer: Featurizer) -> None:
-        self._dataset, self._featurizer = dataset, featurizer
-        self.columns: dict[int, Tensor] = {}
-        self._steps: dict[int, _Step] = {}
 
-    def use(self, step: int, columns: Tensor) -> None:
-        """Set a step's columns. Call it again whenever that step's features change."""
-        self.columns[step] = columns
-        self._steps.pop(step, None)
+def _probability_backup(regressor: Regressor, targets: Tensor, step: int) -> Estimate:
+    """Q is as fitted, and V stays between 0 and 1."""
+    fit = regressor.fit(targets)
+    values = fit.values + fit.offset if torch.is_tensor(fit.offset) or fit.offset else fit.values
+    return Estimate(fit, Bonus().confidence(fit, step), values, (0.0, 1.0))
 
-    def best(self, step: int, objectives: Tensor) -> Tensor:
-        """[K]: the most that any policy earns of each of `objectives` [blocks, s + 1, K]."""
-        _, values, estimates = self._plan(step, objectives)
-        if estimates:
-            values = best_values(estimates[0].action_values, self._step(0).regressor.options)
-        return values.clamp(0, 1).mean(0)
 
-    def solve(self, step: int, objective: Tensor) -> tuple[list[Tensor], Tensor]:
-        """The best policy's Q weights at each step up to `step`, and its E[φ] there, flat."""
-        action_values, _, estimates = self._plan(step, objective)
-        regressors = [self._step(each).regressor for each in range(step + 1)]
-        tables = [*(estimate.action_values for estimate in estimates), action_values]
-        visits = occupancy(regressors, tables)[-1]
-        rows = with_intercept(self._step(step).states.double())
-        blocks = self._featurizer.blocks
-        expected = visits.T @ rows[:, 0] if blocks > 1 else visits.flatten() @ rows.flatten(0, 1)
-        weights = [
-            own.coefficients(each.fit) for own, each in zip(regressors, estimates, strict=False)
-        ]
-        return [*weights, objective], expected.flatten()
-
-    def _plan(self, step: int, objectives: Tensor) -> tuple[Tensor, Tensor, list[Estimate]]:
-        _, states, last = self._step(step)
-        action_values = fitted(with_intercept(states.double()), objectives)
-        values = best_values(action_values, last.options).clamp(0, 1)
-        earlier = [self._step(each).regressor for each in range(step)]
-        return action_values, values, list(plan_backward(earlier, _Probability(), values))[::-1]
-
-    def _step(self, step: int) -> _Step:
-        """Brings a step up to date. Each piece is featurized once, and always on its own."""
-        dataset, featurizer, columns = self._dataset, self._featurizer, self.columns[step]
-        known, pieces = self._steps.get(step), len(dataset.pieces)
-        if known is not None and known.pieces == pieces:
-            return known
-        fresh = range(known.pieces if known else 0, pieces)
-        own = (StepData(dataset, featurizer, step, range(i, i + 1)) for i in fresh)
-        added = [data.states(columns) for data in own if not data.empty]
-        if known is not None and not added:
-            self._steps[step] = known._replace(pieces=pieces)
-        else:
-            states = torch.cat([known.states, *added] if known else added)
-            data = StepData(dataset, featurizer, step)
-            rows = data.rows._replace(rewards=torch.zeros_like(data.rows.rewards))
-            self._steps[step] = _Step(pieces, states, least_squares_on(data, columns, states, rows))
-        return self._steps[step]
+def _plan_for(step: EmulatedStep, payoffs: Tensor) -> list[Estimate]:
+    """The estimates of the steps before the last, if the last pays `payoffs` [m, A, ...]."""
+    *earlier, last = step.regressors
+    values = best_values(payoffs, last.options).clamp(0, 1)
+    return list(plan_backward(earlier, _probability_backup, values))[::-1]
 
 
 def beats_uniform(plan: Sequence[Estimate], starts: Tensor | None = None) -> bool:
     """Whether a plan's gain over uniform play is more than picking the luckiest actions explains.
 
-    Each step adds about one standard error of its own to the gain, even where actions do nothing.
+    Each step adds about one standard error to the gain, even where actions do nothing.
     """
     regressors: Any = [estimate.fit.regressor for estimate in plan]
     greedy = occupancy(regressors, [estimate.action_values for estimate in plan], starts)
@@ -106,7 +91,7 @@ def beats_uniform(plan: Sequence[Estimate], starts: Tensor | None = None) -> boo
 
 
 def occupancy(
-    regressors: Sequence[Linear],
+    regressors: Sequence[Any],
     action_values: Sequence[Tensor | None],
     starts: Tensor | None = None,
 ) -> list[Tensor]:
@@ -126,6 +111,6 @@ def occupancy(
             shares[:-1] = 1 / regressor.shape[0] if starts is None else starts
         table = shares.new_zeros(regressor.shape) if table is None else table
         values = legal_values(table, regressor.options)
-        best = (values == values.amax(1, keepdim=True)).to(shares)
-        visits.append(best * (shares[:-1] / best.sum(1))[:, None])
+        best = (values - values.amax(1, keepdim=True)).sign_().add_(1)  # 1 at the best, else 0.
+        visits.append(best.mul_((shares[:-1].to(best) / best.sum(1))[:, None]))
     return visits
