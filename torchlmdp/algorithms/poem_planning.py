@@ -63,7 +63,11 @@ def plan_for_reward(
     if encoders and reward is not None:  # Codes merge states that only this reward tells apart.
         generator = torch.Generator().manual_seed(0)
         train_encoders(featurizer, dataset, actions, generator, rewards=rewards)
-    if any(encoder.shared or reward is not None for encoder in encoders):
+    if sum(encoder.width for encoder in encoders if not encoder.fixed) == featurizer.width:
+        # Codes were trained to matter, so none is left out.
+        every = torch.arange(featurizer.width, device=featurizer.device)
+        columns = dict.fromkeys(range(dataset.depth), every)
+    elif any(encoder.shared or reward is not None for encoder in encoders):
         columns = {}  # They have changed their meaning since they were selected.
     return _fitted_q_plan(spec, featurizer, dataset, columns, replaced)
 
@@ -80,7 +84,8 @@ def _fitted_q_plan(
     for step in range(dataset.depth):
         paid = None if rewards is None else dataset.gather(step, rewards).to(featurizer.device)
         data = StepData(dataset, featurizer, step)
-        regressors.append(Selected(data, known.get(step), rewards=paid))
+        search = len(known.get(step, ())) < featurizer.width
+        regressors.append(Selected(data, known.get(step), search, paid))
     plan: Any = list(plan_backward(regressors, Bonus()))[::-1]
     columns = [each.fit.regressor.columns for each in plan]
     weights = [each.fit.regressor.coefficients(each.fit) for each in plan]
