@@ -1,7 +1,9 @@
+import gc
 import multiprocessing
 import os
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -18,3 +20,15 @@ def forked_workers():
     """
     if sys.platform == "linux":
         multiprocessing.set_start_method("fork", force=True)
+
+
+@pytest.fixture
+def undrawn_figures(monkeypatch):
+    """A blank image for each of a run's figures, whose drawing takes most of a small run's time."""
+    blank = np.zeros((1, 1, 3), np.uint8)
+    for name in "summary_figure", "gates_figure", "codes_figure":
+        monkeypatch.setattr(f"torchlmdp.runs.figures.{name}", lambda *_: blank)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk all that the test modules have imported.

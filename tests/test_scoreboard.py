@@ -19,6 +19,8 @@ from experiments.scoreboard.runner import Run, installed
 from experiments.scoreboard.store import OURS, Store, check_of
 from experiments.scoreboard.worker import measure
 
+pytestmark = pytest.mark.usefixtures("undrawn_figures")
+
 PACKAGES = installed(sys.executable)
 PEERS = {row.name: peer for row in cli.ROWS.values() for peer in row.peers}
 ORIGIN = {"commit": "abc1234", "machine": "a processor"}

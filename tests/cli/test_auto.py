@@ -10,6 +10,8 @@ import torchlmdp
 from torchlmdp import evaluate, report
 from torchlmdp.runs.storage import read_config
 
+pytestmark = pytest.mark.usefixtures("undrawn_figures")
+
 CORRIDOR = "+exp=auto", "env.id=my_module:MyEnv-v0", "eval_episodes=10"
 
 

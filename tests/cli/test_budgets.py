@@ -9,6 +9,8 @@ import pytest
 from torchlmdp import evaluate, report
 from torchlmdp.runs.storage import read_config
 
+pytestmark = pytest.mark.usefixtures("undrawn_figures")
+
 CORRIDOR = "env=gym env.id=my_module:MyEnv-v0 env.horizon=3 featurizer=identity eval_episodes=10"
 LEARNER = *CORRIDOR.split(), "algo=lsvi_discounted"
 

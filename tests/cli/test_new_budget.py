@@ -10,6 +10,8 @@ from torchlmdp import evaluate, report
 from torchlmdp.runs.checkpoint import Checkpoint
 from torchlmdp.runs.storage import read_config
 
+pytestmark = pytest.mark.usefixtures("undrawn_figures")
+
 
 def contents(folder="run"):
     paths = [path for path in Path(folder).rglob("*") if path.name != ".lock"]

@@ -16,6 +16,8 @@ from torchlmdp import evaluate
 from torchlmdp.runs import storage, summary
 from torchlmdp.runs.checkpoint import Checkpoint
 
+pytestmark = pytest.mark.usefixtures("undrawn_figures")
+
 
 def advice(text):
     """The words of the command that a message ends with."""

@@ -20,6 +20,8 @@ from torchlmdp.integrations.sb3 import VecEllipticalBonus
 from torchlmdp.runs.checkpoint import Checkpoint
 from torchlmdp.runs.storage import read_config
 
+pytestmark = pytest.mark.usefixtures("undrawn_figures")
+
 STORED = Path(__file__).parents[1] / "runs" / "stored"
 
 

@@ -9,6 +9,8 @@ import yaml
 from torchlmdp import evaluate
 from torchlmdp.cli import sweep
 
+pytestmark = pytest.mark.usefixtures("undrawn_figures")
+
 
 def threads(folder):
     return yaml.safe_load(Path(folder, "config.yaml").read_bytes())["threads"]
