@@ -12,7 +12,7 @@ from experiments.claims.study import Study, exponent, mean_of
 from torchlmdp.evaluation import mean_return
 from torchlmdp.policies import UniformPolicy
 
-CLAIMS = Path(__file__).parent.parent / "experiments" / "claims"
+CLAIMS = Path(__file__).parents[2] / "experiments" / "claims"
 NAMES = sorted({path.stem for path in CLAIMS.glob("*.py")} - {"study", "low_rank"})
 
 
