@@ -45,7 +45,7 @@ def _from_format_2(old: dict[str, Any]) -> dict[str, Any]:
         return state
     wanted, rounds, built_from, trained_on = old.get("counters", [1, 0, 0, 0])
     representation = {"built_from": built_from, "trained_on": trained_on}
-    representation |= {"featurizer": old["featurizer"], "starts": old.get("starts", {})}
+    representation |= {"starts": old.get("starts", {})}
     if "selected_at" in old:  # Sparse LSVI.
         representation |= {"kept": old["columns"], "moved": old["moved"]}
         representation |= {"selected_at": old["selected_at"]}

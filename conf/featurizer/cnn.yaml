@@ -1,5 +1,5 @@
 _target_: torchlmdp.features.CNN
-width: 12            # Features.
+width: null          # Features: 12, or 64 under lsvi_discounted.
 shared: true         # One network for all steps, or one for each.
 penalty: null        # group_lasso, sparse_group_lasso or mcp.
 strength: null       # The penalty's; chosen on held-out transitions.

@@ -1,6 +1,6 @@
 _target_: torchlmdp.features.MLP
-width: 12            # Features.
-hidden: [64]
+width: null          # Features: 12, or 64 under lsvi_discounted.
+hidden: null         # Layer sizes: [64], or [128, 128] under lsvi_discounted.
 shared: true         # One network for all steps, or one for each.
 penalty: null        # group_lasso, sparse_group_lasso or mcp.
 strength: null       # The penalty's; chosen on held-out transitions.

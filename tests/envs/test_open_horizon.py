@@ -57,7 +57,7 @@ def played(steps, **settings):
 
 
 def test_the_cut_moves_past_the_end_and_only_the_environments_clock_truncates():
-    assert played(200, length=30, ends="truncated") == ([10, 20, 30, 30, 30, 30, 30, 20], 5)
+    assert played(200, length=30, ends="truncated") == ([10, 20, 10, 10, *[30] * 5], 5)
 
 
 def test_the_cut_moves_past_a_late_reward_in_an_endless_task():

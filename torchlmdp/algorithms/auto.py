@@ -1,9 +1,12 @@
 """Choosing a featurizer and an algorithm from an environment's spaces, horizon and budget."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from torchlmdp.algorithms.base import Algorithm
+from torchlmdp.algorithms.learner import Learner
 from torchlmdp.algorithms.poem import POEM
 from torchlmdp.algorithms.presets import (
     LSVIUCB,
@@ -11,16 +14,23 @@ from torchlmdp.algorithms.presets import (
     GrownLSVI,
     SparseDiscountedLSVI,
     SparseLSVI,
+    as_given,
 )
 from torchlmdp.envs.base import Environment, spec_of
-from torchlmdp.envs.spec import EnvSpec
+from torchlmdp.envs.spec import EnvSpec, ObservationSpec
 from torchlmdp.errors import require
+from torchlmdp.features.base import as_featurizer
 from torchlmdp.features.centred import coded_image
-from torchlmdp.features.observed import Identity, OneHot, PerAction
+from torchlmdp.features.learned import CNN, Learned
+from torchlmdp.features.observed import Identity, OneHot, PerAction, rows_reading
+from torchlmdp.representation.base import Representation
+from torchlmdp.representation.conjunctions import GrowingConjunctions
+from torchlmdp.representation.selected_inputs import SelectedInputs
 from torchlmdp.selection.sequential import SHORT_HORIZON
 
 _MOST_STATES = 4096  # With more, it pays to select entries, and to hold only the values seen.
 _MOST_FEATURES = 256  # That a head for each step can afford to fit without selecting.
+_LEAST_SIDE = 26  # Of an image of whole numbers that is taken for pixels.
 _COVER_EPISODES = 60  # For each action and step, which POEM needs to build its covers.
 
 _FEATURIZERS = {"identity": Identity, "one_hot": OneHot, "per_action": PerAction}
@@ -51,10 +61,33 @@ def auto(
     """
     require(episodes is not None or steps is not None, "auto needs a budget: episodes or steps.")
     choice = choose(spec_of(env), episodes, steps)
-    featurizer = _FEATURIZERS[choice.featurizer](env.spec.observation)
+    featurizer = _encoder(choice, env.spec, seed)
     learner = _ALGORITHMS[choice.algo](env, featurizer, episodes, seed, steps=steps)
     learner._chosen_because = [choice.reason]
     return learner
+
+
+def auto_learner(spec: EnvSpec, generator: torch.Generator) -> Learner:
+    """The learner inside what `auto` would run, for spaces that come with no environment."""
+    choice = choose(spec)
+    encoder = _encoder(choice, spec, generator.initial_seed())
+    if isinstance(encoder, Learned):
+        encoder.suit_values()
+    featurizer = as_featurizer(encoder, spec.num_actions)
+    representation: Representation
+    if choice.algo == "grown_lsvi":
+        representation = GrowingConjunctions(spec, {}, encoder, generator.initial_seed())
+    elif choice.algo == "sparse_discounted":
+        representation = SelectedInputs(spec, {}, featurizer, generator, rows_reading(featurizer))
+    else:
+        representation = as_given(spec, {}, featurizer, generator, choice.algo == "lsvi_ucb")
+    return Learner(spec, representation)
+
+
+def _encoder(choice: Choice, spec: EnvSpec, seed: int) -> Any:
+    if choice.featurizer == "cnn":
+        return CNN(spec.observation, seed=seed)
+    return _FEATURIZERS[choice.featurizer](spec.observation)
 
 
 def choose(spec: EnvSpec, episodes: int | None = None, steps: int | None = None) -> Choice:
@@ -67,6 +100,9 @@ def choose(spec: EnvSpec, episodes: int | None = None, steps: int | None = None)
         if short:
             return Choice("one_hot", "lsvi_ucb", f"{seen}, and {stepwise}.")
         return Choice("one_hot", "lsvi_discounted", f"{seen}, and {pooled}.")
+    if _has_pixels(spec.observation):
+        reason = "The observation holds pixels, so a convolutional network learns the features."
+        return Choice("cnn", "lsvi_discounted", reason)
     if coded_image(spec.observation):
         reason = "The observation holds a small image of codes, so conjunctions of its cells grow."
         return Choice("identity", "grown_lsvi", reason)
@@ -99,3 +135,16 @@ def _states(spec: EnvSpec) -> int | None:
         return None
     states = float((space.high - space.low + 1).prod())
     return int(states) if states <= _MOST_STATES or space.size == 1 else None
+
+
+def _has_pixels(space: ObservationSpec) -> bool:
+    """Whether its largest array is an image with too many cells to be a grid of codes."""
+    shape = max(space.shapes or [space.shape], key=math.prod)
+    if len(shape) == 2:  # Only the range of its numbers tells a grey image from a table.
+        return min(shape) >= _LEAST_SIDE and bool((space.high == 255).any())
+    if len(shape) not in (3, 4):
+        return False
+    channels, *sides = shape[-3:] if shape[-3] < shape[-1] else shape[:-4:-1]
+    return channels <= 16 and min(sides) >= (
+        _LEAST_SIDE if coded_image(space) else _LEAST_SIDE // 3
+    )

@@ -1,6 +1,5 @@
 """The one learner by least-squares value iteration. It needs no environment and no budget."""
 
-import copy
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -19,13 +18,15 @@ from torchlmdp.planning.race import Candidate, Race
 from torchlmdp.planning.reward_scale import RewardScale
 from torchlmdp.policies.base import Policy, UniformPolicy
 from torchlmdp.policies.greedy import Dithered, Restless, ValuePolicy
-from torchlmdp.representation.base import Representation
+from torchlmdp.policies.inverse_gap import inverse_gap_draw
+from torchlmdp.representation.base import Representation, frozen_copy
 from torchlmdp.serialization import describe, rebuild
 
 _MOST_SWEEPS = 2000
 _UNIFORM_SHARE = 0.02  # Of the budget: the most that one batch of uniform play may take.
 # A bonus for each term cannot see that two were always taken together. Uniform draws part them.
 _TERM_EPSILON = 0.1
+_SHARPNESS = 40.0  # After n steps, `act` takes a bad action once in this times √n.
 
 
 class Turn(NamedTuple):
@@ -38,13 +39,15 @@ class Turn(NamedTuple):
     batch: Batch
     epsilon: float = 0.0
     judged: bool = False
+    stop: int | None = None  # Where an episode had better be cut, if only steps are counted.
     scalars: Mapping[str, float] = {}
 
 
 class Learner:
     """Least-squares value iteration on a `representation`, whose features may change as it learns.
 
-    Play its `behaviour` for about a `batch`, give the transitions to `observe`, and call `update`.
+    Play about a `batch`, by `act` or by its `behaviour`. Give the transitions to `observe`, and
+    call `update`.
 
     Exploring plans are optimistic. Approximate values need not improve from one plan to the next,
     so where the representation's values are not exact, greedy plans take turns with them once the
@@ -75,6 +78,28 @@ class Learner:
     def batch(self) -> Batch:
         """How much it wants to see before the next update."""
         return self.turn.batch
+
+    def act(
+        self,
+        observations: Tensor,
+        step: int,
+        generator: torch.Generator,
+        legal: Tensor | None = None,
+        candidate: Policy | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Actions near those of `behaviour`, or of a race's `candidate`, and their propensities.
+
+        Every legal action has some probability, so that a log of them can judge another policy.
+        """
+        policy, epsilon = (candidate, 0.0) if candidate else (self.turn.policy, self.turn.epsilon)
+        if isinstance(policy, ValuePolicy):
+            values = policy._values(observations, min(step, policy.spec.horizon - 1)).cpu()
+            sharpness = _SHARPNESS * self.dataset.transitions**0.5 / self.scale.spread()
+        else:
+            values, sharpness = torch.zeros(len(observations), self.spec.num_actions), 1.0
+        return inverse_gap_draw(
+            values.double(), sharpness, epsilon, generator, legal, self.spec.terms
+        )
 
     def observe(self, rollout: Rollout, returns: Iterable[float] = ()) -> None:
         """Store transitions. `returns` are of the episodes that `behaviour` played whole."""
@@ -107,7 +132,7 @@ class Learner:
     def policy(self) -> ValuePolicy:
         """A frozen snapshot of the best policy so far. Reading it does not affect the learning."""
         if self.race.candidates:
-            return copy.deepcopy(self.race.ranked()[0].policy)  # type: ignore[return-value]
+            return frozen_copy(self.race.winner().policy)
         if not (self.dataset.pieces and self.representation.ready):
             return self._greedy([], frozen=True)
         caution = next(iter(self.representation.tuning.cautions), 1)
@@ -132,7 +157,9 @@ class Learner:
         # Going on from the last plan of the same kind takes fewer sweeps than a new one does.
         reach = (0.5 if warm and not final else 3) / (1 - tuning.discount)
         sweeps = tuning.sweeps or min(math.ceil(reach) + 6, _MOST_SWEEPS)
-        estimate = plan_discounted(regressor, bonus, tuning.discount, sweeps, start, tuning.trace)
+        estimate = plan_discounted(
+            regressor, bonus, tuning.discount, sweeps, start, tuning.trace, tuning.greedy_traces
+        )
         if not final:
             representation.starts.keep(estimate, bonus.hopeful)
         return [estimate]
@@ -166,7 +193,9 @@ class Learner:
         )
         if not bonus.hopeful:
             plan = self.plan(bonus)
-            return Turn(self._greedy(plan, frozen=True), batch, 0.0, True, plan_scalars(plan))
+            return Turn(
+                self._greedy(plan, frozen=True), batch, 0.0, True, scalars=plan_scalars(plan)
+            )
         if self._spent is None and len(self.race.candidates) > 1 and self._rounds // 3 % 2:
             return Turn(
                 self.race.most_promising().policy, batch, judged=True
@@ -179,7 +208,16 @@ class Learner:
             played = min(self._wanted, self.turn.batch.episodes)
             self._wanted = next_size(played, self.representation.freshness(self._planned_at))
             batch = batch._replace(episodes=min(self._wanted, batch.episodes))
-        return Turn(policy, batch, epsilon, False, scalars)
+        return Turn(policy, batch, epsilon, False, self._stop(batch), scalars)
+
+    def _stop(self, batch: Batch) -> int | None:
+        """While a batch is less than an episode, a poor policy would fill it with one mishap.
+
+        Until the rewards differ, though, the way to a better one may be long.
+        """
+        stop = max(self.representation.tuning.shortest_cut, batch.steps)
+        informative = self.scale.low < self.scale.high
+        return int(stop) if informative and stop < self.scale.longest else None
 
     def _explorer(self, optimism: ScaledBonus) -> tuple[Policy, dict[str, float]]:
         # Sharing is cheap for counts. Every other plan does without, to find steps that differ.
@@ -200,8 +238,11 @@ class Learner:
         stationary = self.representation.horizon is None
         return self.representation.policy([each.head() for each in plan], stationary, frozen)
 
-    def state(self) -> dict[str, Any]:
-        """All that it needs to go on, as tensors and plain values."""
+    def state(self, *callers: Any) -> dict[str, Any]:
+        """All that it needs to go on, as tensors and plain values.
+
+        It also holds any records of the `callers`, in which its policies keep their identity.
+        """
         policy, batch, *rest, scalars = self.turn
         return {
             "experience": self.dataset.state(),
@@ -209,23 +250,27 @@ class Learner:
             "counters": [self._rounds, self._wanted, self._planned_at],
             "representation": self.representation.state(),
             # Described together, a candidate that is playing stays one policy.
-            "policies": describe([self.race.candidates, policy]),
+            "policies": describe([self.race.candidates, policy, *callers]),
             "turn": [list(batch), *rest, dict(scalars)],
         }
 
     def restore(
-        self, state: Mapping[str, Any], featurizer: nn.Module, device: torch.device
-    ) -> None:
-        """The inverse of `state`. Any modules of the user's are copied from `featurizer`."""
+        self, state: Mapping[str, Any], featurizer: nn.Module | None, device: torch.device
+    ) -> list[Any]:
+        """The inverse of `state`, which returns the callers' records.
+
+        Any modules of the user's are copied from `featurizer`.
+        """
         self.dataset.restore(state["experience"])
         self.scale.restore(state["scale"])
         self._rounds, self._wanted, self._planned_at = state["counters"]
         self.representation.restore(state["representation"], self.dataset)
-        candidates, policy = rebuild(state["policies"], featurizer)
+        candidates, policy, *callers = rebuild(state["policies"], featurizer)
         self.race.candidates = [Candidate(each.to(device), returns) for each, returns in candidates]
         if policy is not None:
             batch, *rest = state["turn"]
             self.turn = Turn(policy.to(device), Batch(*batch), *rest)
+        return callers
 
 
 def plan_scalars(estimates: Iterable[Estimate]) -> dict[str, float]:

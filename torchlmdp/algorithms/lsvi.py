@@ -41,6 +41,8 @@ class LSVI(Algorithm):
         episodes, steps = self.learner.batch
         if sampler.most_steps is None:
             return sampler.rollout(behaviour, min(episodes, sampler.remaining))
+        if (stop := self.learner.turn.stop) is not None and sampler.remaining > 1:
+            return sampler.rollout(behaviour, 1, stop=stop)
         played, count, first = [], 0, sampler.steps
         size = max(1, min(episodes, int(min(steps, sampler.most_steps) // self.spec.horizon)))
         while size > 0 and sampler.remaining:

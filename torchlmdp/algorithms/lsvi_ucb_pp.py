@@ -96,18 +96,21 @@ class _VarianceWeighted(Learner):
         ]
         return representation.policy(heads, stationary=False, frozen=False), scalars
 
-    def state(self) -> dict[str, Any]:
-        return super().state() | {"plans": describe(self._plans), "planned_for": self._planned_for}
+    def state(self, *callers: Any) -> dict[str, Any]:
+        return super().state(*callers) | {
+            "plans": describe(self._plans),
+            "planned_for": self._planned_for,
+        }
 
     def restore(
-        self, state: Mapping[str, Any], featurizer: nn.Module, device: torch.device
-    ) -> None:
-        super().restore(state, featurizer, device)
+        self, state: Mapping[str, Any], featurizer: nn.Module | None, device: torch.device
+    ) -> list[Any]:
         self._planned_for = state["planned_for"]
         self._plans = [
             [[head.to(device) for head in pair] for pair in plan]
             for plan in rebuild(state["plans"])
         ]
+        return super().restore(state, featurizer, device)
 
 
 def _precisions(regressor: Linear, high: Tensor, low: Tensor, steps: int) -> Tensor:

@@ -3,18 +3,23 @@
 from functools import partial
 from typing import Any
 
+import torch
+
 from torchlmdp.algorithms.learner import Learner
 from torchlmdp.algorithms.lsvi import LSVI
 from torchlmdp.envs.base import Environment
+from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import number, require, whole
-from torchlmdp.features.base import Crossed, Encoder, Featurizer
-from torchlmdp.features.learned import learned_parts
+from torchlmdp.features.base import Crossed, Encoder, Featurizer, require_features
+from torchlmdp.features.frozen import remembering
+from torchlmdp.features.learned import Learned, learned_parts
 from torchlmdp.features.observed import indicators_of, rows_reading
 from torchlmdp.planning.bonuses import theorem_optimism
 from torchlmdp.planning.race import Race
 from torchlmdp.representation.base import Representation, Tuning, checked_settings
 from torchlmdp.representation.conjunctions import GrowingConjunctions
 from torchlmdp.representation.given import POOLED_TUNING, GivenFeatures
+from torchlmdp.representation.learned import LearnedFeatures
 from torchlmdp.representation.selected_columns import SelectedColumns
 from torchlmdp.representation.selected_inputs import SelectedInputs
 from torchlmdp.representation.tabular import Tabular
@@ -51,9 +56,11 @@ class LSVIUCB(LSVI):
         settings = checked_settings(beta=beta, ridge=ridge, growth=growth)
         super().__init__(env, featurizer, episodes, seed, steps=steps)
         if schedule == "theory":
-            sizes = {"dim": self.featurizer.dim, "budget": self.sampler.budget}
-            settings["optimism"] = partial(theorem_optimism, **sizes)
-        features = _as_given(self, settings, stepwise=True, standardize=schedule == "scaled")
+            dim, budget = self.featurizer.dim, self.sampler.budget
+            settings["optimism"] = partial(theorem_optimism, dim=dim, budget=budget)
+        features = as_given(
+            self.spec, settings, self.featurizer, self.generator, True, schedule == "scaled"
+        )
         self._drive(self._learner_on(features, bool(share_steps)))
 
     def _learner_on(self, representation: Representation, share_steps: bool) -> Learner:
@@ -87,7 +94,9 @@ class SparseLSVI(LSVI):
         super().__init__(env, featurizer, episodes, seed, steps=steps)
         self._require_room(self.spec.horizon + 1, 7, visited_only=True)
         epsilon = uniform / self.spec.horizon
-        columns = SelectedColumns(self.spec, settings, self.featurizer, self.generator, epsilon)
+        columns = SelectedColumns(
+            self.spec, settings, remembering(self.featurizer), self.generator, epsilon
+        )
         self._drive(Learner(self.spec, columns, share_steps=False))
 
 
@@ -119,14 +128,16 @@ class DiscountedLSVI(LSVI):
         settings = checked_settings(
             beta=beta, ridge=ridge, growth=growth, discount=discount, explore=explore, race=race
         )
+        require_features(featurizer)
+        encoder = featurizer.encoder if isinstance(featurizer, Crossed) else featurizer
+        if isinstance(encoder, Learned):
+            encoder.suit_values()
+            featurizer = encoder
         super().__init__(env, featurizer, episodes, seed, steps=steps)
         self._drive(Learner(self.spec, self._representation(settings)))
 
     def _representation(self, settings: dict[str, Any]) -> Representation:
-        features = _as_given(self, settings, stepwise=False)
-        for encoder in learned_parts(self.featurizer):
-            encoder.share()  # One head reads one set of features.
-        return features
+        return as_given(self.spec, settings, self.featurizer, self.generator, stepwise=False)
 
 
 class SparseDiscountedLSVI(DiscountedLSVI):
@@ -138,7 +149,9 @@ class SparseDiscountedLSVI(DiscountedLSVI):
     def _representation(self, settings: dict[str, Any]) -> Representation:
         self._require_fixed_features()
         by_row = rows_reading(self.featurizer)
-        return SelectedInputs(self.spec, settings, self.featurizer, self.generator, by_row)
+        return SelectedInputs(
+            self.spec, settings, remembering(self.featurizer), self.generator, by_row
+        )
 
 
 class GrownLSVI(LSVI):
@@ -171,23 +184,31 @@ class GrownLSVI(LSVI):
             "GrownLSVI tests features of the state alone. Use featurizer=identity.",
         )
         self._require_fixed_features()
-        inputs: Any = self.featurizer.encoder
+        inputs: Any = remembering(self.featurizer).encoder
         sizes = whole("terms", terms), whole("depth", depth)
         self._drive(
             Learner(self.spec, GrowingConjunctions(self.spec, settings, inputs, seed, *sizes))
         )
 
 
-def _as_given(
-    algorithm: LSVI, settings: dict[str, Any], stepwise: bool, standardize: bool = True
+def as_given(
+    spec: EnvSpec,
+    settings: dict[str, Any],
+    featurizer: Featurizer,
+    generator: torch.Generator,
+    stepwise: bool,
+    standardize: bool = True,
 ) -> Representation:
-    """The algorithm's features as they are: counted if they are indicators, and otherwise dense."""
-    spec, featurizer = algorithm.spec, algorithm.featurizer
+    """The representation of a user's features: counted, trained on values, or taken as they are."""
     if (indicators := indicators_of(featurizer)) is not None:
         return Tabular(spec, settings, indicators, featurizer.device, stepwise)
+    if not stepwise:
+        for part in learned_parts(featurizer):
+            part.share()  # One head reads one set of features.
+        if isinstance(featurizer, Crossed) and not all(x.fixed for x in learned_parts(featurizer)):
+            return LearnedFeatures(spec, settings, featurizer.encoder, generator)
     tuning = Tuning() if stepwise else POOLED_TUNING
-    features = GivenFeatures(
-        spec, settings, featurizer, algorithm.generator, tuning, stepwise, standardize
-    )
+    featurizer = remembering(featurizer)
+    features = GivenFeatures(spec, settings, featurizer, generator, tuning, stepwise, standardize)
     features.require_room(spec.horizon if stepwise else 1 + Race.size // 2)
     return features

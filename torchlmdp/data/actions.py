@@ -34,7 +34,7 @@ class ActionSet:
 
     @staticmethod
     def of(space: Any) -> "ActionSet":
-        """From a Gymnasium action space, an `EnvSpec`, or a number of actions."""
+        """From a Gymnasium action space, an `EnvSpec`, a number of actions or their labels."""
         if isinstance(space, ActionSet | EnvSpec):
             labels = None if space.labels is None else list(space.labels)
             return ActionSet(
@@ -42,6 +42,9 @@ class ActionSet:
             )
         if isinstance(space, spaces.Discrete):
             return ActionSet(int(space.n), int(space.start))
+        if isinstance(space, list | tuple):
+            require(0 < len(set(space)) == len(space), "The actions' labels must be distinct.")
+            return ActionSet.labelled([*map(plain, space)])
         if not isinstance(space, spaces.Space):
             return ActionSet(whole("actions", space))
         if needs_terms(space):

@@ -41,6 +41,11 @@ class Frames(Rebuildable, kind="frames"):
     def take(self, index: Tensor) -> Tensor:
         return self.unpacked(self.data.index_select(0, index))
 
+    def legal_at(self, index: Tensor, actions: int) -> Tensor:
+        """[·, A]: those frames' legal actions. Before an environment's first mask, all were."""
+        everything = torch.ones(1, actions, dtype=torch.bool)
+        return everything.expand(len(index), -1) if self.legal is None else self.legal[index]
+
     @property
     def nbytes(self) -> int:
         return self.data._values().nbytes if self.data.is_sparse else self.data.nbytes
@@ -149,7 +154,7 @@ class Dataset:
     def _start_with(self, pieces: Iterable[Transitions]) -> None:
         self.pieces: list[Transitions] = []
         self.transitions = self.episodes = self.depth = 0  # Depth is the longest episode's length.
-        self.nbytes = 0
+        self.nbytes, self.masked = 0, False
         self._by_step, self._pooled = _Index(pooled=False), _Index(pooled=True)
         self.add(pieces)
 
@@ -157,6 +162,7 @@ class Dataset:
         for piece in pieces:
             self.pieces.append(piece)
             self.transitions += len(piece)
+            self.masked |= piece.frames.legal is not None
             self.nbytes += piece.frames.nbytes + self.LEAST_BYTES * len(piece)
             self.episodes += int((piece.steps == 0).sum())
             self.depth = max(self.depth, int(piece.steps.max()) + 1)

@@ -9,7 +9,6 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from torchlmdp.data.actions import nearest_terms, read_actions, require_legal
-from torchlmdp.data.dataset import Dataset, Frames, Transitions
 from torchlmdp.data.matching import row_fingerprints
 from torchlmdp.data.propensities import require_possible
 from torchlmdp.data.readers import arrays
@@ -17,7 +16,6 @@ from torchlmdp.data.readers.dataframe import paired_frames, read_frame
 from torchlmdp.data.readers.episodes import read_episodes
 from torchlmdp.data.readers.roles import Roles
 from torchlmdp.data.readers.rollouts import read_rollouts
-from torchlmdp.data.recoding import recoded
 from torchlmdp.envs.base import Environment, spec_of
 from torchlmdp.envs.columns import Label, column_names
 from torchlmdp.envs.outcomes import observed_mask
@@ -245,15 +243,6 @@ def episode_steps(data: LoggedData) -> Tensor:
         )
     rows = torch.arange(len(data))
     return rows - (rows * torch.nn.functional.pad(ended, (1, 0))).cummax(0).values
-
-
-def as_dataset(data: LoggedData, space: ObservationSpec, steps: Tensor, actions: Tensor) -> Dataset:
-    """The log as a learner stores it, with these `actions`, which count from 0."""
-    seen = (recoded(x, data.space, space) for x in (data.observations, data.next_observations))
-    frames = Frames.of([space.batch(each) for each in seen])
-    rows = torch.arange(len(data))
-    columns = steps, actions, data.rewards, data.terminated, data.truncated
-    return Dataset([Transitions(frames, rows, rows + len(data), *columns)])
 
 
 def layout_of(data: LoggedData, featurizer: nn.Module) -> ObservationSpec:

@@ -33,12 +33,15 @@ class Numbering:
 class StateIndex(Numbering):
     """A `Numbering` of states, on the CPU.
 
-    One state may come with several action masks. So where there are masks, a row arrives at a state
+    One state may come with several action masks. So in `masked` data, a row arrives at a state
     together with its mask, and `next_actions` lists those.
     """
 
-    def __init__(self, num_actions: int, terms: ActionTerms | None = None) -> None:
+    def __init__(
+        self, num_actions: int, terms: ActionTerms | None = None, masked: bool = False
+    ) -> None:
         super().__init__()
+        self.masked = masked
         self.num_actions, self.next_actions = num_actions, NextActions(terms=terms)
         self._arrivals = Numbering()
 
@@ -47,8 +50,9 @@ class StateIndex(Numbering):
 
         Only a termination leaves a row without a next state.
         """
-        legal, arrivals, known = transitions.frames.legal, states, self.next_actions
-        if legal is not None:
+        arrivals, known = states, self.next_actions
+        if self.masked:
+            legal = transitions.frames.legal_at(torch.arange(len(states)), self.num_actions)
             arrivals, fresh = self._arrivals.add(fingerprints(legal) + states)
             self.next_actions = known._replace(
                 legal=_appended(known.legal, legal[fresh]),

@@ -66,9 +66,10 @@ class StepData:
 
     def legal(self, which: str = "states") -> Tensor | None:
         """[·, A]: the legal actions at the `states`, or `before` or `after` each transition."""
-        if self._parts[0].rows.frames.legal is None:
+        if not self.dataset.masked:
             return None
-        return self._column(lambda part: part.rows.frames.legal[part.frames(which)])  # type: ignore[index]
+        actions = self.featurizer.num_actions
+        return self._column(lambda part: part.rows.frames.legal_at(part.frames(which), actions))
 
     def states(self, columns: Tensor | None = None, which: str = "states") -> Tensor:
         """[·, A or 1, c]: all or chosen features of every action, at the same places as `legal`."""
@@ -145,11 +146,11 @@ class StepData:
         blocks = None if self.blocks is None else actions
         # All else waits on the first step, so there the search of all pairs is worth any cost.
         wide = not self.step or features.numel() * arrivals.shape[1] <= _CHEAP_SEARCH
-        nudges = self._nudges(features, actions) if wide else None
-        found = find_dynamics(features, arrivals, actions, blocks, seeds, nudges)
+        contrasts = self._contrasts(features, actions) if wide else None
+        found = find_dynamics(features, arrivals, actions, blocks, seeds, contrasts)
         return features, arrivals, blocks, found
 
-    def _nudges(self, features: Tensor, actions: Tensor) -> Iterator[Tensor]:
+    def _contrasts(self, features: Tensor, actions: Tensor) -> Iterator[Tensor]:
         """The part of the features that the choice of action decides."""
         if self.blocks is None:
             yield features.float() - self.mean_features("before")[self.going]

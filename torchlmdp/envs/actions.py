@@ -50,9 +50,14 @@ class ActionTerms(Rebuildable, kind="action_terms"):
         """[A]: the entry that each term belongs to."""
         return torch.repeat_interleave(torch.tensor(self.sizes))
 
+    @property
+    def firsts(self) -> Tensor:
+        """[J]: each entry's first term."""
+        return self._grid[0][:, 0]
+
     def best(self, scores: Tensor) -> Tensor:
         """[B, A] → [B, J]: each entry's term of the highest score."""
-        return self.by_entry(scores).argmax(2) + self._grid[0][:, 0].to(scores.device)
+        return self.by_entry(scores).argmax(2) + self.firsts.to(scores.device)
 
     def actions(self, terms: Tensor) -> Tensor:
         """[B, J] → the environment's own actions, [B, *shape]."""

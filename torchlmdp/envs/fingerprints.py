@@ -4,7 +4,7 @@ import marshal
 import random
 import zlib
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from enum import Enum
 from logging import Logger
@@ -53,9 +53,10 @@ def _as_text(value: Any, visited: set[int], depth: int) -> str:
     if isinstance(value, Tensor):
         value = value.detach().to_dense().cpu().double().numpy()
     if isinstance(value, np.ndarray) and value.dtype != object:
-        return str(zlib.crc32(np.ascontiguousarray(value).view(np.uint8)))
+        return str(zlib.crc32(np.ascontiguousarray(value).view(np.uint8).data))
     if value is None or not depth or id(value) in visited or isinstance(value, _NOT_DATA):
         return ""
+    parts: Iterable[Any]
     if isinstance(value, np.ndarray):
         parts = value.ravel().tolist()
     elif isinstance(value, list | tuple | deque | set | frozenset):

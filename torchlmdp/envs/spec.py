@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from operator import getitem
 from typing import Any
 
@@ -19,7 +19,15 @@ from torchlmdp.envs.actions import (
     needs_terms,
     storable_dtype,
 )
-from torchlmdp.envs.columns import CONSTANT, Label, as_array, by_name, column_names, is_frame
+from torchlmdp.envs.columns import (
+    CONSTANT,
+    UNKNOWN,
+    Label,
+    as_array,
+    by_name,
+    column_names,
+    is_frame,
+)
 from torchlmdp.envs.texts import BUCKETS, Vocabulary
 from torchlmdp.errors import InputError, require, whole
 from torchlmdp.serialization import Rebuildable
@@ -100,6 +108,37 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
                 return vocabulary.label(position, value) or value
         labels = self.labels[entry] if self.labels else None
         return labels[value] if labels and 0 <= value < len(labels) else value
+
+    def require_inside(self, batch: Tensor, categories_only: bool = True) -> None:
+        """Refuse a value outside the space, which would silently pass for another state."""
+        if torch.compiler.is_compiling() or (categories_only and not self._has_categories):
+            return
+        flat = batch.reshape(-1, self.size)
+        low, high, counted = (x.to(flat.device) for x in (self.low, self.high, self.categorical))
+        outside = ((flat < low) | (flat > high)) & (counted | (not categories_only))
+        if outside.any() and self.labels:
+            labelled = torch.tensor([labels is not None for labels in self.labels])
+            outside &= ~(labelled.to(flat.device) & (flat == UNKNOWN))
+        if outside.any():
+            row, entry = outside.nonzero()[0].tolist()
+            raise InputError(
+                f"The observation has {self.names[entry]}={flat[row, entry]:g}, but its space "
+                f"allows {low[entry]:g} to {high[entry]:g}. Correct the observation space."
+            )
+
+    @cached_property
+    def _has_categories(self) -> bool:
+        return bool(self.categorical.any())
+
+    def adopt_names(self, source: "ObservationSpec | None") -> None:
+        """Give a plain array the columns of a log, so that DataFrames are then matched by name."""
+        if source is not None and self.columns is None and not any(self.paths):
+            require(
+                not (source.labels and (source.categorical & ~self.categorical).any()),
+                "The log has columns of categories, whose codes would be read as numbers. Use "
+                "the log's space as the observation space.",
+            )
+            vars(self).update(columns=source.columns, labels=source.labels)
 
     def _first_entry(self, path: Path) -> int:
         return sum(self.sizes[: self.paths.index(path)])
@@ -294,7 +333,7 @@ class EnvSpec(Rebuildable, kind="env_spec"):
 
     @staticmethod
     def of(
-        observation_space: spaces.Space,
+        observation_space: Space,
         action_space: spaces.Space,
         horizon: int | None = None,
         *,
@@ -307,6 +346,8 @@ class EnvSpec(Rebuildable, kind="env_spec"):
         `levels` is the number of values that each entry of a Box action takes.
         """
         masked = action_mask and MASK in getattr(observation_space, "spaces", ())
+        if not isinstance(observation_space, ObservationSpec):
+            observation_space = layout(observation_space, [(MASK,)] if masked else [])
         require(
             levels is None or isinstance(action_space, spaces.Box),
             f"levels is for Box actions, and the action space is {action_space}.",
@@ -321,7 +362,7 @@ class EnvSpec(Rebuildable, kind="env_spec"):
             combinations = action_combinations(action_space)
             count = len(combinations)
         return EnvSpec(
-            layout(observation_space, [(MASK,)] if masked else []),
+            observation_space,
             count,
             OPEN_HORIZON if horizon is None else whole("horizon", horizon),
             first,
@@ -342,6 +383,14 @@ class EnvSpec(Rebuildable, kind="env_spec"):
         if self.combinations is None:
             return actions + self.first_action
         return self.combinations[actions]
+
+    def user_actions(self, actions: Tensor, like: Any = None) -> Any:
+        """`own_actions` or a log's labels, as an array, or as a tensor if `like` is one."""
+        if self.labels is not None:
+            mixed = len(set(map(type, self.labels))) > 1
+            return np.array(self.labels, object if mixed else None)[actions.numpy()]
+        actions = self.own_actions(actions)
+        return actions.to(like.device) if isinstance(like, Tensor) else actions.numpy()
 
     def listed_actions(self, actions: Tensor) -> list[Any]:
         """The library's actions → what the `step` of each Gymnasium instance takes."""

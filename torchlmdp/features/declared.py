@@ -43,7 +43,7 @@ def passes_entries(featurizer: nn.Module) -> bool:
     """Whether its rows of features are just the observation's entries, in their order."""
     if computes_as(featurizer, Crossed):
         featurizer = featurizer.encoder  # type: ignore[assignment]
-        plain = computes_as(featurizer, Identity) and featurizer._plain
+        plain = computes_as(featurizer, Identity) and bool(featurizer._plain)
     else:
         plain = computes_as(featurizer, PerAction)
     return bool(plain) and (featurizer.origin is None or not featurizer.origin.any())  # type: ignore[operator]

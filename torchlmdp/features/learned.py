@@ -1,6 +1,7 @@
 """State encoders whose networks are trained on transitions."""
 
 import copy
+import math
 from collections.abc import Sequence, Sized
 from typing import Any
 
@@ -11,14 +12,16 @@ from torchlmdp.envs.spec import ObservationSpec, Space
 from torchlmdp.errors import InputError, checked_seed, number, require, whole
 from torchlmdp.features.base import Encoder
 from torchlmdp.features.gate import Gate, Grouping
-from torchlmdp.features.networks import Convolutions, Perceptron
+from torchlmdp.features.networks import Convolutions, NormalisedPerceptron, Perceptron
 from torchlmdp.features.observed import Identity
 from torchlmdp.features.penalties import GroupLasso, GroupMCP, SparseGroupLasso
-from torchlmdp.matrices.columns import centre_and_spread
+from torchlmdp.matrices.columns import robust_centre_and_spread
 
 PENALTIES = {"group_lasso": GroupLasso, "sparse_group_lasso": SparseGroupLasso, "mcp": GroupMCP}
 _SETTINGS = "space", "inputs", "penalty", "strength", "updates", "learning_rate", "weight_decay"
 _PER_NETWORK = "centre", "spread", "strengths", "sufficed"
+_WIDTH, _HIDDEN = 12, (64,)  # Enough for the few states of a block MDP.
+_VALUE_WIDTH, _VALUE_HIDDEN = 64, (128, 128)
 
 
 class Learned(Encoder, kind="learned"):
@@ -65,19 +68,7 @@ class Learned(Encoder, kind="learned"):
         shape = list(space.shape) if flatten is None else [flatten.width]
         if isinstance(module, nn.Module):
             if penalty is not None and not isinstance(module, Gate):
-                count = _width_of(module, shape) if gate_outputs is True else gate_outputs
-                entries = torch.arange(torch.Size(shape).numel()).view(*shape)
-                require(
-                    gate_inputs is not False or count is not False,
-                    "gate_inputs or gate_outputs must be on.",
-                )
-                ids = len(gate_inputs) if isinstance(gate_inputs, Sized) else shape[0]
-                require(
-                    flatten is None or ids == shape[0],
-                    f"gate_inputs needs {shape[0]} group ids: one for each entry, and for a "
-                    "Discrete entry one for each of its values.",
-                )
-                module = Gate(module, entries if gate_inputs is True else gate_inputs, count)
+                module = _gated(module, shape, gate_inputs, gate_outputs, flatten is not None)
             copies = 0 if shared else whole("horizon", horizon) - 1
             module = [module, *(copy.deepcopy(module) for _ in range(copies))]
         super().__init__(_width_of(module[0], shape))
@@ -86,7 +77,7 @@ class Learned(Encoder, kind="learned"):
         self.updates = whole("updates", updates)
         self.learning_rate = number("learning_rate", learning_rate, above=True)
         self.weight_decay = number("weight_decay", weight_decay)
-        self.flatten = flatten
+        self.flatten, self._shape, self._gates = flatten, shape, (gate_inputs, gate_outputs)
         self.nets = nn.ModuleList(module).eval()
         statistics = len(module), shape[0] if inputs == "vector" else 1
         self.register_buffer("centre", torch.zeros(statistics))
@@ -137,13 +128,26 @@ class Learned(Encoder, kind="learned"):
         if self.inputs == "raw":
             return
         values = self.flatten(observations) if self.flatten else observations.reshape(-1, 1)
-        self.centre[slot], self.spread[slot] = centre_and_spread(values.to(self._like))
+        self.centre[slot], self.spread[slot] = robust_centre_and_spread(values.to(self._like))
 
     def share(self) -> None:
         """Let the first step's network serve every step."""
         self.nets = nn.ModuleList([self.nets[0]])
         for name in _PER_NETWORK:
             setattr(self, name, getattr(self, name)[:1].clone())
+
+    def suit_values(self) -> None:
+        """Get ready to learn the values of one head: a single network, large enough for them."""
+        self.share()
+        if not self.trained and (network := self._value_network()) is not None:
+            if self.penalty is not None:
+                network = _gated(network, self._shape, *self._gates, self.flatten is not None)
+            self.nets[0] = network.to(self._like).eval()
+            self.width = _width_of(network, self._shape)
+
+    def _value_network(self) -> nn.Module | None:
+        """The network to use for values, where the library chooses it."""
+        return None
 
     def unshare(self, horizon: int) -> None:
         """Give each step its own copy of a shared network."""
@@ -203,7 +207,11 @@ class Softmax(Learned):
 
 
 class MLP(Learned):
-    """`width` features in [−1, 1] from a perceptron. Other keywords are those of `Learned`."""
+    """`width` features from a perceptron. Other keywords are those of `Learned`.
+
+    For a block MDP, 12 features in [−1, 1] from one hidden layer of 64 are the default. Under one
+    discounted head the layers are normalised, and the default is 64 features from two of 128.
+    """
 
     def __init__(
         self,
@@ -211,17 +219,27 @@ class MLP(Learned):
         horizon: int | None = None,
         shared: bool = True,
         *,
-        width: int = 12,
-        hidden: Sequence[int] = (64,),
+        width: int | None = None,
+        hidden: Sequence[int] | None = None,
         seed: int = 0,
         **options: Any,
     ) -> None:
-        network = _perceptron(space, hidden, whole("width", width), False, seed)
+        layers = _HIDDEN if hidden is None else hidden
+        network = _perceptron(space, layers, _WIDTH if width is None else width, False, seed)
         super().__init__(network, space, horizon, shared, inputs="vector", **options)
+        self._sizes = [*(_VALUE_HIDDEN if hidden is None else hidden), width or _VALUE_WIDTH]
+        self._seed = seed
+
+    def _value_network(self) -> nn.Module:
+        return NormalisedPerceptron([*self._shape, *self._sizes], self._seed)
 
 
 class CNN(Learned):
-    """`width` features in [−1, 1] of an image. Other keywords are those of `Learned`."""
+    """`width` features in [−1, 1] of an image. Other keywords are those of `Learned`.
+
+    The default is 12, or 64 under one discounted head. In a Dict or a Tuple, the image is the
+    largest array, and the other entries join the last layer.
+    """
 
     def __init__(
         self,
@@ -229,15 +247,34 @@ class CNN(Learned):
         horizon: int | None = None,
         shared: bool = True,
         *,
-        width: int = 12,
+        width: int | None = None,
         seed: int = 0,
         learning_rate: float = 0.005,
         **options: Any,
     ) -> None:
-        options["learning_rate"] = learning_rate
-        shape = ObservationSpec.of(space).shape
-        network = Convolutions(shape, whole("width", width), checked_seed("seed", seed))
-        super().__init__(network, space, horizon, shared, inputs="image", **options)
+        layout, start, others = ObservationSpec.of(space), 0, 0
+        shape = layout.shape
+        if len(layout.shapes) > 1:
+            flatten, largest = Identity(layout), layout.sizes.index(max(layout.sizes))
+            start = int((flatten._entries < sum(layout.sizes[:largest])).sum())
+            shape, others = layout.shapes[largest], flatten.width - layout.sizes[largest]
+        network = Convolutions(
+            shape, whole("width", _WIDTH if width is None else width), seed, start, others
+        )
+        options.update(inputs="vector" if others else "image", learning_rate=learning_rate)
+        super().__init__(network, space, horizon, shared, **options)
+        self._for_values = shape, width or _VALUE_WIDTH, seed, start, others
+        self._pixels = slice(start, start + math.prod(shape)) if others else None
+
+    def standardise(self, observations: Tensor, slot: int) -> None:
+        super().standardise(observations, slot)
+        if self.flatten is not None:  # On its own scale, a still pixel's noise would look large.
+            pixels = self.flatten(observations)[:, self._pixels].reshape(-1, 1)
+            scales = robust_centre_and_spread(pixels)
+            self.centre[slot, self._pixels], self.spread[slot, self._pixels] = scales
+
+    def _value_network(self) -> nn.Module:
+        return Convolutions(*self._for_values)
 
 
 # These differ only in the network that they build, so each is stored as a Learned.
@@ -248,11 +285,30 @@ def learned_parts(featurizer: nn.Module) -> list[Learned]:
     return [module for module in featurizer.modules() if isinstance(module, Learned)]
 
 
+def _gated(
+    module: nn.Module, shape: Sequence[int], inputs: Grouping, outputs: Grouping, flattened: bool
+) -> Gate:
+    count = _width_of(module, shape) if outputs is True else outputs
+    require(inputs is not False or count is not False, "gate_inputs or gate_outputs must be on.")
+    require(
+        not (flattened and isinstance(inputs, Sized)) or len(inputs) == shape[0],  # type: ignore[arg-type]
+        f"gate_inputs needs {shape[0]} group ids: one for each entry, and for a Discrete entry one "
+        "for each of its values.",
+    )
+    return Gate(
+        module, torch.arange(math.prod(shape)).view(*shape) if inputs is True else inputs, count
+    )
+
+
 def _perceptron(
     space: Space, hidden: Sequence[int], width: int, softmax: bool, seed: int
 ) -> Perceptron:
     require(isinstance(hidden, Sequence), f"hidden must be a list of layer sizes, not {hidden!r}.")
-    sizes = [Identity(space).width, *(whole("hidden", size) for size in hidden), width]
+    sizes = [
+        Identity(space).width,
+        *(whole("hidden", size) for size in hidden),
+        whole("width", width),
+    ]
     return Perceptron(sizes, softmax, checked_seed("seed", seed))
 
 

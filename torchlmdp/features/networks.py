@@ -40,7 +40,8 @@ class Perceptron(Rebuildable, nn.Module, kind="perceptron"):
         for layer in self.layers[:-1]:
             inputs = functional.relu(layer(inputs))
         logits = self.layers[-1](inputs)
-        return logits.softmax(-1) if self.softmax else logits.tanh()
+        # Along the batch, torch's softmax is several times as quick as along a few codes.
+        return logits.mT.softmax(-2).mT if self.softmax else logits.tanh()
 
     def keep_inputs(self, kept: Tensor) -> "Perceptron":
         smaller = copy.deepcopy(self)
@@ -58,20 +59,52 @@ class Perceptron(Rebuildable, nn.Module, kind="perceptron"):
         return smaller
 
 
-class Convolutions(Rebuildable, nn.Module, kind="convolutions"):
-    """Images [B, *shape] → [B, width], from what is present anywhere and roughly where."""
+class NormalisedPerceptron(Rebuildable, nn.Module, kind="normalised_perceptron"):
+    """Linear layers of `sizes`, each followed by a layer norm and an ELU.
 
-    def __init__(self, shape: Sequence[int], width: int, seed: int = 0) -> None:
+    The norm bounds the features, so that values do not run away where they bootstrap from states
+    and actions of which there is no data.
+    """
+
+    def __init__(self, sizes: Sequence[int], seed: int = 0) -> None:
+        super().__init__()
+        generator = torch.Generator().manual_seed(checked_seed("seed", seed))
+        self.layers: Any = nn.ModuleList(
+            _seeded(nn.Linear, generator, 0.6, *pair) for pair in pairwise(sizes)
+        )
+        # Without biases at the start, the norm would hide how far an input is from its centre.
+        first: Any = self.layers[0]
+        nn.init.normal_(first.bias, std=0.5, generator=generator)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"sizes": [self.layers[0].in_features, *(x.out_features for x in self.layers)]}
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        for layer in self.layers:
+            inputs = functional.elu(functional.layer_norm(layer(inputs), [layer.out_features]))
+        return inputs
+
+
+class Convolutions(Rebuildable, nn.Module, kind="convolutions"):
+    """Images [B, *shape] → [B, width], from what is present anywhere and roughly where.
+
+    A stack of images counts as one with more channels. With `others`, an input is flat: it holds
+    the image from its entry `start` on, and so many other entries, which join the last layer.
+    """
+
+    def __init__(
+        self, shape: Sequence[int], width: int, seed: int = 0, start: int = 0, others: int = 0
+    ) -> None:
         super().__init__()
         require(
-            len(shape) == 2 or (len(shape) == 3 and min(shape[0], shape[2]) <= 16),
+            len(shape) == 2 or (len(shape) in (3, 4) and min(shape[-3], shape[-1]) <= 16),
             f"cnn needs images, [height, width] or with up to 16 channels first or last, not "
             f"{list(shape)}. Use featurizer=mlp for a vector.",
         )
         generator = torch.Generator().manual_seed(checked_seed("seed", seed))
-        self.shape = list(shape)
-        self._channels_last = len(shape) == 3 and shape[2] <= shape[0]
-        channels = 1 if len(shape) == 2 else min(shape[0], shape[2])
+        self.shape, self.start, self.others = list(shape), start, others
+        self._channels_last = len(shape) > 2 and shape[-1] <= shape[-3]
+        channels = 1 if len(shape) == 2 else min(shape[-3], shape[-1]) * math.prod(shape[:-3])
         halvings = max(0, math.ceil(math.log2(max(shape) / _LONGEST_SIDE)))
         first, second = _CHANNELS
         layers = [(5, 2, 2)] * halvings or [(3, 1, 1)]  # Kernel, stride and padding.
@@ -80,14 +113,19 @@ class Convolutions(Rebuildable, nn.Module, kind="convolutions"):
             for index, layer in enumerate(layers)
         )
         self.convolutions.append(_seeded(nn.Conv2d, generator, 1.0, first, second, 3, 1, 1))
-        self.output = _seeded(nn.Linear, generator, 0.3, second * (1 + _GRID**2), width)
+        self.output = _seeded(nn.Linear, generator, 0.3, second * (1 + _GRID**2) + others, width)
 
     def _arguments(self) -> dict[str, Any]:
-        return {"shape": self.shape, "width": self.output.out_features}
+        width = self.output.out_features
+        return {"shape": self.shape, "width": width, "start": self.start, "others": self.others}
 
     def forward(self, images: Tensor) -> Tensor:
+        others, end = [], self.start + math.prod(self.shape)
+        if self.others:
+            others = [images[:, : self.start], images[:, end:]]
+            images = images[:, self.start : end].reshape(-1, *self.shape)
         maps = images[:, None] if images.ndim == 3 else images
-        maps = maps.permute(0, 3, 1, 2) if self._channels_last else maps
+        maps = (maps.movedim(-1, -3) if self._channels_last else maps).flatten(1, -3)
         for convolution in self.convolutions:
             maps = convolution(maps).relu_()
         anywhere = functional.max_pool2d(maps, maps.shape[2:]).flatten(1)
@@ -95,11 +133,12 @@ class Convolutions(Rebuildable, nn.Module, kind="convolutions"):
         # Uncentred, these would move all outputs together, and drive the tanh into saturation.
         anywhere = functional.layer_norm(anywhere, anywhere.shape[1:])
         where = (where - where.mean(1, keepdim=True)) / _GRID
-        return self.output(torch.cat([anywhere, where], 1)).tanh()
+        return self.output(torch.cat([anywhere, where, *others], 1)).tanh()
 
 
 def _seeded(kind: type[Layer], generator: torch.Generator, gain: float, *sizes: int) -> Layer:
-    layer = nn.utils.skip_init(kind, *sizes)
+    with torch.random.fork_rng([]):  # Its own initialisation would move the global generator.
+        layer: Any = kind(*sizes)  # type: ignore[arg-type]
     spread = gain / math.sqrt(max(1, layer.weight[0].numel()))
     nn.init.normal_(layer.weight, std=spread, generator=generator)
     nn.init.zeros_(layer.bias)

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchlmdp.envs.columns import UNKNOWN
 from torchlmdp.envs.spec import ObservationSpec, Space
 from torchlmdp.errors import InputError, require
 from torchlmdp.features.base import Crossed, Encoder, FeatureMap, Featurizer, row_of
 
 _MOST_STATES = 10_000_000
 _FAR = 1024  # An entry that is this many times its range from 0 would lose ten bits as a float.
-UNKNOWN = -1  # The code of a label that the space does not list. It lights no indicator.
 
 
 class _ReadsEntries(FeatureMap):
@@ -115,23 +115,6 @@ class SpaceEncoder(Encoder):
         """[..., *shape] → [..., size]."""
         return observations.flatten(-len(self.space.shape))
 
-    def _require_inside(self, flat: Tensor, counted: Tensor | bool) -> None:
-        """A value outside the space would silently pass for another state."""
-        if torch.compiler.is_compiling():
-            return
-        low, high = self.space.low.to(flat.device), self.space.high.to(flat.device)
-        outside = ((flat < low) | (flat > high)) & counted
-        if outside.any() and self.space.labels:
-            labelled = torch.tensor([labels is not None for labels in self.space.labels])
-            outside &= ~(labelled.to(flat.device) & (flat == UNKNOWN))
-        if outside.any():
-            place = tuple(outside.nonzero()[0].tolist())
-            entry = place[-1]
-            raise InputError(
-                f"The observation has {self._entry_names[entry]}={flat[place]:g}, but its space "
-                f"allows {low[entry]:g} to {high[entry]:g}. Correct the observation space."
-            )
-
     def _having(self, entry: int, value: int) -> str:
         return f"{self._entry_names[entry]}={self.space.label(entry, value)}"
 
@@ -170,8 +153,9 @@ class Identity(_ReadsEntries, SpaceEncoder, kind="identity"):
 
     def columns(self, observations: Tensor, step: int, columns: Tensor) -> Tensor:
         flat = self._flat(observations)
-        if not self._plain:
-            self._require_inside(flat, self.space.categorical.to(flat.device))
+        if self._plain:
+            return self._floats(flat[..., columns], columns)
+        self.space.require_inside(flat)
         entries = flat[..., self._entries[columns]]
         indicators = (entries == self._values[columns]).to(self._like.dtype)
         numbers = self._floats(entries, self._entries[columns])
@@ -217,7 +201,7 @@ class OneHot(SpaceEncoder, kind="one_hot"):
         """[..., *shape] → [...]: the column that is 1."""
         flat = self._flat(observations)
         if not self._lit:
-            self._require_inside(flat, True)
+            self.space.require_inside(flat, categories_only=False)
             codes = flat.long() - self._low
             index = (codes * self._strides).sum(-1)
             return torch.where((codes < 0).any(-1), UNKNOWN, index) if self.space.labels else index

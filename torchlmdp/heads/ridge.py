@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from torchlmdp.errors import require
 from torchlmdp.heads.base import Head
 from torchlmdp.heads.elliptical import EllipticalBonus, as_input_dtype, checked_rows
 from torchlmdp.heads.values import Standardizer
-from torchlmdp.matrices.columns import in_blocks
 
 
 class RidgeQ(Head, kind="ridge_q"):
@@ -72,9 +72,13 @@ class RidgeQ(Head, kind="ridge_q"):
             f"and {list(targets.shape)}.",
         )
         bonus.split(actions, len(features))  # Checks them.
-        design = in_blocks(features, actions if bonus.blocks > 1 else None, bonus.blocks)
-        gram = (design.T.double() @ features.double()).view(bonus.blocks, bonus.dim, -1)
-        moments = (design.T @ targets.to(design)).view(bonus.blocks, bonus.dim, -1)
+        rows = torch.cat([features, targets.to(features)], 1).double()
+        if actions is None or bonus.blocks == 1:
+            rows = rows[None]
+        else:  # Each block's rows, padded with zeros.
+            sizes = actions.bincount(minlength=bonus.blocks).tolist()
+            rows = pad_sequence(rows[actions.argsort(stable=True)].split(sizes), batch_first=True)
+        gram, moments = (rows[..., : bonus.dim].mT @ rows).split([bonus.dim, targets.shape[1]], -1)
         eye = torch.eye(bonus.dim, dtype=gram.dtype, device=gram.device)
         factor, failed = torch.linalg.cholesky_ex(
             (gram * eye if bonus.diagonal else gram) + bonus.ridge * eye
@@ -84,7 +88,7 @@ class RidgeQ(Head, kind="ridge_q"):
             "features are huge or NaN. If an encoder is being trained, lower its learning_rate, "
             "or bound its outputs, as a tanh does.",
         )
-        return torch.cholesky_solve(moments.double(), factor).to(features.dtype)
+        return torch.cholesky_solve(moments, factor).to(features.dtype)
 
     def _likeliest(self, moments: Tensor, squares: Tensor, rows: int) -> tuple[Tensor, Tensor]:
         """Weights at the ridge that gives each target the highest marginal likelihood.

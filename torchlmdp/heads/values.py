@@ -124,7 +124,10 @@ class LinearQ(Head, kind="linear_q"):
     def forward(self, rows: Tensor) -> Tensor:
         if self.standardizer is not None:
             rows = self.standardizer(rows)
-        return self.confidence.values(fitted(rows, self.weights), leverages(rows, self.whitener))
+        confidence, values = self.confidence, fitted(rows, self.weights)
+        if confidence.noise or confidence.novelty:
+            return confidence.values(values, leverages(rows, self.whitener))
+        return (values + confidence.offset).clamp(max=confidence.top)
 
 
 class StepwiseQ(Head, kind="stepwise_q"):
@@ -247,5 +250,8 @@ def leverages(rows: Tensor, whitener: Tensor) -> Tensor:
     blocks, rank, _ = whitener.shape
     chunk = max(1, _CHUNK_ENTRIES // (rows.shape[1] * blocks * rank))
     if not torch.compiler.is_compiling() and rows.shape[0] > chunk:
-        return torch.cat([leverages(part, whitener) for part in rows.split(chunk)])
+        whole = rows.new_empty(len(rows), max(blocks, rows.shape[1]), dtype=torch.float64)
+        for part, room in zip(rows.split(chunk), whole.split(chunk), strict=True):
+            room.copy_(leverages(part, whitener))
+        return whole
     return whiten(rows, whitener.to(rows.dtype)).square().sum(-1).double()

@@ -17,6 +17,12 @@ def centre_and_spread(values: Tensor) -> tuple[Tensor, Tensor]:
     return centre, torch.where(varies, spread, centre.abs().clamp(min=1))
 
 
+def robust_centre_and_spread(values: Tensor) -> tuple[Tensor, Tensor]:
+    """`centre_and_spread`, but no value is more than 10 spreads away, however rare it is."""
+    centre, spread = centre_and_spread(values)
+    return centre, spread.maximum((values - centre).abs().amax(0) / 10)
+
+
 def unit_columns(values: Tensor) -> Tensor:
     """A float32 copy of [n, c], centred, with columns of norm 1. Constant columns become 0.
 

@@ -250,6 +250,9 @@ class SparseReader:
 
     def regressor(self, dataset: Dataset, terms: list[Term]) -> GrownRidge:
         """The regression of all steps' transitions on `terms`."""
+        if dataset.masked != self._index.masked:
+            self._index = StateIndex(self._index.num_actions, self._index.next_actions.terms, True)
+            self._inputs, self._rows = [], []
         index = self._index
         for piece in dataset.pieces[len(self._rows) :]:
             chunks = (chunk for seen in piece.frames.chunks() for chunk in seen.split(_CHUNK))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchlmdp.data.rows import NextActions
 from torchlmdp.planning.bonuses import Estimate, ScaledBonus
-from torchlmdp.planning.regressors import Fit, Linear, Regressor
+from torchlmdp.planning.regressors import Linear, Regressor
 
 _BONUS_EVERY = 10  # Sweeps. A bonus follows the residuals, which change slowly.
 
@@ -38,43 +38,48 @@ def plan_discounted(
     sweeps: int,
     start: Tensor | None = None,
     trace: float = 0.0,
+    greedy_traces: bool = False,
 ) -> Estimate:
     """One estimate of Q for all steps, iterated from the action values `start` [m, A].
 
     With a `trace` (λ), the targets are λ-returns. Rewards then travel many steps in one sweep, and
-    less through the features' mistakes. That needs the regressor's `successors`.
+    less through the features' mistakes. That needs the regressor's `successors`. `greedy_traces`
+    end where an episode leaves the greedy policy, as Watkins's do. Peng's go on, which biases
+    values towards the behaviour's, and so keeps a network's from running away.
     """
     bounds = bonus.scale.bounds(0, bonus.hopeful)
     ending = discount * bonus.scale.after_end(bonus.hopeful) * bonus.scale.ahead(0)
 
-    def backed_up(action_values: Tensor, offset: float) -> Tensor:
-        values = (best_values(action_values, regressor.options) + offset).clamp(*bounds)
-        return regressor.targets(discount * values, ending)
+    def backed_up(action_values: Tensor, extra: Tensor | float, offset: float) -> Tensor:
+        values = best_values(action_values + extra, regressor.options) + offset
+        targets = regressor.targets(discount * values.clamp(*bounds), ending)
+        if not trace or (successors := regressor.successors) is None:
+            return targets
+        best = best_values(action_values, regressor.options)[regressor.rows.after]
+        if greedy_traces:
+            successors = successors.masked_fill(regressor.taken(action_values)[successors] < best, -1)
+        return lambda_returns(targets, best + offset, successors, trace * discount)
 
-    first = regressor.rows.rewards if start is None else backed_up(start, 0)
-    fit = regressor.fit(first)
+    fit = regressor.fit(regressor.rows.rewards if start is None else backed_up(start, 0.0, 0.0))
     for sweep in range(sweeps - 1):
         if sweep % _BONUS_EVERY == 0:
             extra = bonus.confidence(fit, 0).bonus(regressor.leverages)
-        targets = backed_up(fit.values + extra, fit.offset)
-        if trace:
-            targets = targets + _later_errors(fit, targets, trace * discount)
-        fit = regressor.refit(targets, fit)
+        fit = regressor.refit(backed_up(fit.values, extra, fit.offset), fit)
     return bonus.estimate(fit, 0)
 
 
-def _later_errors(fit: Fit, targets: Tensor, decay: float) -> Tensor:
-    """[n]: the decaying sum of the errors further along each row's episode, while it is greedy."""
-    regressor = fit.regressor
-    ahead, taken = regressor.successors, regressor.taken(fit.values)
-    assert ahead is not None
-    best = best_values(fit.values, regressor.options)[regressor.rows.after]
-    carried = ((ahead >= 0) & (taken[ahead] >= best)).double() * decay
-    sums = carried * (targets[ahead] - fit.offset - best)
-    for _ in range(4):  # Each turn doubles the steps.
-        sums = sums + carried * sums[ahead]
-        carried, ahead = carried * carried[ahead], ahead[ahead]
-    return sums
+def lambda_returns(targets: Tensor, best: Tensor, successors: Tensor, decay: float) -> Tensor:
+    """[n]: one-step `targets`, plus the errors further along each episode, shrunk by `decay` (γλ).
+
+    `best` is the value of the state that each row arrives at, and `successors` is the row that goes
+    on from there, or −1.
+    """
+    carried = (successors >= 0).to(targets) * decay
+    errors = carried * (targets[successors] - best)
+    for _ in range(5):  # Each turn doubles the steps.
+        errors = errors + carried * errors[successors]
+        carried, successors = carried * carried[successors], successors[successors]
+    return targets + errors
 
 
 def state_values(estimate: Estimate) -> Tensor:

@@ -12,7 +12,7 @@ from torchlmdp.heads.values import Confidence, ListedQ, TableQ
 
 # Of the conjugate gradients that fit an action's terms jointly.
 # A refit takes few, since the next sweep goes on from it.
-_FIT_ITERATIONS, _REFIT_ITERATIONS, _TOLERANCE = 30, 2, 1e-2
+_FIT_ITERATIONS, _REFIT_ITERATIONS, _TOLERANCE = 30, 2, 1e-4
 
 
 class Fit(NamedTuple):
@@ -131,16 +131,16 @@ class Linear(Regressor):
 
         Alone, a term would be credited with the effect of the terms that were often taken with it.
         """
-        counts = self.rows.pairs.shape[1] * _along(self.rows.counts, start.targets)
+        entries = self.rows.pairs.shape[1]
+        counts = entries * _along(self.rows.counts, start.targets)
         weights, residuals = start.weights, start.residuals
-        direction, change, last, first = 0.0 * weights, 0.0 * residuals, 1.0, None
+        direction, change, last = 0.0 * weights, 0.0 * residuals, 1.0
         for _ in range(iterations):
             step = self.solve(self.totals(residuals), weights) - weights
             effect = self.taken(self.values(step))
             pull = self.ridge * ((weights - self.prior) * step).sum()
             size = float((counts * residuals * effect).sum() - pull)
-            first = size if first is None else first
-            if size <= _TOLERANCE**2 * first:
+            if size <= _TOLERANCE * (counts * residuals.square()).sum() / entries:
                 break
             direction, change = step + size / last * direction, effect + size / last * change
             curvature = (counts * change.square()).sum() + self.ridge * direction.square().sum()

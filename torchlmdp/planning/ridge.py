@@ -18,6 +18,7 @@ from torchlmdp.planning.regressors import Fit, Linear, NextActions
 # Column scales are chosen again when the states have multiplied by this, or a feature exceeds that.
 _RESCALE_GROWTH = 4
 _OUTGROWN = 1e5
+_CHUNK_ROWS = 8192  # That join Λ together. Their float64 copies then stay in the cache.
 
 Scaling = Callable[[Tensor], Standardizer]
 
@@ -57,7 +58,11 @@ class Ridge(Linear):
         elif not known:
             self._factor()
         # A few new rows lower the stored leverages by a low-rank term, which is quicker to apply.
-        before, few = leverages(states, self.whitener), rows.pairs.numel() <= self.q.bonus.dim // 4
+        few = rows.pairs.numel() <= self.q.bonus.dim // 4
+        if known:
+            before = leverages(states, self.whitener)
+        else:  # Λ is still the ridge alone.
+            before = (states.square().sum(2).double() / self.ridge).expand(-1, actions)
         stale = torch.cat([self.leverages, before]) if few and known else None
         self._states = torch.cat([self._states, states])
         self.rows = Rows(*map(torch.cat, zip(self.rows, rows, strict=True)))
@@ -68,8 +73,8 @@ class Ridge(Linear):
             vars(self)["leverages"] = (stale - leverages(self._states, fall)).clamp(min=0)
         if legal is not None:
             earlier = self.options.legal
-            legal = legal if earlier is None else torch.cat([earlier, legal])
-            self.options = self.options._replace(legal=legal)
+            earlier = legal.new_ones(known, actions) if earlier is None else earlier
+            self.options = self.options._replace(legal=torch.cat([earlier, legal]))
         return float(before.take(rows.pairs - known * actions).log1p().sum())
 
     @property
@@ -159,9 +164,12 @@ class Ridge(Linear):
 
     def _update(self, rows: Rows) -> list[Tensor | None]:
         actions, states, rows = self.shape[1], self._states, rows.by_term()
-        own = rows.pairs // actions if states.shape[1] == 1 else rows.pairs
-        features = states.flatten(0, 1)[own] * rows.counts.sqrt()[:, None]
-        falls = self.q.bonus._update(features, rows.pairs % actions)
+        places = rows.pairs // actions if states.shape[1] == 1 else rows.pairs
+        size = max(_CHUNK_ROWS, 4 * states.shape[2] * self._blocks)
+        for first in range(0, max(1, len(places)), size):
+            chunk = slice(first, first + size)
+            features = states.flatten(0, 1)[places[chunk]] * rows.counts[chunk, None].sqrt()
+            falls = self.q.bonus._update(features, rows.pairs[chunk] % actions)
         # Λ is factored in float64. Its factor is well enough conditioned to apply in float32.
         self.whitener = self.q.bonus.whitener.to(states.dtype)
         for name in "leverages", "_noise_shares":

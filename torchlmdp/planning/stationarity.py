@@ -92,5 +92,7 @@ def fits_agree(pooled: Linear, steps: Tensor, inner: Tensor, scores: Tensor) -> 
 
 def _left_out_errors(regressor: Linear, targets: Tensor) -> Tensor:
     """[n, k]: each row's squared error in the fit to all the others."""
-    influence = regressor.taken(regressor.leverages) * regressor.rows.counts
+    rows = regressor.rows
+    # Fitted jointly, a row's terms each take up a part of its error.
+    influence = regressor.taken(regressor.leverages) * rows.counts * rows.pairs[0].numel()
     return (regressor.fit(targets).residuals / (1 - influence[:, None]).clamp(min=1e-4)).square()

@@ -1,9 +1,9 @@
 """The contract of a policy, and the policies made from other policies."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -91,19 +91,10 @@ class Policy(Rebuildable, nn.Module):
             members = None if state is None else torch.as_tensor(state)[rows]
             allowed = None if legal is None else legal[rows]
             actions[rows] = choose(self, batch[rows], value, generator, members, allowed)
-        if self.spec.labels is not None:
-            mixed = len(set(map(type, self.spec.labels))) > 1
-            return np.array(self.spec.labels, object if mixed else None)[actions.numpy()]
-        actions = self.spec.own_actions(actions)
-        return actions.to(batch.device) if isinstance(observations, Tensor) else actions.numpy()
+        return self.spec.user_actions(actions, observations)
 
     def _batch(self, observations: Any) -> Tensor:
-        batch = self.spec.observation.batch(observations, add_texts=False)
-        if batch.is_floating_point() and not batch.isfinite().all():
-            row, entry = (~batch.isfinite()).flatten(1).nonzero()[0].tolist()
-            name = self.spec.observation.names[entry]
-            raise InputError(f"observations has a NaN or infinite {name} in row {row}. Fill it.")
-        return batch
+        return checked_batch(self.spec.observation, observations)
 
     def _generator(self, given: torch.Generator | None) -> torch.Generator:
         if given is not None:
@@ -232,28 +223,6 @@ class RollIn(Follower, kind="roll_in"):
         return choose(policy, observations, step, generator, None, legal)
 
 
-class Relay(Follower):
-    """Follows `first`, but at each step in `legs` a member that is drawn afresh from that leg."""
-
-    def __init__(self, first: Policy, legs: dict[int, Mixture]) -> None:
-        super().__init__(first)
-        self._legs = dict(legs)
-
-    def forward(
-        self,
-        observations: Tensor,
-        step: int,
-        generator: torch.Generator,
-        state: Tensor | None,
-        legal: Tensor | None = None,
-    ) -> Tensor:
-        if (leg := self._legs.get(step)) is not None:
-            return leg(
-                observations, step, generator, leg.start(len(observations), generator), legal
-            )
-        return choose(self.first, observations, step, generator, state, legal)
-
-
 def require_same_spaces(policy: Policy, observation: ObservationSpec, actions: int) -> None:
     """Refuse a policy that was learned for other observations or actions."""
     require(
@@ -262,6 +231,20 @@ def require_same_spaces(policy: Policy, observation: ObservationSpec, actions: i
     )
     blank, legal = torch.zeros(1, *observation.shape), torch.ones(1, actions, dtype=torch.bool)
     policy.spec.observation.matched(blank, observation, legal)
+
+
+def checked_batch(
+    layout: ObservationSpec, observations: Any, name: str = "observations", add_texts: bool = False
+) -> Tensor:
+    """`layout.batch`, which is refused if it holds a NaN or an infinity."""
+    batch = layout.batch(observations, add_texts)
+    # The sum is a quick screen; it can overflow, so the entries have the last word.
+    if batch.is_floating_point() and not math.isfinite(batch.sum()) and not batch.isfinite().all():
+        row, entry = (~batch.isfinite()).flatten(1).nonzero()[0].tolist()
+        raise InputError(
+            f"{name} has a NaN or infinite {layout.names[entry]} in row {row}. Fill it."
+        )
+    return batch
 
 
 def checked_steps(step: Any, count: int, horizon: int) -> Tensor:

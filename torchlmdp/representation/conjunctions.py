@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from torch import nn
 
 from torchlmdp.data.dataset import Dataset
 from torchlmdp.envs.spec import EnvSpec
@@ -14,6 +15,7 @@ from torchlmdp.memory import require_memory
 from torchlmdp.planning.bonuses import Optimism
 from torchlmdp.planning.grown import GrownRidge, SparseReader, Term
 from torchlmdp.planning.reward_scale import RewardScale
+from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.representation.base import HasPolicy, Replan, Representation, Tuning
 from torchlmdp.selection.conjunction_search import Literal
 from torchlmdp.serialization import describe, rebuild
@@ -45,6 +47,7 @@ class GrowingConjunctions(Representation):
         cautions=[0],
         sweeps=8,
         trace=0.8,
+        greedy_traces=True,
     )
     ready = False
     _stored: ClassVar[Sequence[str]] = ("ready",)
@@ -96,6 +99,9 @@ class GrowingConjunctions(Representation):
         if self._latest is None or self._latest[0] != len(dataset.pieces):
             self._latest = len(dataset.pieces), self._reader.regressor(dataset, self._terms)
         return self._latest[1]
+
+    def policy(self, heads: Sequence[nn.Module], stationary: bool, frozen: bool) -> ValuePolicy:
+        return super().policy([head.to(self.device) for head in heads], stationary, frozen)
 
     def selected(self, learner: HasPolicy) -> dict[int, list[str]]:
         """The conjunctions, with those first that move the policy's values most."""

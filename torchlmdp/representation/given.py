@@ -155,7 +155,8 @@ class GivenFeatures(Incremental):
 
     def restore(self, state: Mapping[str, Any], dataset: Dataset) -> None:
         super().restore(state, dataset)
-        self.featurizer.load_state_dict(state["featurizer"])
+        if "featurizer" in state:
+            self.featurizer.load_state_dict(state["featurizer"])
 
     def log_determinant(self) -> float:
         return sum(float(each.q.bonus.log_determinant()) for each in self._regressors)
@@ -165,8 +166,9 @@ class GivenFeatures(Incremental):
         self._thinned = Dataset()
 
     def _add(self, dataset: Dataset, pieces: range) -> float:
-        if not self._pooled:
-            return sum(self._add_step(dataset, step, pieces) for step in range(dataset.depth))
+        if not self._pooled:  # An unfinished episode has a state beyond the deepest step.
+            steps = range(min(dataset.depth + 1, self.spec.horizon))
+            return sum(self._add_step(dataset, step, pieces) for step in steps)
         alone = 0.0
         for number in pieces:
             piece = dataset.pieces[number]

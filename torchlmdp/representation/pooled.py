@@ -28,7 +28,7 @@ from torchlmdp.planning.regressors import KnownTable
 from torchlmdp.planning.stationarity import counts_agree, pooling_predicts
 from torchlmdp.policies.base import Policy
 from torchlmdp.policies.greedy import ValuePolicy
-from torchlmdp.representation.relevance import suits_table
+from torchlmdp.representation.relevance import recurring_values, suits_table
 from torchlmdp.selection.sequential import STEP, Episodes, Reason, relevant_inputs
 
 _MOST_ANCHORS = 256  # Or as many as a cover has policies. The least tried states come first.
@@ -232,12 +232,7 @@ def _are_states(columns: list[int], episodes: Episodes, integer: Tensor) -> bool
     """
     if not integer[columns].all():
         return suits_table(columns, episodes)
-    chosen = torch.tensor(columns)
-    hashes = torch.cat([fingerprints(chunk[:, chosen]) for chunk in _chunks(episodes)])
-    states = hashes.unique(return_inverse=True)[1]
-    visits = (states * len(states) + (episodes.steps == 0).cumsum(0) - 1).unique()
-    in_one_episode = (visits // len(states)).bincount() == 1
-    return bool(in_one_episode.sum() < len(visits) / 2)
+    return recurring_values(columns, episodes) is not None
 
 
 def _chunks(episodes: Episodes) -> tuple[Tensor, ...]:

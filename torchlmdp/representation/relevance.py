@@ -21,9 +21,10 @@ AFFORDABLE = 128  # Inputs that a learner can use without selecting any.
 _FEW = 4  # So few inputs are all kept: a needless one costs less than a missing one.
 _DENSE = 1 / 3  # If this share of affordable inputs is found to matter, the others likely do too.
 _MOST_UNSEEN = 8  # A table may have room for this many times the states that were seen.
+_WELL_KNOWN = 30  # Visits to each state, before a table of everything replaces a selection.
 _CHUNK_ENTRIES = 2**20
 
-WHOLE = Reason("whole")
+WHOLE, UNTESTED = Reason("whole"), Reason("affordable")
 _WORDS = {
     "moved": "actions move it",
     "reward": "it bears on the reward",
@@ -40,12 +41,13 @@ _WORDS = {
 def choose_inputs(episodes: Episodes, former: dict[int, Reason]) -> Relevance:
     """The inputs to learn on, given those of the last selection.
 
-    Among many inputs, only those that pass a test are kept. Among few, all are kept unless the
-    tests show that a small part of them does the work.
+    Among many inputs, only those that pass a test are kept. Among few, the others are kept as
+    `UNTESTED`, unless the tests show that a small part of them does the work.
     """
     width = episodes.inputs.shape[1]
     everything = range(width)
-    if suits_table(everything, episodes):
+    tested = [column for column, why in former.items() if why not in (WHOLE, UNTESTED)]
+    if suits_table(everything, episodes, _WELL_KNOWN if tested else 1):
         return Relevance(dict.fromkeys(everything, WHOLE), False)
     if width <= _FEW:
         return Relevance(dict.fromkeys(everything, Reason("few")), False)
@@ -53,9 +55,6 @@ def choose_inputs(episodes: Episodes, former: dict[int, Reason]) -> Relevance:
     one_step, affordable = int(episodes.steps.max()) == 1, width <= AFFORDABLE
     found = Relevance({}, False)
     if not (one_step and affordable):
-        tested = [
-            column for column, why in former.items() if why.link not in ("whole", "affordable")
-        ]
         found = relevant_inputs(episodes, tested)
         found.kept.pop(STEP, None)  # Where episodes are short, learners always see the step.
     kept, rewards = found.kept, episodes.rewards
@@ -74,32 +73,41 @@ def choose_inputs(episodes: Episodes, former: dict[int, Reason]) -> Relevance:
     kept |= {column: Reason("jointly") for column in pairs if column not in kept}
     if kept and suits_table(list(kept), episodes) and not one_step:
         return found
-    sparse = 0 < len(kept) < _DENSE * width
+    # Over several steps, a network's penalty decides about the others.
+    sparse = (one_step or blocks is None) and 0 < len(kept) < _DENSE * width
     if sparse and one_step and not pairs:
         sparse = predicts_better(errors, left_out_errors(taken, rewards, blocks))
     if sparse:
         return found
-    return Relevance(dict.fromkeys(everything, Reason("affordable")) | kept, False)
+    return Relevance(dict.fromkeys(everything, UNTESTED) | kept, False)
 
 
-def suits_table(kept: Sequence[int], episodes: Episodes) -> bool:
+def suits_table(kept: Sequence[int], episodes: Episodes, visits: int = 1) -> bool:
     """Whether the `kept` inputs take so few values that each can be learned on its own.
 
     Most values that an episode gives them must turn up in another too. That is not enough, as a
     simulator may replay the rows of a data set: the values must also fill the space that they span.
+    On average, each must have been seen `visits` times.
     """
     if episodes.taken is not episodes.inputs:
         return False
+    seen = recurring_values(kept, episodes)
+    if seen is None or len(episodes.steps) < visits * len(seen):
+        return False
+    return possible_values(seen) <= _MOST_UNSEEN * len(seen)
+
+
+def recurring_values(kept: Sequence[int], episodes: Episodes) -> Tensor | None:
+    """The distinct values [m, k] of the `kept` inputs, if most turn up in a second episode."""
     columns = torch.tensor(kept).long()
     parts = episodes.inputs.split(max(1, _CHUNK_ENTRIES // episodes.inputs.shape[1]))
-    keys, states = torch.cat([fingerprints(x[:, columns]) for x in parts]).unique(
-        return_inverse=True
-    )
+    hashes = torch.cat([fingerprints(x[:, columns]) for x in parts])
+    keys, states = hashes.unique(return_inverse=True)
     visits = (states * len(states) + (episodes.steps == 0).cumsum(0) - 1).unique()
     if ((visits // len(states)).bincount() == 1).sum() >= len(visits) / 2:
-        return False
+        return None
     examples = torch.zeros_like(keys).index_put_((states,), torch.arange(len(states)))
-    return possible_values(episodes.inputs[examples][:, columns]) <= _MOST_UNSEEN * len(keys)
+    return episodes.inputs[examples][:, columns]
 
 
 def rows_belong_to_actions(rows: Tensor, actions: Tensor, rewards: Tensor) -> bool:

@@ -11,17 +11,19 @@ from torchlmdp.data.dataset import Dataset, Frames, Transitions
 from torchlmdp.data.episodes import stored_episodes
 from torchlmdp.data.time_limit import short_limit
 from torchlmdp.envs.spec import EnvSpec
-from torchlmdp.features.base import Crossed, Featurizer, as_featurizer
-from torchlmdp.features.fourier import Fourier
-from torchlmdp.features.observed import PerAction
+from torchlmdp.features.base import Crossed, Featurizer
+from torchlmdp.features.observed import Identity, PerAction
 from torchlmdp.features.selected import Selected, real_space
 from torchlmdp.planning.regressors import Linear
 from torchlmdp.planning.starts import WarmStarts
 from torchlmdp.policies.greedy import ValuePolicy
+from torchlmdp.representation.bandit import BanditFeatures
 from torchlmdp.representation.base import HasPolicy, Replan, Representation, Tuning, frozen_copy
 from torchlmdp.representation.given import POOLED_TUNING, GivenFeatures
+from torchlmdp.representation.network import InputNetwork
 from torchlmdp.representation.relevance import (
     AFFORDABLE,
+    UNTESTED,
     choose_inputs,
     doubts,
     named_reasons,
@@ -29,22 +31,34 @@ from torchlmdp.representation.relevance import (
     suits_table,
 )
 from torchlmdp.representation.tabular import Tabular
-from torchlmdp.selection.sequential import Reason, Relevance
+from torchlmdp.selection.curvature import looks_linear
+from torchlmdp.selection.sequential import STEP, Episodes, Reason, Relevance
 
 # The first selection waits for so many episodes and so many steps for each input, or for this
 # share of the budget. Until then play is uniform, which shows best what actions move.
 _FIRST_EPISODES, _FIRST_STEPS, _FIRST_SHARE = 20, 4, 0.04
-_SELECT_GROWTH = 1.5  # Inputs are selected again when the data multiplies by this.
+# Inputs are selected again when the data multiplies by this: sooner after a change, and later
+# while all are kept.
+_SELECT_GROWTH = 1.5
 _STRAY = 0.5  # Half of the actions lead on, and half show what actions move.
 _SAMPLED_ENTRIES = 2**22
+
+_BASES = {
+    "table": "They take few values, so it has a table of those seen.",
+    "rows": "Each action has its own row of them, so values are linear in that.",
+    "bandit": "There is one step, so rewards are linear in them and, if they are few, in waves.",
+    "linear": "Rewards and moves look linear in them, so values are too.",
+    "network": "They take many values, so a network learns features of them.",
+}
 
 
 class SelectedInputs(Representation):
     """Selects among the columns of `inputs`, and does so again as the data grows.
 
     The `inner` representation reads a copy of the dataset with the kept inputs alone, so its cost
-    does not depend on the others. It is a table if they take few values, and linear if they differ
-    by action. Where episodes are short, it also sees the step. `by_row` reads each action's row of
+    does not depend on the others. It is the simplest of `_BASES` that the data allows. Where
+    episodes are short, it also sees the step.
+    `by_row` reads each action's row of
     the same observations, and replaces `inputs` if the data shows that it predicts better.
     """
 
@@ -60,28 +74,58 @@ class SelectedInputs(Representation):
         self._inputs, self._generator, self._by_row = inputs, generator, by_row
         self._found, self._selected_at, self._changed_at = Relevance({}, False), 0, 0
         self._straying = False
-        self._use([], tabular=True, limit=None)
+        self._use([], "table", None)
 
-    def _use(self, columns: list[int], tabular: bool, limit: int | None) -> None:
-        """Put a new representation on these `columns`. `limit` is a short horizon, if any."""
+    def _use(self, columns: list[int], basis: str, limit: int | None) -> None:
+        """Put a new `basis` on these `columns`. `limit` is a short horizon, if any."""
         spec, settings, device = self.spec, self.settings, self._inputs.device
         if limit is not None:
             spec = replace(spec, horizon=limit, open_ended=False)
-        self._kept, self._limit, self._narrow = columns, limit, Dataset()
-        self._clock = not (tabular or self._by_action) and (limit or 0) > 1
+        self._kept, self._basis, self._limit, self._narrow = columns, basis, limit, Dataset()
+        self._clock = basis == "network" and limit is not None
+        generator, count = self._generator, len(columns)
         self.inner: Representation
-        if tabular:
+        if basis == "table":
             self.inner = Tabular(spec, settings, None, device, stepwise=limit is not None)
-            return
-        stepwise = limit == 1 or (limit is not None and self._by_action)
-        if self._by_action:
-            features: Any = PerAction(real_space(spec.num_actions, len(columns)))
+        elif basis == "rows":
+            rows, stepwise = PerAction(real_space(spec.num_actions, count)).to(device), bool(limit)
+            tuning = Tuning() if stepwise else POOLED_TUNING
+            self.inner = GivenFeatures(spec, settings, rows, generator, tuning, stepwise)
+        elif basis == "bandit":
+            self.inner = BanditFeatures(spec, settings, count, generator, device)
+        elif basis == "linear":
+            inputs = Crossed(Identity(real_space(count)), spec.num_actions).to(device)
+            self.inner = GivenFeatures(spec, settings, inputs, generator, POOLED_TUNING, False)
         else:
-            seed = self._generator.initial_seed()
-            features = Fourier(real_space(len(columns) + self._clock), seed=seed)
-        features = as_featurizer(features, spec.num_actions).to(device)
-        tuning = Tuning() if stepwise else POOLED_TUNING
-        self.inner = GivenFeatures(spec, settings, features, self._generator, tuning, stepwise)
+            self.inner = InputNetwork(spec, settings, count + self._clock, generator, device)
+
+    def _simplest_basis(self, columns: list[int], episodes: Episodes, limit: int | None) -> str:
+        """The first that the data allows. A network, once it is needed, stays."""
+        if not columns or suits_table(columns, episodes):
+            return "table"
+        if self._by_action:
+            return "rows"
+        if limit == 1:
+            return "bandit"
+        linear = self._basis != "network" and looks_linear(episodes, columns)
+        return "linear" if linear else "network"
+
+    @property
+    def _read(self) -> list[int]:
+        """What `inner` reads, in order."""
+        return self._kept + [STEP] * self._clock
+
+    def _doubt_untested(self) -> None:
+        if isinstance(self.inner, InputNetwork):
+            doubtful = [self._found.kept[column] == UNTESTED for column in self._kept]
+            self.inner.doubt(doubtful + [all(doubtful)] * self._clock)
+
+    def _in_use(self) -> dict[int, Reason]:
+        """The kept inputs, but those that a network's penalty holds closed."""
+        if not isinstance(self.inner, InputNetwork):
+            return self._found.kept
+        flags = zip(self._kept, self.inner.open.tolist(), strict=False)
+        return {column: self._found.kept[column] for column, is_open in flags if is_open}
 
     @property
     def _by_action(self) -> bool:
@@ -114,19 +158,27 @@ class SelectedInputs(Representation):
         if not self._kept:
             return
         early = spent < self.tuning.explore or len(dataset.column("rewards").unique()) == 1
-        self._straying = self.tabular and early and len(self._kept) < self._inputs.width
+        self._straying = self.tabular and early and not self._keeps_all
         self.inner.update(self._narrowed(dataset), replan, spent)
-        self.scalars = self.inner.scalars | {"selection/kept_inputs": len(self._kept)}
+        self.scalars = self.inner.scalars | {"selection/kept_inputs": len(self._in_use())}
         self.histograms = self.inner.histograms
+
+    @property
+    def _keeps_all(self) -> bool:
+        return len(self._kept) == self._inputs.width
 
     def _selection_due(self, dataset: Dataset, spent: float) -> bool:
         if self._selected_at:
             unsettled = self._changed_at == self._selected_at
-            return dataset.transitions >= _SELECT_GROWTH ** (1 - unsettled / 2) * self._selected_at
+            return (
+                dataset.transitions
+                >= _SELECT_GROWTH ** (0.5 if unsettled else 1 + self._keeps_all) * self._selected_at
+            )
         width = self._inputs.width
         if self.spec.horizon == 1 and width <= AFFORDABLE:
             return True  # All are kept at first, and no action needs to show what it moves.
-        enough = dataset.episodes >= _FIRST_EPISODES or dataset.transitions >= 2**13
+        long_enough = dataset.transitions >= (2**9 if width <= AFFORDABLE else 2**13)
+        enough = dataset.episodes >= _FIRST_EPISODES or long_enough
         return (enough and dataset.transitions >= _FIRST_STEPS * width) or spent >= _FIRST_SHARE
 
     def _select(self, dataset: Dataset) -> None:
@@ -138,12 +190,16 @@ class SelectedInputs(Representation):
         episodes = stored_episodes(dataset.pieces, self._inputs)
         self._found = choose_inputs(episodes, self._found.kept)
         self._selected_at, columns = dataset.transitions, sorted(self._found.kept)
-        tabular = not columns or suits_table(columns, episodes)
         limit = None if "discount" in self.settings else short_limit(self.spec, dataset)
+        basis = self._simplest_basis(columns, episodes, limit)
         if columns != self._kept:
             self._changed_at = self._selected_at
-        if (columns, tabular, limit) != (self._kept, self.tabular, self._limit):
-            self._use(columns, tabular, limit)
+        if (columns, basis, limit) != (self._kept, self._basis, self._limit):
+            former, places = self.inner, {column: place for place, column in enumerate(self._read)}
+            self._use(columns, basis, limit)
+            if isinstance(former, InputNetwork) and isinstance(self.inner, InputNetwork):
+                self.inner.inherit(former, [*map(places.get, self._read)])
+        self._doubt_untested()
 
     def _rows_predict(self, by_row: PerAction, dataset: Dataset) -> bool:
         by_row.calibrate(dataset.sample(_SAMPLED_ENTRIES).to(by_row.device))
@@ -193,7 +249,7 @@ class SelectedInputs(Representation):
     def policy(self, heads: Sequence[nn.Module], stationary: bool, frozen: bool) -> ValuePolicy:
         """Greedy on heads of the inner representation, given whole observations."""
         spec = replace(self.spec, horizon=self.inner.spec.horizon)
-        inputs = frozen_copy(self._inputs) if frozen else self._inputs
+        inputs: Any = frozen_copy(self._inputs) if frozen else self._inputs
         if not heads:
             return ValuePolicy(self.spec, inputs, [])
         if self._by_action:
@@ -211,25 +267,19 @@ class SelectedInputs(Representation):
         return ValuePolicy(spec, featurizer.to(inputs.device), heads, stationary=stationary)
 
     def selected(self, learner: HasPolicy) -> dict[int, list[str]]:
-        return {0: [*map(self._inputs.name, self._kept)]}
+        return {0: [*map(self._inputs.name, sorted(self._in_use()))]}
 
     def kept_inputs(self) -> dict[str, str]:
-        return named_reasons(self._found.kept, self._inputs)
+        return named_reasons(self._in_use(), self._inputs)
 
     def choices(self) -> list[str]:
-        kept = f"It kept {len(self._kept):,} of {self._inputs.width:,} inputs"
+        kept = f"It kept {len(self._in_use()):,} of {self._inputs.width:,} inputs"
         if not self._kept:
             return [f"{kept}, so its policy reads none."]
-        if isinstance(self.inner, Tabular):
-            basis = f"They take few values, so it has a table of the {self.inner.states:,} seen."
-        elif self._by_action:
-            basis = "Each action has its own row of them, so values are linear in that."
-        else:
-            basis = "They take many values, so it has Fourier features of them."
-        clock = (
-            f"Episodes last at most {self._limit} steps, so it plans for the steps that are left."
-        )
-        return [f"{kept}. {basis}", *[clock] * ((self._limit or 0) > 1)]
+        said = [f"{kept}. {_BASES[self._basis]}"]
+        if (self._limit or 0) > 1 and self._basis != "linear":
+            said += [f"Episodes last at most {self._limit} steps, so it plans for those left."]
+        return said
 
     def warnings(self, dataset: Dataset) -> list[str]:
         late = not self.tabular and self._changed_at > dataset.transitions / 2
@@ -246,7 +296,7 @@ class SelectedInputs(Representation):
             "counters": [self._selected_at, self._changed_at, self._straying],
             "by_action": self._by_action,
             "inputs": self._inputs.state_dict(),
-            "basis": [self.tabular, self._limit],
+            "basis": [self._basis, self._limit],
             "inner": self.inner.state(),
         }
 
@@ -260,4 +310,5 @@ class SelectedInputs(Representation):
         self._found = Relevance(kept, state["incomplete"])
         self._selected_at, self._changed_at, self._straying = state["counters"]
         self._use(sorted(kept), *state["basis"])
+        self._doubt_untested()
         self.inner.restore(state["inner"], self._narrowed(dataset) if kept else Dataset())

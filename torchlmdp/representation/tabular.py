@@ -53,6 +53,8 @@ class Tabular(Incremental):
         return self._device
 
     def update(self, dataset: Dataset, replan: Replan, spent: float) -> None:
+        if self._index.masked != self.spec.masked:  # The first mask has just appeared.
+            self._rebuild(len(dataset.pieces))
         if self.spec.open_ended and "discount" not in self.settings:
             horizon = short_limit(self.spec, dataset)
             if horizon != self.horizon:
@@ -64,7 +66,10 @@ class Tabular(Incremental):
         return super().planning_bytes(min(states, transitions)) * (self.horizon or 1)
 
     def _clear(self, pooled: bool) -> None:
-        self._index, self._log_determinant = StateIndex(self.spec.num_actions, self.spec.terms), 0.0
+        self._index, self._log_determinant = (
+            StateIndex(self.spec.num_actions, self.spec.terms, self.spec.masked),
+            0.0,
+        )
         self._vectors: list[Tensor] = []  # Of each state, if there is no encoder.
         self._steps = nothing = torch.zeros(0, dtype=torch.long)
         pairs = self.spec.best_actions(torch.zeros(0, self.spec.num_actions))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchlmdp.matrices.columns import unit_columns
 
 _RISK = 0.02  # The chance of finding a pair where there is none.
+_MOST_LEVELS = 2**20  # A column with a finer grid holds real values.
 _MOST_ACTIONS = 16  # Whose rewards are searched for pairs.
 
 
@@ -21,7 +22,7 @@ def left_out_errors(features: Tensor, targets: Tensor, blocks: Tensor | None) ->
     errors = (targets - targets.mean())[:, None].repeat(1, len(ridges))
     for block in [None] if blocks is None else blocks.unique():
         rows = torch.ones_like(targets, dtype=torch.bool) if blocks is None else blocks == block
-        if rows.sum() > 1:
+        if int(torch.as_tensor(rows).sum()) > 1:
             design, centred = (x[rows] - x[rows].mean(0) for x in (columns, targets))
             basis, sizes, _ = torch.linalg.svd(design, full_matrices=False)
             shares = sizes[:, None].square() / (sizes[:, None].square() + ridges)
@@ -72,6 +73,8 @@ def possible_values(points: Tensor) -> float:
     levels = (
         (ordered[-1] - ordered[0]) / gaps.masked_fill(gaps == 0, math.inf).amin(0)
     ).round() + 1
+    if levels.max() > _MOST_LEVELS:
+        return math.inf
     raised = (points > ordered[0])[:, levels == 2].float()
     raised = raised.unique(dim=1) if raised.shape[1] else raised  # A copy adds no values.
     together = raised.T @ raised > 0

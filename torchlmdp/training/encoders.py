@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from torchlmdp.data.actions import numbered
 from torchlmdp.data.dataset import Dataset, Rewards
-from torchlmdp.data.logged import LoggedData, as_dataset, episode_steps, layout_of, require_log
+from torchlmdp.data.episode_log import EpisodeLog
+from torchlmdp.data.logged import LoggedData, episode_steps, layout_of, require_log
 from torchlmdp.data.steps import StepData
 from torchlmdp.errors import checked_seed, require
 from torchlmdp.features.base import Featurizer
@@ -28,11 +30,10 @@ def fit_encoder(encoder: nn.Module, data: LoggedData, seed: int = 0) -> list[lis
     require(
         trainable, "encoder has nothing to train. Use Softmax, MLP, CNN, or Learned(your_module)."
     )
-    first, last = map(int, data.actions.aminmax())
-    space, actions = layout_of(data, parts[0]), data.actions - first
-    dataset = as_dataset(data, space, episode_steps(data), actions)
+    coded = numbered(data, layout_of(data, parts[0]))
+    dataset = EpisodeLog(data, coded, episode_steps(data)).dataset
     generator = torch.Generator().manual_seed(checked_seed("seed", seed))
-    paths = train_encoders(encoder, dataset, last - first + 1, generator)
+    paths = train_encoders(encoder, dataset, coded.spec.num_actions, generator)
     require(paths, f"data has {len(data)} transitions, which are too few to train on.")
     return paths
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.data.dataset import Dataset, Rewards
+from torchlmdp.data.rows import one_term_each
 from torchlmdp.features.learned import Learned
 from torchlmdp.training.idle import idle_inputs
 from torchlmdp.training.prediction import standardised
@@ -96,7 +97,9 @@ def _draw(
             if len(part := chunk[drawn]):
                 outcomes = torch.stack([rewards(part).double(), part.terminated.double()], 1)
                 frames = part.observations, part.next_observations
-                rows.append((*frames, part.actions, ~part.ended, outcomes, held[drawn]))
+                rows.append(
+                    (*frames, one_term_each(part.actions), ~part.ended, outcomes, held[drawn])
+                )
     columns = [torch.cat(column) for column in zip(*rows, strict=True)]
     order = columns[-1].int().argsort(stable=True)
     return [column[order] for column in columns]

@@ -3,16 +3,16 @@
 import copy
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchlmdp.features.gate import Gate
-from torchlmdp.features.learned import PENALTIES, Learned
+from torchlmdp.features.learned import Learned
 from torchlmdp.heads.ridge import RidgeQ
 from torchlmdp.selection.dynamics import CERTAIN
 from torchlmdp.selection.stepwise import select
+from torchlmdp.training.descent import Descent
 from torchlmdp.training.prediction import (
     directions,
     explained,
@@ -28,7 +28,6 @@ _PATIENCE = 2
 _PROGRESS = 0.01
 _BATCH_ENTRIES = 2**17
 _LEAST_SHARE = 0.1
-_GATE_RATE = 0.05
 _GATED_RIDGE = 0.1  # For each transition.
 _RELAXED = 0.25  # Of the weight decay.
 _WEAKEST, _STRONGEST, _RATIO = 0.01, 3.0, 3.0
@@ -88,10 +87,6 @@ class Trainer:
                 encoder.sufficed[self._slot] = first.score if path[0] is first else -math.inf
         encoder.strengths[self._slot] = next(point.strength for point in path if point.chosen)
         return path
-
-    def _gates(self) -> list[Tensor]:
-        sides = self._net.sides() if isinstance(self._net, Gate) else {}
-        return [side.weight for side in sides.values()]
 
     @torch.no_grad()
     def _reopen(self) -> bool:
@@ -177,38 +172,23 @@ class Trainer:
                 self._net.load_state_dict(state)
         return best
 
-    @torch.enable_grad()
     def _train(self, strength: float, decay: float = 1.0, best: float = -math.inf) -> PathPoint:
         """Train until the held-out score stops rising, or fails to pass `best`."""
-        encoder, net, gates = self._encoder, self._net, self._gates()
-        trainable = [each for each in net.parameters() if each.requires_grad]
-        weights = [each for each in trainable if all(each is not gate for gate in gates)]
-        # Only the first layer decays: it is what could memorise the samples, while the later ones
-        # need large weights to give clean codes.
-        decaying = {"params": weights[:1], "weight_decay": decay * encoder.weight_decay}
-        groups: list[Any] = [decaying, {"params": weights[1:]}, {"params": gates, "lr": _GATE_RATE}]
-        optimizer = torch.optim.AdamW(
-            [group for group in groups if group["params"]],
-            lr=encoder.learning_rate,
-            weight_decay=0.0,
-            fused=True,
-        )
-        if encoder.penalty is not None:
-            PENALTIES[encoder.penalty](strength).attach(optimizer, net)
+        encoder, net = self._encoder, self._net
+        descent = Descent([encoder], self._slot, decay=decay)
+        for penalty in descent.penalties.values():
+            penalty.strength = strength
+        if (mask := self._mask) is not None:
+            first = next(net.parameters()).data
+            descent.optimizer.register_step_post_hook(lambda *_: first.mul_(mask))  # type: ignore[arg-type]
         stale = 0
         for _ in range(math.ceil(encoder.updates / _ROUND)):
-            for _ in range(_ROUND):
-                optimizer.zero_grad()
-                self._loss().backward()
-                optimizer.step()
-                if self._mask is not None:
-                    weights[0].data.mul_(self._mask)
+            descent.run(self._loss, _ROUND)
             score = self._score()
             stale = 0 if score > best + _PROGRESS else stale + 1
             best = max(best, score)
             if stale == _PATIENCE:
                 break
-        optimizer.zero_grad()
         return PathPoint(strength, score, net.group_norms() if isinstance(net, Gate) else None)
 
     def _score(self) -> float:

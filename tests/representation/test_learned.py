@@ -1,0 +1,115 @@
+"""Features that are trained on values, and encoders that are frozen."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from torchlmdp import load_policy, save_policy
+from torchlmdp.algorithms import LSVIUCB, DiscountedLSVI, SparseDiscountedLSVI
+from torchlmdp.envs import GymEnvironment
+from torchlmdp.envs.spec import EnvSpec
+from torchlmdp.evaluation import mean_return
+from torchlmdp.features import CNN, MLP, Learned
+from torchlmdp.representation.network import InputNetwork
+from torchlmdp.training.values import LinearHeads
+
+
+class Steer(gymnasium.Env):
+    """A point in the plane, which is paid for being near the origin."""
+
+    observation_space, action_space = spaces.Box(-9, 9, (2,)), spaces.Box(-1, 1, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = np.float32(self.np_random.uniform(-1, 1, 2))
+        return self.place, {}
+
+    def step(self, action):
+        self.place = self.place + np.float32(0.3) * action
+        return self.place, -float(np.abs(self.place).sum()), False, False, {}
+
+
+def own_module(space):
+    torch.manual_seed(0)
+    layers = nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 16), nn.Tanh()
+    return Learned(nn.Sequential(*layers), space)
+
+
+@pytest.mark.parametrize("build", [MLP, own_module])
+def test_a_network_learns_to_steer_and_its_policy_is_stored_and_exported(build, tmp_path):
+    env = GymEnvironment(Steer, horizon=10)
+    encoder = build(env.spec.observation)
+    learner = DiscountedLSVI(env, encoder, steps=600)
+    logged = {name for progress in learner.run() for name in progress.scalars}
+    policy = learner.policy
+    assert mean_return(env, policy, 50) > -4  # Standing still gives −10.
+    assert {f"representation/{name}_loss" for name in ("value", "reward", "input")} <= logged
+    save_policy(policy, tmp_path)
+    seen = torch.rand(20, 2)
+    assert torch.equal(load_policy(tmp_path, featurizer=encoder).act(seen, 0), policy.act(seen, 0))
+    assert torch.equal(policy.export()(seen, torch.zeros(20)), policy.act(seen, 0))
+
+
+class Lamp(gymnasium.Env):
+    """The right action is the side that a noisy picture is lit on, or the other if `flip` is 1."""
+
+    observation_space = spaces.Dict(
+        flip=spaces.Discrete(2), image=spaces.Box(0, 255, (8, 8, 3), np.uint8)
+    )
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, self.flip = self.np_random.integers(2, size=2)
+        image = self.np_random.integers(20, size=(8, 8, 3), dtype=np.uint8)
+        image[:, 4 * self.side : 4 * self.side + 4] += 200
+        return {"flip": self.flip, "image": image}, {}
+
+    def step(self, action):
+        reward = float(action == self.side ^ self.flip)
+        return self.reset()[0], reward, True, False, {}
+
+
+def test_a_convolutional_network_reads_the_other_entries_of_a_dict_too():
+    env = GymEnvironment(Lamp, horizon=1)
+    policy = DiscountedLSVI(env, CNN(env.spec.observation), steps=100).learn()
+    assert mean_return(env, policy, 100) == 1
+
+
+@pytest.mark.parametrize("algorithm", [DiscountedLSVI, SparseDiscountedLSVI, LSVIUCB])
+def test_a_frozen_encoder_runs_once_for_each_observation_and_is_not_copied(algorithm):
+    env, seen = GymEnvironment(Steer, horizon=3), []
+    module = nn.Sequential(nn.Linear(2, 4), nn.Tanh()).requires_grad_(False)
+    encoder = Learned(module, env.spec.observation)
+    module.register_forward_hook(lambda _, inputs, __: seen.extend(inputs[0].tolist()))
+    quick = {} if algorithm is LSVIUCB else {"discount": 0.5}
+    policy = algorithm(env, encoder, 30, **quick).learn()
+    assert 60 <= len(seen) == len({*map(tuple, seen)}) <= 120
+    assert any(part is module for part in policy.modules())
+
+
+def test_new_units_leave_the_trained_values_as_they_are():
+    heads, features = LinearHeads(3, 4, 2, 3), torch.tensor([[0.5, -2, 1]])
+    nn.init.normal_(heads.values, generator=torch.Generator().manual_seed(0))
+    terms, before = torch.tensor([[1, 2]]), (features @ heads.weights().T)[0, 1:3].mean()
+    heads.standardised(torch.tensor([40.0, 70, 100]))
+    after = heads.units[0] + heads.units[1] * heads(features, terms)[0]
+    assert after.item() == pytest.approx(before.item(), abs=1e-4)
+
+
+def test_a_network_on_more_inputs_goes_on_from_the_one_before():
+    spec, generator = (
+        EnvSpec.of(spaces.Discrete(1), spaces.Discrete(2)),
+        torch.Generator().manual_seed(0),
+    )
+    former, later = (InputNetwork(spec, {}, x, generator, torch.device("cpu")) for x in (2, 3))
+    seen = torch.randn(50, 3, generator=generator) * 7 + 3
+    former._standardise(seen[:, [2, 0]])
+    nn.init.normal_(former.heads.values, generator=generator)
+    former._trained_on = 1
+    later.inherit(former, [1, None, 0])
+    before = former.encoder(seen[:, [2, 0]]) @ former.heads.weights().T
+    assert torch.allclose(later.encoder(seen) @ later.heads.weights().T, before, atol=1e-4)

@@ -1,0 +1,153 @@
+"""What `auto` makes of observations that could mislead it."""
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from sklearn import datasets
+
+from torchlmdp import InputError
+from torchlmdp.algorithms import GrownLSVI, auto
+from torchlmdp.algorithms.auto import choose
+from torchlmdp.envs import Clutter, GymEnvironment
+from torchlmdp.envs.spec import EnvSpec
+from torchlmdp.evaluation import mean_return
+from torchlmdp.features import Identity
+
+pytestmark = pytest.mark.filterwarnings("ignore:The kept inputs last changed")
+
+
+def reals(*shape, dtype=np.float32):
+    return spaces.Box(-np.inf, np.inf, shape, dtype)
+
+
+class Quiz(gymnasium.Env):
+    """Shows `draw(random)` at each step, and pays 1 for the action `answer(observation)`."""
+
+    def __init__(self, space, draw, answer, actions=2):
+        self.observation_space, self.action_space = space, spaces.Discrete(actions)
+        self.draw, self.answer = draw, answer
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shown = np.asarray(self.draw(self.np_random), self.observation_space.dtype)
+        return self.shown, {}
+
+    def step(self, action):
+        reward = float(action == self.answer(self.shown))
+        return self.reset()[0], reward, False, False, {}
+
+
+def quiz(*arguments, horizon=1):
+    return GymEnvironment(lambda: Quiz(*arguments), horizon=horizon)
+
+
+@pytest.mark.parametrize(("name", "rounds"), [("digits", 3000), ("wine", 500)])
+def test_rows_of_a_data_set_are_not_memorised(name, rounds):
+    inputs, labels = getattr(datasets, f"load_{name}")(return_X_y=True)
+    inputs, unseen = inputs.astype(np.float32), np.arange(len(labels)) % 4 == 0
+    label_of, shown = dict(zip(map(bytes, inputs), labels, strict=True)), inputs[~unseen]
+    space, actions = reals(inputs.shape[1]), labels.max() + 1
+    env = quiz(space, lambda random: random.choice(shown), lambda x: label_of[bytes(x)], actions)
+    assert np.mean(auto(env, rounds).learn().act(inputs[unseen], 0) == labels[unseen]) > 0.9
+
+
+def test_as_many_rows_as_actions_need_not_belong_to_the_actions():
+    env = quiz(reals(2, 3), lambda random: random.normal(size=(2, 3)), lambda x: x[:, 0].sum() > 0)
+    assert mean_return(env, auto(env, 600).learn(), 300) > 0.9
+
+
+def test_a_timestamp_keeps_its_seconds():
+    space, start = reals(1, dtype=np.float64), 1.7e9
+    env = quiz(space, lambda random: start + 60 * random.random(1), lambda x: x[0] > start + 30)
+    assert mean_return(env, auto(env, 400).learn(), 300) > 0.9
+
+
+@pytest.mark.parametrize("episodes", [200, 1000])
+def test_an_exclusive_or_of_two_bits_is_found_at_any_budget(episodes):
+    bits = spaces.MultiBinary(12)
+    env = quiz(bits, lambda random: random.integers(2, size=12), lambda x: x[0] ^ x[1], horizon=10)
+    learner = auto(env, episodes)
+    assert mean_return(env, learner.learn(), 100) == 10
+    assert learner.selected() == {0: ["x0", "x1"]}
+
+
+class Stay(gymnasium.Env):
+    """Staying pays 1, and leaving pays 3 and ends it. An undeclared clock cuts the sixth step."""
+
+    observation_space = action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return 0, {}
+
+    def step(self, action):
+        self.steps += 1
+        return 0, 3.0 if action else 1.0, bool(action), self.steps == 6, {}
+
+
+def test_an_undeclared_clock_is_planned_for():
+    env = GymEnvironment(Stay)
+    assert mean_return(env, auto(env, 100).learn(), 10) == 8
+
+
+class Tanks(gymnasium.Env):
+    """Each step drains one of three tanks that fill at random. Levels cost to the `power`."""
+
+    observation_space, action_space = reals(3), spaces.Discrete(3)
+
+    def __init__(self, power):
+        self.power = power
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.levels = self.np_random.random(3)
+        return np.float32(self.levels), {}
+
+    def step(self, action):
+        self.levels[action] = 0
+        cost = float((self.levels**self.power).sum())
+        self.levels += self.np_random.random(3)
+        return np.float32(self.levels), -cost, False, False, {}
+
+
+@pytest.mark.parametrize(("power", "basis"), [(1, "look linear"), (0.3, "a network")])
+def test_only_a_curved_task_gets_a_network(power, basis):
+    learner = auto(GymEnvironment(Tanks, {"power": power}, horizon=10), steps=100_000)
+    next(progress for progress in learner.run() if learner.kept_inputs())
+    assert basis in learner.choices()[1]
+
+
+def test_the_penalty_keeps_clutter_closed_that_no_test_has_ruled_out():
+    env = GymEnvironment(lambda: Clutter(gymnasium.make("CartPole-v1"), inputs=24))
+    learner = auto(env, steps=1500)
+    policy = learner.learn()
+    needed = {f"x{place}" for place in env.instance(0).get_wrapper_attr("task_inputs")}
+    assert len(set(learner.kept_inputs()) - needed) <= 2
+    assert mean_return(env, policy, 20) > 100
+
+
+@pytest.mark.parametrize(
+    ("space", "featurizer"),
+    [
+        (spaces.Box(0, 255, (56, 56, 3), np.uint8), "cnn"),
+        (spaces.Box(0, 255, (28, 28, 3), np.uint8), "cnn"),
+        (spaces.Box(0, 255, (4, 84, 84), np.uint8), "cnn"),
+        (spaces.Box(0, 255, (2, 40, 40, 3), np.uint8), "cnn"),
+        (spaces.Box(0, 255, (64, 64), np.uint8), "cnn"),
+        (spaces.Dict(image=spaces.Box(0, 255, (56, 56, 3), np.uint8), speed=reals(2)), "cnn"),
+        (spaces.Box(0, 255, (7, 7, 3), np.uint8), "identity"),
+        (spaces.Box(0, 1, (10, 10, 4), bool), "identity"),
+        (reals(40, 40), "identity"),
+    ],
+)
+def test_pixels_get_a_convolutional_network(space, featurizer):
+    assert choose(EnvSpec.of(space, spaces.Discrete(2), 100)).featurizer == featurizer
+
+
+@pytest.mark.parametrize(("actions", "steps"), [(2, 10**10), (10**6, 10**4)])
+def test_a_job_that_cannot_fit_is_refused_at_once(actions, steps):
+    env = quiz(spaces.MultiBinary(4), lambda random: np.zeros(4), sum, actions, horizon=10)
+    with pytest.raises(InputError, match="GB"):
+        GrownLSVI(env, Identity(env.spec.observation), steps=steps)

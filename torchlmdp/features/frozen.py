@@ -1,0 +1,63 @@
+"""A frozen encoder, such as a pretrained network, that runs once for each observation."""
+
+import hashlib
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchlmdp.features.base import Crossed, Encoder, Featurizer
+
+_MOST_ENTRIES = 2**26  # Of the features that are remembered. The oldest make room.
+
+
+class Frozen(Encoder, kind="frozen"):
+    """Remembers the features of `encoder`, whose weights must not change. Copies share it."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        super().__init__(encoder.width)
+        self.encoder = encoder
+        self._known: dict[tuple[int, bytes], Tensor] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Frozen":
+        return self
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"encoder": self.encoder}
+
+    def _default_name(self, column: int) -> str:
+        return self.encoder.name(column)
+
+    def _apply(self, *arguments: Any, **keywords: Any) -> "Frozen":
+        before = self.device, self._like.dtype
+        super()._apply(*arguments, **keywords)
+        if before != (self.device, self._like.dtype):
+            self._known.clear()
+        return self
+
+    def calibrate(self, observations: Tensor) -> None:
+        if not self.calibrated:
+            self._known.clear()
+        super().calibrate(observations)
+
+    def forward(self, observations: Tensor, step: int = 0) -> Tensor:
+        if torch.compiler.is_compiling() or observations.requires_grad or not len(observations):
+            return self.encoder(observations, step)
+        known, rows = self._known, observations.cpu().contiguous().numpy()
+        keys = [(step, hashlib.sha1(row.tobytes(), usedforsecurity=False).digest()) for row in rows]
+        if new := {key: row for row, key in enumerate(keys) if key not in known}:
+            features = self.encoder(observations[[*new.values()]], step)
+            known.update(zip(new, features, strict=True))
+        features = torch.stack([known[key] for key in keys])
+        for key in [*itertools.islice(known, max(0, len(known) - _MOST_ENTRIES // self.width))]:
+            del known[key]
+        return features
+
+
+def remembering(featurizer: Featurizer) -> Featurizer:
+    """`featurizer`, with its encoder in a `Frozen` if that has weights and none can be trained."""
+    weights = [*featurizer.parameters()]
+    if not isinstance(featurizer, Crossed) or not weights or any(x.requires_grad for x in weights):
+        return featurizer
+    return Crossed(Frozen(featurizer.encoder.eval()), featurizer.num_actions).to(featurizer.device)

@@ -1,0 +1,58 @@
+"""Gradient descent on learned encoders, whatever they are trained to predict."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchlmdp.features.gate import Gate
+from torchlmdp.features.learned import PENALTIES, Learned
+
+_GATE_RATE = 0.05  # Gates have a long way to go, whatever the weights' learning rate.
+
+
+class Descent:
+    """AdamW on the networks in `slot` of `encoders`, and on any `heads` that read them.
+
+    Each encoder learns at its own rate times `speed`. Only its first layer decays, at its own rate
+    times `decay`: that layer is what could memorise the samples, while the later ones need large
+    weights to give clean features. A group penalty takes a proximal step after each update.
+    """
+
+    def __init__(
+        self,
+        encoders: Sequence[Learned],
+        slot: int = 0,
+        heads: Iterable[nn.Parameter] = (),
+        speed: float = 1.0,
+        decay: float = 1.0,
+    ) -> None:
+        groups: list[Any] = []
+        for encoder in encoders:
+            network: Any = encoder.nets[slot]
+            gated, rate = isinstance(network, Gate), speed * encoder.learning_rate
+            gates = [side.weight for side in network.sides().values()] if gated else []
+            layers = (network.module if gated else network).parameters()
+            weights = [each for each in layers if each.requires_grad]
+            groups += [
+                {"params": weights[:1], "lr": rate, "weight_decay": decay * encoder.weight_decay},
+                {"params": weights[1:], "lr": rate},
+                {"params": gates, "lr": speed * _GATE_RATE},
+            ]
+        groups[1]["params"] += heads
+        groups = [group for group in groups if group["params"]]
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+        self.penalties = {}
+        for encoder in encoders:
+            if encoder.penalty is not None:
+                self.penalties[encoder] = PENALTIES[encoder.penalty](encoder.strength or 0.0)
+                self.penalties[encoder].attach(self.optimizer, encoder.nets[slot])
+
+    @torch.enable_grad()
+    def run(self, loss: Callable[[], Tensor], updates: int) -> None:
+        """Take so many steps, each on a fresh call of `loss`."""
+        for _ in range(updates):
+            loss().backward()
+            self.optimizer.step()
+            self.optimizer.zero_grad()
