@@ -1,5 +1,6 @@
 """Learners that spend a budget of episodes, and fits to logged data."""
 
+from torchlmdp.algorithms.agent import Agent
 from torchlmdp.algorithms.auto import auto
 from torchlmdp.algorithms.base import Algorithm, Progress
 from torchlmdp.algorithms.baselines.epoch_lasso import EpochLasso
@@ -27,6 +28,7 @@ __all__ = [
     "OLIVE",
     "PCID",
     "POEM",
+    "Agent",
     "Algorithm",
     "DiscountedLSVI",
     "EpochLasso",

@@ -1,0 +1,197 @@
+"""The learner in a loop that its user owns."""
+
+import gymnasium
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from gymnasium import spaces
+
+from torchlmdp import InputError
+from torchlmdp.algorithms import Agent, LoggedData
+from torchlmdp.envs import GymEnvironment
+from torchlmdp.evaluation import estimate_value, mean_return
+from torchlmdp.features import Identity
+from torchlmdp.policies.inverse_gap import inverse_gap_draw
+
+BOX = spaces.Box(-np.inf, np.inf, (3,))
+
+
+def bandit(**options):
+    return Agent(BOX, spaces.Discrete(3, start=1), horizon=1, **options)
+
+
+def contexts(count, seed=0):
+    """The best action is the place of the largest entry, from 1."""
+    seen = np.random.default_rng(seed).normal(size=(count, 3)) * [1, 100, 0.01]
+    return seen, 1 + (seen / [1, 100, 0.01]).argmax(1)
+
+
+def play_rounds(agent, count, seed=0):
+    seen, best = contexts(count, seed)
+    chosen = []
+    for first in range(0, count, 10):
+        rows = slice(first, first + 10)
+        ids = [f"{seed}-{row}" for row in range(first, first + 10)]
+        chosen += agent.act(seen[rows], episodes=ids).tolist()
+        agent.observe(chosen[rows] == best[rows], episodes=ids)
+    return chosen
+
+
+def accuracy(policy):
+    seen, best = contexts(500, seed=99)
+    return np.mean(policy.act(seen, 0) == best)
+
+
+def play_steps(agent, envs, shown, steps, masked=False):
+    """Each environment's place is its id, which every new episode takes again."""
+    ids, taken = np.arange(len(envs)), []
+    for _ in range(steps):
+        mask = np.stack([info["action_mask"] for _, info in shown]) if masked else None
+        actions = agent.act(np.stack([seen for seen, _ in shown]), episodes=ids, mask=mask)
+        outcomes = [env.step(action) for env, action in zip(envs, actions, strict=True)]
+        seen, rewards, terminated, truncated, _ = zip(*outcomes, strict=True)
+        agent.observe(rewards, np.stack(seen), terminated, truncated, episodes=ids)
+        shown[:] = [
+            env.reset() if any(each[2:4]) else (each[0], each[4])
+            for env, each in zip(envs, outcomes, strict=True)
+        ]
+        taken.append(actions)
+    return np.stack(taken)
+
+
+def started(task, count, **options):
+    envs = [gymnasium.make(task, **options) for _ in range(count)]
+    return envs, [env.reset(seed=seed) for seed, env in enumerate(envs)]
+
+
+def test_it_learns_from_rewards_that_come_late_out_of_order_or_never():
+    agent, (seen, best), random = bandit(), contexts(1000), np.random.default_rng(0)
+    paid, answered = {}, 0
+    for row in range(1000):
+        paid[row] = agent.act(seen[row : row + 1], episodes=[row])[0] == best[row]
+        if row % 50 == 49:
+            due = [int(each) for each in random.permutation(list(paid))[:40] if each % 5]
+            agent.observe([paid.pop(each) for each in due], episodes=due)
+            answered += len(due)
+    assert accuracy(agent.policy) > 0.85
+    assert len(agent.log()) == answered and agent.waiting == list(paid)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda a: a.observe([1, 1], episodes=["open", "stranger"]), "'stranger' waits for no"),
+        (lambda a: a.observe([1, 1], episodes=["open", "0-3"]), "'0-3' waits for no"),
+        (lambda a: a.observe([1, 1], episodes=["open", "open"]), "more than once"),
+        (lambda a: a.observe([np.nan], episodes=["open"]), "NaN"),
+        (lambda a: a.observe([None], episodes=["open"]), "NaN"),
+        (lambda a: a.observe([1, 0], episodes=["open"]), "2 values"),
+        (lambda a: a.observe([1], [[0, np.inf, 0]], episodes=["open"]), "infinite x1"),
+        (lambda a: a.act(np.ones((2, 3)), episodes=["new", "open"]), "still waits"),
+        (lambda a: a.act([[0, np.nan, 0]], episodes=["new"]), "NaN or infinite x1"),
+        (lambda a: a.act(np.ones((2, 3)), episodes=["new"]), "2 rows"),
+        (lambda a: a.act(np.ones((1, 3)), episodes=[1.5]), "strings or integers"),
+        (lambda a: a.act(np.ones((1, 3)), episodes=["new"], mask=[[0, 0, 0]]), "no action"),
+    ],
+)
+def test_a_refusal_changes_nothing(call, message):
+    refused, spared = bandit(), bandit()
+    for agent in refused, spared:
+        play_rounds(agent, 20)
+        agent.act(np.ones((1, 3)), episodes=["open"])
+    with pytest.raises(InputError, match=message):
+        call(refused)
+    assert refused.waiting == ["open"]
+    assert play_rounds(refused, 20, seed=1) == play_rounds(spared, 20, seed=1)
+    assert torch.equal(refused.log().propensities, spared.log().propensities)
+
+
+def test_the_oldest_waiting_decisions_make_room():
+    agent = bandit(most_waiting=3)
+    for name in "abcde":
+        agent.act(np.ones((1, 3)), episodes=[name])
+    assert (agent.waiting, agent.dropped) == (["c", "d", "e"], 2)
+    with pytest.raises(InputError, match="most_waiting=3"):
+        agent.observe([1], episodes=["a"])
+    with pytest.raises(InputError, match="most_waiting is 3"):
+        agent.act(np.ones((4, 3)), episodes=range(4))
+
+
+def test_a_restart_loses_no_decision(tmp_path):
+    agent = bandit()
+    play_rounds(agent, 200)
+    agent.act(np.ones((2, 3)), episodes=["7", 7])
+    agent.save(tmp_path / "agent.pt")
+    loaded = Agent.load(str(tmp_path / "agent.pt"))
+    assert loaded.waiting == ["7", 7]
+    for each in agent, loaded:
+        each.observe([1, 0], episodes=[7, "7"])
+    assert play_rounds(loaded, 200, seed=1) == play_rounds(agent, 200, seed=1)
+    assert torch.equal(loaded.log().rewards, agent.log().rewards)
+
+
+def test_a_restart_goes_on_in_the_middle_of_episodes_with_a_network_and_box_actions(tmp_path):
+    envs, shown = started("Pendulum-v1", 4, max_episode_steps=7)
+    agent = Agent(envs[0].observation_space, envs[0].action_space)
+    play_steps(agent, envs, shown, 118)
+    assert "network" in agent.choices()[0]
+    agent.save(tmp_path / "agent.pt")
+    played = [
+        play_steps(each, *started("Pendulum-v1", 4, max_episode_steps=7), 22)
+        for each in (Agent.load(tmp_path / "agent.pt"), agent)
+    ]
+    assert np.array_equal(*played) and set(played[0].flat) <= {-2, -1, 0, 1, 2}
+    assert agent.log().actions.shape == (560, 1)
+
+
+def test_it_solves_a_task_of_many_steps_and_logs_it_in_episode_order():
+    envs, shown = started("FrozenLake-v1", 4, is_slippery=False)
+    agent = Agent(envs[0].observation_space, envs[0].action_space, horizon=100)
+    play_steps(agent, envs, shown, 500)
+    assert mean_return(GymEnvironment("FrozenLake-v1", {"is_slippery": False}), agent.policy) == 1
+    log = agent.log()
+    going = ~(log.terminated | log.truncated)[:-1]
+    assert len(log) == 2000 and (log.steps.diff()[going] == 1).all()
+    assert torch.equal(log.next_observations[:-1][going], log.observations[1:][going])
+
+
+def test_masks_are_obeyed_and_logged():
+    envs, shown = started("Taxi-v4", 3)
+    agent = Agent(envs[0].observation_space, envs[0].action_space, horizon=200)
+    play_steps(agent, envs, shown, 250, masked=True)
+    log = agent.log()
+    going = ~(log.terminated | log.truncated)[:-1]
+    assert log.rewards.min() == -1  # An illegal action costs 10.
+    assert torch.equal(log.next_masks[:-1][going], log.masks[1:][going])
+    with pytest.raises(InputError, match="mask"):
+        agent.act([0], episodes=["new"])
+
+
+def test_draws_follow_the_probabilities_that_are_reported():
+    values = torch.tensor([[1.0, 0.9, 0.0, 5.0]]).double().expand(40_000, -1)
+    legal = torch.tensor([[True, True, True, False]]).expand(40_000, -1)
+    actions, reported = inverse_gap_draw(values, 10, 0.3, torch.Generator().manual_seed(0), legal)
+    by_hand = 0.1 + 0.7 * torch.tensor([1 - 1 / 4 - 1 / 13, 1 / 4, 1 / 13]).double()
+    assert torch.allclose(reported, by_hand[actions])
+    assert torch.allclose(actions.bincount().double() / 40_000, by_hand, atol=0.01)
+
+
+def test_its_log_judges_another_policy():
+    agent = bandit()
+    play_rounds(agent, 600)
+    estimate = estimate_value(lambda seen: np.ones(len(seen), int), agent.log(), Identity(BOX))
+    assert estimate.low < 1 / 3 < estimate.high
+
+
+def test_it_starts_from_a_log_and_then_matches_columns_by_name():
+    seen, best = contexts(900)
+    frame = pd.DataFrame(seen, columns=["a", "b", "c"])
+    frame["action"] = np.random.default_rng(0).integers(1, 4, 900)
+    frame["reward"] = 1.0 * (frame.action == best)
+    agent = bandit()
+    agent.learn_from(LoggedData.from_frame(frame, episode=None, observations=["a", "b", "c"]))
+    assert accuracy(agent.policy) > 0.85
+    assert np.mean(agent.act(frame[["c", "a", "b"]], episodes=frame.index) == best) > 0.8
+    with pytest.raises(InputError, match="no log"):
+        agent.log()

@@ -1,0 +1,223 @@
+"""The decisions of a loop that the user owns: those that wait for a reward, and those with one."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchlmdp.data.dataset import Frames, Transitions
+from torchlmdp.data.logged import LoggedData
+from torchlmdp.envs.spec import EnvSpec
+from torchlmdp.errors import InputError, require
+from torchlmdp.policies.base import Policy
+from torchlmdp.serialization import Rebuildable
+
+EpisodeId = str | int
+
+
+@dataclass(eq=False)
+class Decision(Rebuildable, kind="decision"):
+    """One action of the `episode` with that number. It waits for as long as `reward` is None."""
+
+    episode: int
+    step: int
+    observation: Tensor
+    legal: Tensor | None
+    action: int | list[int]
+    propensity: float
+    reward: float | None = None
+    arrival: Tensor | None = None
+    arrival_legal: Tensor | None = None
+    terminated: bool = False
+    truncated: bool = False
+
+
+@dataclass(eq=False)
+class OpenEpisode(Rebuildable, kind="open_episode"):
+    """An episode's `latest` decision, what it has `earned`, and any `candidate` that plays it."""
+
+    latest: Decision
+    earned: float = 0.0
+    candidate: Policy | None = None
+
+
+class Answered(NamedTuple):
+    """Answered decisions, with each one's probability and the number of its episode, both [n]."""
+
+    transitions: Transitions
+    propensities: Tensor
+    episodes: Tensor
+
+
+class Ledger:
+    """Follows episodes by their ids, and turns answered decisions into transitions.
+
+    At most `limit` episodes are `open`. Beyond that, the one that has been idle longest is
+    `dropped`, with any decision that it waits on. Its answered decisions stay.
+    """
+
+    def __init__(self, spec: EnvSpec, limit: int) -> None:
+        self.spec, self.limit = spec, limit
+        self.open: OrderedDict[EpisodeId, OpenEpisode] = OrderedDict()
+        self.started = self.dropped = 0
+        self.fresh: list[Decision] = []  # Answered, and not yet `stored`.
+        self.stored: list[Answered] = []
+
+    def require_free(self, ids: Sequence[EpisodeId]) -> None:
+        """Refuse ids that cannot take a decision now."""
+        if len(ids) > self.limit:
+            raise InputError(
+                f"episodes has {len(ids):,} ids, and most_waiting is {self.limit:,}. Raise that, "
+                "or act in smaller batches."
+            )
+        for name in ids:
+            if name in self.open and self.open[name].latest.reward is None:
+                raise InputError(
+                    f"The episode {name!r} still waits for the reward of its last decision. "
+                    "Observe that first, or use a new id."
+                )
+
+    def require_waiting(self, ids: Sequence[EpisodeId]) -> None:
+        for name in ids:
+            if name not in self.open or self.open[name].latest.reward is not None:
+                dropped = f", or it was dropped to keep within most_waiting={self.limit:,}"
+                raise InputError(
+                    f"The episode {name!r} waits for no reward. Its id is unknown, or its decision "
+                    f"has been answered{dropped if self.dropped else ''}."
+                )
+
+    def record(
+        self,
+        name: EpisodeId,
+        observation: Tensor,
+        legal: Tensor | None,
+        action: int | list[int],
+        propensity: float,
+        candidate: Policy | None,
+    ) -> None:
+        """Note a decision. A `candidate` counts only if this starts the episode."""
+        if (episode := self.open.get(name)) is None:
+            first = Decision(self.started, 0, observation, legal, action, propensity)
+            self.open[name], self.started = OpenEpisode(first, 0.0, candidate), self.started + 1
+            return
+        last = episode.latest
+        last.arrival_legal = legal
+        episode.latest = Decision(
+            last.episode, last.step + 1, observation, legal, action, propensity
+        )
+        self.open.move_to_end(name)
+
+    def drop_surplus(self) -> None:
+        while len(self.open) > self.limit:
+            self.open.popitem(last=False)
+            self.dropped += 1
+
+    def answer(
+        self, name: EpisodeId, reward: float, arrival: Tensor | None, terminated: bool, cut: bool
+    ) -> OpenEpisode | None:
+        """Note what followed a waiting decision. Returns its episode, if that has now ended."""
+        episode = self.open[name]
+        decision, episode.earned = episode.latest, episode.earned + reward
+        cut |= not self.spec.open_ended and decision.step + 1 == self.spec.horizon
+        decision.reward = reward
+        decision.arrival = decision.observation if arrival is None else arrival
+        decision.terminated, decision.truncated = terminated, cut and not terminated
+        self.fresh.append(decision)
+        if terminated or cut:
+            return self.open.pop(name)
+        self.open.move_to_end(name)
+        return None
+
+    def store(self) -> list[Transitions]:
+        """The fresh decisions as a piece of a dataset, but those whose next mask is yet to come."""
+        latest = {each.latest for each in self.open.values()} if self.spec.masked else set()
+        ready = [each for each in self.fresh if each not in latest]
+        self.fresh = [each for each in self.fresh if each in latest]
+        if not ready:
+            return []
+        self.stored.append(self._joined(ready))
+        return [self.stored[-1].transitions]
+
+    def log(self) -> LoggedData:
+        """Every answered decision, in episode order. An unfinished episode counts as truncated."""
+        parts = self.stored + ([self._joined(self.fresh)] if self.fresh else [])
+        require(parts, "No decision has been answered yet, so there is no log.")
+        spec, pieces = self.spec, [part.transitions for part in parts]
+        episodes, order = torch.cat([part.episodes for part in parts]).sort(stable=True)
+
+        def column(name: str) -> Tensor:
+            return torch.cat([getattr(piece, name) for piece in pieces])[order]
+
+        def masks(frames: str) -> Tensor | None:
+            legal = (
+                piece.frames.legal_at(getattr(piece, frames), spec.num_actions) for piece in pieces
+            )
+            return torch.cat(list(legal))[order] if spec.masked else None
+
+        return LoggedData(
+            column("observations"),
+            spec.user_actions(column("actions")),
+            column("rewards"),
+            column("next_observations"),
+            column("terminated"),
+            episodes.diff(append=episodes[-1:] + 1) != 0,
+            steps=column("steps"),
+            space=spec.observation,
+            action_space=spec,
+            propensities=torch.cat([part.propensities for part in parts])[order],
+            masks=masks("before"),
+            next_masks=masks("after"),
+            horizon=None if spec.open_ended else spec.horizon,
+        )
+
+    def _joined(self, decisions: list[Decision]) -> Answered:
+        """A decision arrives at the frame that the next one starts from, where they agree."""
+        decisions = sorted(decisions, key=lambda each: each.episode)
+
+        def column(name: str, dtype: torch.dtype | None = None) -> Tensor:
+            return torch.tensor([getattr(each, name) for each in decisions], dtype=dtype)
+
+        seen = torch.stack([each.observation for each in decisions])
+        arrivals = torch.stack([each.arrival for each in decisions])  # type: ignore[misc]
+        episodes, before = column("episode"), torch.arange(len(decisions))
+        chained = (episodes.diff() == 0) & (arrivals[:-1] == seen[1:]).flatten(1).all(1)
+        loose = ~pad(chained, (0, 1))
+        after = torch.where(loose, len(before) + loose.cumsum(0) - 1, before + 1)
+        legal = None
+        if self.spec.masked:
+            ends = [decisions[row].arrival_legal for row in before[loose].tolist()]
+            legal = self._masks([*(each.legal for each in decisions), *ends])
+        transitions = Transitions(
+            Frames.of([seen, arrivals[loose]], legal),
+            before,
+            after,
+            column("step"),
+            column("action"),
+            column("reward", torch.float64),
+            column("terminated"),
+            column("truncated"),
+        )
+        return Answered(transitions, column("propensity", torch.float64), episodes)
+
+    def _masks(self, masks: Iterable[Tensor | None]) -> Tensor:
+        everything = torch.ones(self.spec.num_actions, dtype=torch.bool)
+        return torch.stack([everything if mask is None else mask for mask in masks])
+
+
+def checked_ids(episodes: Any) -> list[EpisodeId]:
+    """Distinct ids as plain strings and integers, from one id or any sequence of them."""
+    ids = episodes.tolist() if hasattr(episodes, "tolist") else episodes
+    ids = [ids] if isinstance(ids, str) or not isinstance(ids, Iterable) else ids
+    ids = [each.item() if isinstance(each, np.generic | Tensor) else each for each in ids]
+    for name in ids:
+        if type(name) not in (str, int):
+            raise InputError(f"episodes must hold strings or integers as ids, not {name!r}.")
+    if len(set(ids)) < len(ids):
+        repeated = next(name for name, count in Counter(ids).items() if count > 1)
+        raise InputError(f"episodes has the id {repeated!r} more than once.")
+    return ids
