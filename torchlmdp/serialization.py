@@ -50,22 +50,22 @@ def describe(value: Any) -> Any:
         parts.add(id(item))
         if id(item) not in recipes:
             kind = getattr(item, "_kind", None)
-            own_parts: set[int] = set()
+            separate_parts: set[int] = set()
             recipes[id(item)] = {
                 "__kind__": kind or _USERS_OWN,
                 "arguments": (
-                    walk(item._arguments(), own_parts)  # type: ignore[operator]
+                    walk(item._arguments(), separate_parts)  # type: ignore[operator]
                     if kind
                     else {"name": type(item).__name__}
                 ),
-                "state": _own_state(item, own_parts) if isinstance(item, nn.Module) else {},
+                "state": _direct_state(item, separate_parts) if isinstance(item, nn.Module) else {},
             }
         return recipes[id(item)]
 
     return walk(value, set())
 
 
-def rebuild(value: Any, own: nn.Module | None = None) -> Any:
+def rebuild(value: Any, user_module: nn.Module | None = None) -> Any:
     """The inverse of `describe`. The user's modules are copied from `own` or its submodules."""
     built: dict[int, Any] = {}
 
@@ -78,7 +78,7 @@ def rebuild(value: Any, own: nn.Module | None = None) -> Any:
             return {key: walk(entry) for key, entry in item.items()}
         if id(item) not in built:
             if item["__kind__"] == _USERS_OWN:
-                part = _copy_of_own(own, item["arguments"]["name"], item["state"])
+                part = _copy_of_user_module(user_module, item["arguments"]["name"], item["state"])
             else:
                 part = _restored(item["__kind__"], walk(item["arguments"]), item["state"])
             built[id(item)] = part
@@ -99,8 +99,8 @@ def _restored(kind: str, arguments: dict[str, Any], state: dict[str, Any]) -> An
         if isinstance(part, nn.Module):
             # Its parts have been restored from their own recipes, so only they may be left out.
             part.load_state_dict(state, strict=False)
-            own = _own_state(part, set(_module_ids(part._arguments())))  # type: ignore[operator]
-            odd = sorted(own.keys() ^ state.keys())
+            expected = _direct_state(part, set(_module_ids(part._arguments())))  # type: ignore[operator]
+            odd = sorted(expected.keys() ^ state.keys())
             require(not odd, damaged.format(f"the tensors {odd} are missing or unknown"))
     except (TypeError, RuntimeError) as error:
         raise InputError(damaged.format(" ".join(str(error).split()).rstrip("."))) from error
@@ -115,18 +115,20 @@ def _module_ids(value: Any) -> Iterator[int]:
             yield from _module_ids(entry)
 
 
-def _own_state(module: nn.Module, parts: set[int], prefix: str = "") -> dict[str, Any]:
+def _direct_state(module: nn.Module, parts: set[int], prefix: str = "") -> dict[str, Any]:
     """The module's `state_dict`, without the submodules that have recipes of their own."""
     state: dict[str, Any] = {}
     module._save_to_state_dict(state, prefix, keep_vars=False)
     for name, child in module._modules.items():
         if child is not None and id(child) not in parts:
-            state |= _own_state(child, parts, f"{prefix}{name}.")
+            state |= _direct_state(child, parts, f"{prefix}{name}.")
     return state
 
 
-def _copy_of_own(own: nn.Module | None, name: str, state: dict[str, Any]) -> nn.Module:
-    for candidate in own.modules() if own is not None else ():
+def _copy_of_user_module(
+    user_module: nn.Module | None, name: str, state: dict[str, Any]
+) -> nn.Module:
+    for candidate in user_module.modules() if user_module is not None else ():
         if type(candidate).__name__ == name:
             module = copy.deepcopy(candidate)
             try:

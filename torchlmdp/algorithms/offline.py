@@ -178,7 +178,7 @@ def _greedy(
     """The policy that is fitted to `rows`, as probabilities at each step's states."""
     plan, terms = _planned(regressions, penalty, rows)[1], regressions.spec.terms
     keys = [*map(id, plan)] * (len(regressions) // len(plan))
-    distinct = {id(each): (each.action_values, each.fit.regressor.options) for each in plan}
+    distinct = {id(each): (each.action_values, each.fit.regressor.next_actions) for each in plan}
     del plan  # Its fits and leverages are each as large as the values.
     probabilities = {
         key: greedy_probabilities(legal_values(*each), None, terms)

@@ -255,8 +255,10 @@ class _Index:
         order, counts = steps.argsort(stable=True), steps.bincount(minlength=len(sizes))
         rows, successors = piece[order], torch.where(going, numbers[piece.after], -1)[order]
         starts, ends = numbers[rows.before], counts.cumsum(0).tolist()
-        for own, first, end in zip(states.split(sizes.tolist()), [0, *ends], ends, strict=False):
-            yield Part(rows[first:end], own, starts[first:end], successors[first:end])
+        for step_states, first, end in zip(
+            states.split(sizes.tolist()), [0, *ends], ends, strict=False
+        ):
+            yield Part(rows[first:end], step_states, starts[first:end], successors[first:end])
 
 
 def observations(
@@ -285,12 +287,12 @@ def joined(size: int, chunks: Iterable[Any], read: Callable[[Any, slice], Tensor
     """`read(chunk, its rows)` of chunks with `size` rows in all, with no second copy."""
     whole, filled = None, 0
     for chunk in chunks:
-        own = slice(filled, filled + len(chunk))
-        values, filled = read(chunk, own), own.stop
+        span = slice(filled, filled + len(chunk))
+        values, filled = read(chunk, span), span.stop
         if len(values) == size:
             return values
         whole = values.new_empty(size, *values.shape[1:]) if whole is None else whole
-        whole[own] = values
+        whole[span] = values
     assert whole is not None
     return whole
 

@@ -40,8 +40,8 @@ def stored_episodes(pieces: Sequence[Transitions], featurizer: Featurizer) -> Ep
     frames, sizes = torch.where(last, after[rows], before[rows]), owners[rows].bincount().tolist()
     inputs = torch.empty(len(rows), featurizer.width)
     taken = torch.empty_like(inputs) if by_action else inputs
-    for source, own in zip(sources, torch.arange(len(rows)).split(sizes), strict=False):
-        for part in own.split(max(1, _CHUNK_ENTRIES // featurizer.dim)) if len(own) else ():
+    for source, places in zip(sources, torch.arange(len(rows)).split(sizes), strict=False):
+        for part in places.split(max(1, _CHUNK_ENTRIES // featurizer.dim)) if len(places) else ():
             features = featurizer.rows(source.frames.take(frames[part]).to(featurizer.device), 0)
             features = finite(features.float().cpu())
             inputs[part] = features.mean(1)

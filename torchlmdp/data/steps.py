@@ -91,7 +91,7 @@ class StepData:
         """[n, width]: the features of the action that was taken."""
         featurizer = self.featurizer
         return self.read(
-            "before", lambda seen, own: featurizer.taken(seen, self.actions[own], self.step)
+            "before", lambda seen, span: featurizer.taken(seen, self.actions[span], self.step)
         )
 
     def mean_features(self, which: str = "after") -> Tensor:
@@ -104,7 +104,7 @@ class StepData:
         if not self._bits:
             return self.features()
         rows = self.actions.cpu() % self._bits
-        return self._read_bits("before", lambda bits, own: row_of(bits, rows[own]))
+        return self._read_bits("before", lambda bits, span: row_of(bits, rows[span]))
 
     def _compact_arrivals(self) -> Tensor:
         """In proportion to `mean_features`. Stored bits are counted over the actions, in bytes."""
@@ -125,7 +125,7 @@ class StepData:
     def _read_bits(self, which: str, read: Callable[[Tensor, slice], Tensor]) -> Tensor:
         shape = self._bits, self.featurizer.width
         chunks = observations(self._parts, which, torch.bool)
-        whole = joined(len(self), chunks, lambda seen, own: read(seen.view(-1, *shape), own))
+        whole = joined(len(self), chunks, lambda seen, span: read(seen.view(-1, *shape), span))
         return whole.to(self._device)
 
     @property
@@ -164,7 +164,7 @@ class StepData:
         """`featurize(observations, their rows)` of every chunk of those observations, joined."""
         size = sum(len(part.frames(which)) for part in self._parts)
         chunks, device = observations(self._parts, which), self._device
-        features = joined(size, chunks, lambda seen, own: featurize(seen.to(device), own))
+        features = joined(size, chunks, lambda seen, span: featurize(seen.to(device), span))
         return finite(features, self.step + (which == "after"))
 
     def _column(self, read: Callable[[Part], Tensor]) -> Tensor:

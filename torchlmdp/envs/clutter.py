@@ -89,16 +89,16 @@ class Clutter(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
             self, inputs=inputs, kinds=list(kinds), spread=spread, layout=layout
         )
         super().__init__(env)
-        own = spaces.flatdim(env.observation_space)
+        task_width = spaces.flatdim(env.observation_space)
         fixed = np.random.default_rng(whole("layout", layout, 0))
-        self._order = fixed.permutation(own + inputs)
-        self._scales = np.r_[np.ones(own), spread ** fixed.uniform(-1, 1, inputs)]
+        self._order = fixed.permutation(task_width + inputs)
+        self._scales = np.r_[np.ones(task_width), spread ** fixed.uniform(-1, 1, inputs)]
         paces = np.array_split(fixed.random(inputs), len(kinds))
         self._paces = list(zip(kinds, paces, strict=True))
         self._random = np.random.default_rng()
         self._processes: list[Iterator[np.ndarray]] = []
-        self.task_inputs: list[int] = self._order.argsort()[:own].tolist()
-        self.observation_space = spaces.Box(-np.inf, np.inf, (own + inputs,), np.float32)
+        self.task_inputs: list[int] = self._order.argsort()[:task_width].tolist()
+        self.observation_space = spaces.Box(-np.inf, np.inf, (task_width + inputs,), np.float32)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -115,6 +115,6 @@ class Clutter(gymnasium.Wrapper, gymnasium.utils.RecordConstructorArgs):
         return self._cluttered(observation), reward, terminated, truncated, info
 
     def _cluttered(self, observation: Any) -> np.ndarray:
-        own: Any = spaces.flatten(self.env.observation_space, observation)
-        values = np.concatenate([own, *map(next, self._processes)]) * self._scales
+        task_values: Any = spaces.flatten(self.env.observation_space, observation)
+        values = np.concatenate([task_values, *map(next, self._processes)]) * self._scales
         return values.astype(np.float32)[self._order]

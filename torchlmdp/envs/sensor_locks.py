@@ -102,4 +102,4 @@ def _shape_pixels() -> Tensor:
     ]
     pixels = [((y + edge) * _SIDE + x + edge)[mask] for mask in masks]
     most = max(map(len, pixels))
-    return torch.stack([own[torch.arange(most) % len(own)] for own in pixels])
+    return torch.stack([lit[torch.arange(most) % len(lit)] for lit in pixels])

@@ -53,8 +53,8 @@ class Centred(Encoder, kind="centred"):
 
     def image(self, vectors: Tensor) -> Tensor:
         """The columns of `inputs`, [B, width] → [B, rows, columns, channels]."""
-        own = vectors[:, self._first : self._first + math.prod(self._shape)]
-        return _channels_last(own.unflatten(1, tuple(self._shape)))
+        image = vectors[:, self._first : self._first + math.prod(self._shape)]
+        return _channels_last(image.unflatten(1, tuple(self._shape)))
 
     def expand(self, vectors: Tensor) -> Tensor:
         """The columns of `inputs` → all columns."""
@@ -85,12 +85,12 @@ def coded_image(space: ObservationSpec) -> tuple[int, Sequence[int]] | None:
     """The first entry and the shape of a small image of bits or whole numbers, if there is one."""
     first = 0
     for shape in space.shapes:
-        own = slice(first, first + math.prod(shape))
+        span = slice(first, first + math.prod(shape))
         whole = not space.dtype.is_floating_point or len(space.shapes) > 1
-        bits = bool((space.low[own] == 0).all() and (space.high[own] == 1).all())
+        bits = bool((space.low[span] == 0).all() and (space.high[span] == 1).all())
         if len(shape) == 3 and math.prod(shape) <= _MOST_ENTRIES and (whole or bits):
             return first, shape
-        first = own.stop
+        first = span.stop
     return None
 
 

@@ -119,9 +119,9 @@ def _check_shortcuts(
         return
     actions = torch.arange(module.num_actions, device=batch.device)
     rows = features.unflatten(-1, (module.blocks, -1))[:, actions, actions % module.blocks]
-    own = rows if module.blocks == 1 else rows[:, :1]
+    stored_rows = rows if module.blocks == 1 else rows[:, :1]
     for chosen in columns, columns[:0]:
-        _expect(partial(module.rows, batch, step, chosen), own[..., chosen], wrong("rows"))
+        _expect(partial(module.rows, batch, step, chosen), stored_rows[..., chosen], wrong("rows"))
     taken = torch.arange(len(batch), device=batch.device) % module.num_actions
     _expect(lambda: module.taken(batch, taken, step), row_of(rows, taken), wrong("taken"))
     _expect(lambda: module.averaged(batch, step), rows.mean(-2), wrong("averaged"))

@@ -22,10 +22,10 @@ def declared_space(featurizer: nn.Module) -> ObservationSpec | None:
 
 def require_reads(featurizer: nn.Module, space: ObservationSpec) -> None:
     """Refuse a featurizer that was built for observations of another shape."""
-    own = declared_space(featurizer) or space
+    declared = declared_space(featurizer) or space
     require(
-        list(own.shape) == list(space.shape),
-        f"featurizer reads observations of shape {list(own.shape)}, but the environment's have "
+        list(declared.shape) == list(space.shape),
+        f"featurizer reads observations of shape {list(declared.shape)}, but the environment's have "
         f"the shape {list(space.shape)}. Build it from that environment's observation space.",
     )
 
@@ -33,9 +33,13 @@ def require_reads(featurizer: nn.Module, space: ObservationSpec) -> None:
 def name_entries(featurizer: nn.Module, space: ObservationSpec) -> None:
     """Give the column names of `space` to the parts that read it, and have none of their own."""
     for module in featurizer.modules() if space.columns else ():
-        own = getattr(module, "space", None)
-        if isinstance(own, ObservationSpec) and not own.columns and own.size == space.size:
-            vars(module)["space"] = replace(own, columns=space.columns, labels=space.labels)
+        declared = getattr(module, "space", None)
+        if (
+            isinstance(declared, ObservationSpec)
+            and not declared.columns
+            and declared.size == space.size
+        ):
+            vars(module)["space"] = replace(declared, columns=space.columns, labels=space.labels)
             vars(module).pop("_entry_names", None)
 
 

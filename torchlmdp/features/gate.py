@@ -216,7 +216,7 @@ def _input_entries(module: nn.Module, grouping: Grouping) -> GateEntries | None:
     if shape is not None:
         pairs = zip(groups.shape[::-1], shape[::-1], strict=False)
         require(
-            groups.ndim <= len(shape) and all(own in (1, size) for own, size in pairs),
+            groups.ndim <= len(shape) and all(length in (1, size) for length, size in pairs),
             f"inputs has the shape {list(groups.shape)}, but the module reads {list(shape)}.",
         )
     return GateEntries(groups)

@@ -41,7 +41,7 @@ class GrownConjunctions(Encoder, kind="grown_conjunctions"):
         return len(self._held()) > 1
 
     def _held(self) -> list[Conjunction]:
-        return [own for own in held(self.tests) if own != (_NEVER,)]
+        return [conjunction for conjunction in held(self.tests) if conjunction != (_NEVER,)]
 
     def _add(self, conjunctions: Sequence[Conjunction]) -> None:
         """Fill the next columns with those that are new, while there is room."""
@@ -64,14 +64,17 @@ def grown_parts(featurizer: torch.nn.Module) -> list[GrownConjunctions]:
 
 def listed(conjunctions: Sequence[Conjunction], depth: int) -> Tensor:
     """Float32 [k, depth, 3]: each test's column and bounds. Spare tests pass anything."""
-    rows = [[*own, *[_ALWAYS] * (depth - len(own))] for own in conjunctions]
+    rows = [[*conjunction, *[_ALWAYS] * (depth - len(conjunction))] for conjunction in conjunctions]
     return torch.tensor(rows, dtype=torch.float32).view(len(rows), depth, 3)
 
 
 def held(tests: Tensor) -> list[Conjunction]:
     """The inverse of `listed`."""
-    rows = ([Literal(int(column), *bounds) for column, *bounds in own] for own in tests.tolist())
-    return [tuple(test for test in own if test != _ALWAYS) for own in rows]
+    rows = (
+        [Literal(int(column), *bounds) for column, *bounds in conjunction]
+        for conjunction in tests.tolist()
+    )
+    return [tuple(test for test in conjunction if test != _ALWAYS) for conjunction in rows]
 
 
 def truths(inputs: Tensor, tests: Tensor) -> Tensor:
@@ -79,9 +82,9 @@ def truths(inputs: Tensor, tests: Tensor) -> Tensor:
     # With the batch last, a test reads one contiguous row.
     values = inputs.reshape(-1, inputs.shape[-1]).mT.float().contiguous()
     failed = values.new_zeros(tests.shape[0], values.shape[1])
-    for own in tests.float().unbind(1):
-        read = values.index_select(0, own[:, 0].long())
-        failed = failed + (read.clamp(own[:, 1:2], own[:, 2:]) - read).abs()
+    for literals in tests.float().unbind(1):
+        read = values.index_select(0, literals[:, 0].long())
+        failed = failed + (read.clamp(literals[:, 1:2], literals[:, 2:]) - read).abs()
     return (failed == 0).to(inputs.dtype).mT.reshape(*inputs.shape[:-1], tests.shape[0])
 
 

@@ -41,7 +41,9 @@ class _JoinedEncoders(Encoder, kind="joined_encoders"):
 
     def columns(self, observations: Tensor, step: int, columns: Tensor) -> Tensor:
         return _gathered(
-            columns, self._starts, lambda i, own: self.parts[i].columns(observations, step, own)
+            columns,
+            self._starts,
+            lambda i, part_columns: self.parts[i].columns(observations, step, part_columns),
         )
 
 
@@ -57,8 +59,8 @@ class _JoinedFeaturizers(Featurizer, kind="joined_featurizers"):
     def _default_name(self, column: int) -> str:
         index = bisect_right(self._starts, column) - 1
         part = self.parts[index]
-        block, own = divmod(column - self._starts[index], part.width)
-        return part.name(own) + (f" & action={block}" if part.blocks > 1 else "")
+        block, part_column = divmod(column - self._starts[index], part.width)
+        return part.name(part_column) + (f" & action={block}" if part.blocks > 1 else "")
 
     def forward(self, observations: Tensor, step: int = 0) -> Tensor:
         return torch.cat([part(observations, step) for part in self.parts], -1)
@@ -67,11 +69,11 @@ class _JoinedFeaturizers(Featurizer, kind="joined_featurizers"):
         if columns is None:
             return self(observations, step)
 
-        def read(index: int, own: Tensor) -> Tensor:
+        def read(index: int, part_columns: Tensor) -> Tensor:
             part = self.parts[index]
-            rows = part.rows(observations, step, own % part.width)
-            actions = torch.arange(self.num_actions, device=own.device)[:, None]
-            return rows * (own // part.width == actions % part.blocks)
+            rows = part.rows(observations, step, part_columns % part.width)
+            actions = torch.arange(self.num_actions, device=part_columns.device)[:, None]
+            return rows * (part_columns // part.width == actions % part.blocks)
 
         return _gathered(columns, self._starts, read)
 
@@ -79,8 +81,8 @@ class _JoinedFeaturizers(Featurizer, kind="joined_featurizers"):
         pieces = []
         for part in self.parts:
             blocks = torch.arange(part.blocks, device=actions.device)
-            own_block = (actions[:, None] % part.blocks == blocks)[..., None]
-            pieces.append((part.taken(observations, actions, step)[:, None] * own_block).flatten(1))
+            in_block = (actions[:, None] % part.blocks == blocks)[..., None]
+            pieces.append((part.taken(observations, actions, step)[:, None] * in_block).flatten(1))
         return torch.cat(pieces, -1)
 
     def averaged(self, observations: Tensor, step: int) -> Tensor:

@@ -158,10 +158,10 @@ class Learned(Encoder, kind="learned"):
 
     def adopt(self, source: "Learned", step: int) -> None:
         """Take over the network that serves `step` in `source`."""
-        own, other = self.slot(step), source.slot(step)
-        self.nets[own].load_state_dict(source.nets[other].state_dict())
+        slot, source_slot = self.slot(step), source.slot(step)
+        self.nets[slot].load_state_dict(source.nets[source_slot].state_dict())
         for name in _PER_NETWORK:
-            getattr(self, name)[own] = getattr(source, name)[other]
+            getattr(self, name)[slot] = getattr(source, name)[source_slot]
 
     def prune(self) -> "Learned":
         """A smaller encoder with the same outputs, less those that the penalty closed.

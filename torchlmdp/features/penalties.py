@@ -209,10 +209,10 @@ class _Groups:
         return torch.cat([self._rows_first(tensor)[..., None].flatten(1) for tensor in tensors], 1)
 
     def write(self, matrix: Tensor) -> None:
-        views = [self._rows_first(tensor) for tensor in self.tensors]
-        pieces = matrix.split([view.shape[1:].numel() for view in views], 1)
-        for view, piece in zip(views, pieces, strict=True):
-            view.copy_(piece.reshape(view.shape))
+        by_row = [self._rows_first(tensor) for tensor in self.tensors]
+        pieces = matrix.split([view.shape[1:].numel() for view in by_row], 1)
+        for tensor_rows, piece in zip(by_row, pieces, strict=True):
+            tensor_rows.copy_(piece.reshape(tensor_rows.shape))
 
     def root_sizes(self, like: Tensor) -> Tensor:
         """[G]: the square root of each group's number of rows."""

@@ -30,10 +30,10 @@ class Selected(Encoder, kind="selected"):
             then is None or isinstance(then, Encoder),
             f"then must be a torchlmdp.features.Encoder, not a {type(then).__name__}.",
         )
-        own = None if then is None else declared_space(then)
-        if own is not None and list(own.shape) != [size]:
+        declared = None if then is None else declared_space(then)
+        if declared is not None and list(declared.shape) != [size]:
             raise InputError(
-                f"then reads observations of shape {list(own.shape)}, but {size} inputs are kept. "
+                f"then reads observations of shape {list(declared.shape)}, but {size} inputs are kept. "
                 "Build it from the selection's space."
             )
         super().__init__(size if then is None else then.width)

@@ -40,5 +40,5 @@ class GrownQ(Head, kind="grown_q"):
 
     def forward(self, rows: Tensor) -> Tensor:
         inputs = rows[:, 0].float()
-        own = self.table[self.seen.index(inputs[:, : self.known_by])]
-        return own + (truths(inputs, self.tests) @ self.weights.float()).double()
+        corrections = self.table[self.seen.index(inputs[:, : self.known_by])]
+        return corrections + (truths(inputs, self.tests) @ self.weights.float()).double()

@@ -51,8 +51,8 @@ def in_blocks(rows: Tensor, blocks: Tensor | None, count: int) -> Tensor:
     """[..., c] → [..., count·c]: each row in its own block, and zeros in the others."""
     if blocks is None:
         return rows
-    own = blocks[..., None] == torch.arange(count, device=rows.device)
-    return (own[..., None] * rows[..., None, :]).flatten(-2)
+    in_block = blocks[..., None] == torch.arange(count, device=rows.device)
+    return (in_block[..., None] * rows[..., None, :]).flatten(-2)
 
 
 def slabs(values: Tensor) -> tuple[Tensor, ...]:

@@ -25,7 +25,9 @@ class PolicyBackup(Bonus):
     def __call__(self, regressor: Regressor, targets: Tensor, step: int) -> Estimate:
         fit = regressor.fit(targets)
         following = copy.copy(fit.regressor)
-        following.options = following.options._replace(probabilities=self.probabilities[step])
+        following.next_actions = following.next_actions._replace(
+            probabilities=self.probabilities[step]
+        )
         return self.estimate(fit._replace(regressor=following), step)
 
 
@@ -97,7 +99,7 @@ def influence(
         """Q at the rows and at the untried actions, V, and where V is not held at a bound."""
         regressor, weights, offset, (low, high) = plan[step]
         action_values = regressor.values(weights) + offset
-        free = best_values(action_values, regressor.options)
+        free = best_values(action_values, regressor.next_actions)
         values = free.clamp(low, high)
         follows = (free - values).abs() <= ROUNDING * (high - low or 1)
         guesses = action_values[regressors[step].leverages > _UNTRIED]
@@ -113,7 +115,7 @@ def influence(
         rows = slice(None) if regressions.pooled else regression.members
         unknown = regressor.leverages > _UNTRIED
         visits = arriving.new_zeros(regressor.shape)
-        visits.index_add_(0, regressor.options.states, arriving[:, None] * probabilities[step])  # type: ignore[arg-type]
+        visits.index_add_(0, regressor.next_actions.states, arriving[:, None] * probabilities[step])  # type: ignore[arg-type]
         untried += abs(float(visits[unknown].sum()))
         guessed += float(visits[unknown] @ guesses)
         if step <= weighted:

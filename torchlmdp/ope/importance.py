@@ -110,7 +110,7 @@ def logging_propensities(regressions: LoggedRegressions) -> Tensor:
         indicators = inputs.new_zeros(len(rows), actions).scatter_(1, taken[:, None], 1)
         guesses = with_intercept(inputs) @ least_squares(inputs, indicators)[0]
         guesses.clamp_(min=len(inputs) ** -0.5 / actions)
-        if regression.options.legal is not None:
-            guesses *= regression.options.legal[index] | indicators.bool()
+        if regression.next_actions.legal is not None:
+            guesses *= regression.next_actions.legal[index] | indicators.bool()
         probabilities[rows] = guesses.gather(1, taken[:, None])[:, 0] / guesses.sum(1)
     return probabilities

@@ -166,8 +166,8 @@ def table_probabilities(table: Tensor, regressions: LoggedRegressions) -> list[T
     log = regressions.log
     found = [table[log.origins[each.states]] for each in regressions.distinct]
     for values, each in zip(found, regressions.distinct, strict=True):
-        if each.options.legal is not None:  # A row stands in for the state after a cut, too.
-            values.mul_(each.options.legal).add_(1e-12 * each.options.legal)
+        if each.next_actions.legal is not None:  # A row stands in for the state after a cut, too.
+            values.mul_(each.next_actions.legal).add_(1e-12 * each.next_actions.legal)
             values /= _totals(values, log.spec).clamp(min=1e-300)
     return found * len(regressions) if regressions.pooled else found
 
@@ -186,7 +186,7 @@ def policy_probabilities(
         if shared and (asked < step or (isinstance(policy, ValuePolicy) and policy.repeats(step))):
             probabilities.append(probabilities[-1])
             continue
-        legal = regression.options.legal
+        legal = regression.next_actions.legal
         if legal is not None:
             legal = legal[:, :actions] | ~legal[:, :actions].any(1, keepdim=True)
         parts = list(_chunks(len(regression.states), seen))

@@ -25,8 +25,8 @@ from torchlmdp.selection.conjunction_search import Conjunction, Truths, best_pro
 _SCORED_PAIRS, _SCORED_ENTRIES = 2**13, 2**20
 _CANDIDATES = 512
 _CHUNK = 256  # Observations. The views of one may be many times its size.
-_TRUST = 3.0  # A pair's own mean has half the say after 1 / this many visits.
-_PRIOR = 2.0  # The ridge on the terms' weights.
+_VISIT_WEIGHT = 3.0  # A pair's own mean has half the say after 1 / this many visits.
+_TERM_RIDGE = 2.0  # The ridge on the terms' weights.
 
 
 class Term(NamedTuple):
@@ -59,9 +59,9 @@ class GrownRidge(Linear):
         rows: Rows,
         actions: int,
         terms: list[Term],
-        options: NextActions = NextActions(),  # noqa: B008  It is immutable.
+        next_actions: NextActions = NextActions(),  # noqa: B008  It is immutable.
     ) -> None:
-        self.rows, self.options, self._seen = rows, options, seen
+        self.rows, self.next_actions, self._seen = rows, next_actions, seen
         self.shape = len(seen.hashes), actions
         self._truths = Truths(seen.inputs)
         self._visits = self.totals(torch.ones_like(rows.counts)).flatten()
@@ -69,17 +69,19 @@ class GrownRidge(Linear):
         self._states, self._actions = np.divmod(self._pairs, actions)
         # With its indicator solved for, a pair weighs little more for being seen often.
         visits = self._visits.numpy()[self._pairs]
-        self._shares = (visits * (1 + _TRUST) / (1 + _TRUST * visits)).astype(np.float32)
+        self._pair_weights = (visits * (1 + _VISIT_WEIGHT) / (1 + _VISIT_WEIGHT * visits)).astype(
+            np.float32
+        )
         on_states, design = self._columns(terms)
         self._use(terms, on_states, design, self._products(design, design))
 
     @cached_property
     def leverages(self) -> Tensor:
-        return 1 / (1 + _TRUST * self._visits.view(self.shape))
+        return 1 / (1 + _VISIT_WEIGHT * self._visits.view(self.shape))
 
     def solve(self, sums: Tensor, start: Tensor | None = None) -> Tensor:
         means = (sums.flatten() / self._visits).numpy()[self._pairs].astype(np.float32)
-        moments = torch.from_numpy(self._design.T @ (self._shares * means)).double()
+        moments = torch.from_numpy(self._design.T @ (self._pair_weights * means)).double()
         weights = torch.cholesky_solve(moments[:, None], self._factor)[:, 0]
         return torch.cat([weights, sums.flatten()])
 
@@ -106,13 +108,15 @@ class GrownRidge(Linear):
 
     def corrections(self, weights: Tensor, general: Tensor) -> Tensor:
         sums, visits = weights[len(self.terms) :].view(self.shape), self._visits.view(self.shape)
-        return (sums - visits * general) * (_TRUST * self.leverages)
+        return (sums - visits * general) * (_VISIT_WEIGHT * self.leverages)
 
     def head(self, fit: Fit, confidence: Confidence) -> nn.Module:
         hashes, order = self._seen.hashes.sort()
-        own = self.corrections(fit.weights, self.general(fit.weights))[order]
+        corrections = self.corrections(fit.weights, self.general(fit.weights))[order]
         leverages = nn.functional.pad(self.leverages[order], (0, 0, 0, 1), value=1)
-        table = nn.functional.pad(own, (0, 0, 0, 1)) + confidence.bonus(leverages) + fit.offset
+        table = (
+            nn.functional.pad(corrections, (0, 0, 0, 1)) + confidence.bonus(leverages) + fit.offset
+        )
         conjunctions = [term.conjunction for term in self.terms]
         tests = listed(conjunctions, max(map(len, conjunctions), default=0))
         weights = self.by_action(fit.weights).float()
@@ -121,8 +125,10 @@ class GrownRidge(Linear):
     def evaluate(self, head: nn.Module) -> Tensor:
         """`head` must have this regressor's terms."""
         assert isinstance(head, GrownQ)
-        own = head.table[head.seen.place(self._seen.hashes.to(head.table.device))].cpu()
-        return (own + torch.from_numpy(self._on_states @ head.weights.cpu().numpy())).double()
+        corrections = head.table[head.seen.place(self._seen.hashes.to(head.table.device))].cpu()
+        return (
+            corrections + torch.from_numpy(self._on_states @ head.weights.cpu().numpy())
+        ).double()
 
     def grow(
         self, fit: Fit, most: int, depth: int, random: np.random.Generator, worth: float = 4.0
@@ -134,27 +140,29 @@ class GrownRidge(Linear):
         k, general = len(self.terms), self.general(fit.weights)
         means = (fit.weights[k:] / self._visits - general.flatten()).numpy()
         residuals = means[self._pairs].astype(np.float32)
-        bar = worth * float(np.mean(self._shares * residuals**2))
-        if not bar:
+        threshold = worth * float(np.mean(self._pair_weights * residuals**2))
+        if not threshold:
             return
         fresh = self._candidates(residuals, depth, random)
         if not fresh:
             return
         on_states, design = self._columns(fresh)
-        cross, own = self._products(self._design, design), self._products(design, design)
+        cross, fresh_gram = self._products(self._design, design), self._products(design, design)
         whitened = torch.linalg.solve_triangular(self._factor, cross, upper=False).float()
-        left = own - (whitened.mT @ whitened).double() + _PRIOR * torch.eye(len(fresh))
-        sums = torch.from_numpy(design.T @ (self._shares * residuals)).double()
-        added = _forward(left.numpy(), sums.numpy(), bar, min(len(fresh), most) // 3 + 1)
+        schur = fresh_gram - (whitened.mT @ whitened).double() + _TERM_RIDGE * torch.eye(len(fresh))
+        sums = torch.from_numpy(design.T @ (self._pair_weights * residuals)).double()
+        added = _forward_selection(
+            schur.numpy(), sums.numpy(), threshold, min(len(fresh), most) // 3 + 1
+        )
 
         gains = fit.weights[:k].square() / torch.cholesky_inverse(self._factor).diagonal()
         best = gains.argsort(descending=True, stable=True)[: most - len(added)]
-        kept = best[gains[best] > bar / 8].sort().values.tolist()
+        kept = best[gains[best] > threshold / 8].sort().values.tolist()
         cross = cross[kept][:, added]
         gram = torch.cat(
             [
                 torch.cat([self._gram[kept][:, kept], cross], 1),
-                torch.cat([cross.mT, own[added][:, added]], 1),
+                torch.cat([cross.mT, fresh_gram[added][:, added]], 1),
             ]
         )
         self._use(
@@ -173,7 +181,11 @@ class GrownRidge(Linear):
         wanted = min(_SCORED_PAIRS, _SCORED_ENTRIES * inputs.shape[0] / max(inputs.nnz, 1))
         probabilities = np.minimum(1, wanted * sizes / sizes.sum())
         rows = np.flatnonzero(random.random(len(probabilities)) < probabilities)
-        places = {own: index for index, (own, _) in enumerate(self.terms) if len(own) < depth}
+        places = {
+            conjunction: index
+            for index, (conjunction, _) in enumerate(self.terms)
+            if len(conjunction) < depth
+        }
         parents, states = [(), *places], self._states[rows]
         always = sparse.csr_array(np.ones((len(rows), 1), np.float32))
         sample = Truths(inputs[states])
@@ -181,38 +193,44 @@ class GrownRidge(Linear):
             sparse.hstack([always, self._on_states[states][:, list(places.values())]], "csr"),
             sample.of(sample.literals),
             residuals[rows],
-            (self._shares / probabilities)[rows],
+            (self._pair_weights / probabilities)[rows],
             self._actions[rows],
             _CANDIDATES,
         )
         tests, known = sample.literals, set(self.terms)
-        terms = (Term(joined(parents[own], tests[test]), action) for own, test, action in found)
+        terms = (
+            Term(joined(parents[parent], tests[test]), action) for parent, test, action in found
+        )
         return [term for term in dict.fromkeys(terms) if term not in known]
 
     def _columns(self, terms: list[Term]) -> tuple[sparse.csr_array, sparse.csr_array]:
         """Where the terms hold: among the states, and among the pairs that were seen."""
         on_states = self._truths.of([term.conjunction for term in terms])
         design = on_states[self._states]
-        own = np.array([term.action for term in terms], np.int32)[design.indices]
-        design.data *= (own < 0) | (own == np.repeat(self._actions, np.diff(design.indptr)))
+        term_actions = np.array([term.action for term in terms], np.int32)[design.indices]
+        design.data *= (term_actions < 0) | (
+            term_actions == np.repeat(self._actions, np.diff(design.indptr))
+        )
         design.eliminate_zeros()
         return on_states, design
 
     def _products(self, left: sparse.csr_array, right: sparse.csr_array) -> Tensor:
         weighted = right.copy()
-        weighted.data *= np.repeat(self._shares, np.diff(right.indptr))
+        weighted.data *= np.repeat(self._pair_weights, np.diff(right.indptr))
         return torch.from_numpy((left.T.tocsr() @ weighted).toarray()).double()
 
     def _use(
         self, terms: list[Term], on_states: sparse.csr_array, design: sparse.csr_array, gram: Tensor
     ) -> None:
         self.terms, self._on_states, self._design, self._gram = terms, on_states, design, gram
-        self._factor = torch.linalg.cholesky(gram + _PRIOR * torch.eye(len(terms)))
-        own = torch.tensor([term.action for term in terms]).view(-1, 1)
-        self._applies = (own < 0) | (own == torch.arange(self.shape[1]))
+        self._factor = torch.linalg.cholesky(gram + _TERM_RIDGE * torch.eye(len(terms)))
+        term_actions = torch.tensor([term.action for term in terms]).view(-1, 1)
+        self._applies = (term_actions < 0) | (term_actions == torch.arange(self.shape[1]))
 
 
-def _forward(gram: np.ndarray, sums: np.ndarray, bar: float, most: int) -> list[int]:
+def _forward_selection(
+    gram: np.ndarray, sums: np.ndarray, threshold: float, most: int
+) -> list[int]:
     """Choose columns one by one, while the best lowers the squared error by more than `bar`."""
     norms, pivots = gram.diagonal().copy(), np.zeros((most, len(sums)))
     chosen: list[int] = []
@@ -220,7 +238,7 @@ def _forward(gram: np.ndarray, sums: np.ndarray, bar: float, most: int) -> list[
         gains = sums**2 / norms.clip(1e-6)
         gains[chosen] = 0
         best = int(gains.argmax())
-        if gains[best] <= bar:
+        if gains[best] <= threshold:
             break
         chosen.append(best)
         pivots[turn] = (gram[best] - pivots[:turn, best] @ pivots[:turn]) / norms[best] ** 0.5

@@ -8,14 +8,14 @@ from scipy import sparse
 from torch import Tensor
 
 from torchlmdp.data.dataset import Dataset, Transitions
-from torchlmdp.data.steps import Rows, StepData
+from torchlmdp.data.rows import NextActions, Rows
+from torchlmdp.data.steps import StepData
 from torchlmdp.envs.actions import ActionTerms
 from torchlmdp.features.base import Crossed
 from torchlmdp.features.grown import GrownConjunctions
 from torchlmdp.planning.bonuses import ScaledBonus
 from torchlmdp.planning.grown import GrownRidge, SparseReader, SparseStates, as_sparse
 from torchlmdp.planning.loops import best_values, plan_discounted
-from torchlmdp.planning.regressors import NextActions
 from torchlmdp.planning.reward_scale import RewardScale
 
 # A column is never given up, so it must explain more than the best of millions would by chance.
@@ -39,12 +39,14 @@ def grow_for_dynamics(part: GrownConjunctions, data: StepData) -> None:
     after = as_sparse(data.mean_features().cpu()[going])
     origins = torch.nn.functional.one_hot(data.actions.cpu()).double().mT
     for last in False, True:
-        shown = torch.zeros_like(origins)
-        for own, origin in zip(shown, origins, strict=True):
-            own[going] = _explain(part, after, None, origin[going], keep=last)[:, 0]
-        predicted = [_explain(part, before, data, own, keep=last) for own in shown]
+        next_features = torch.zeros_like(origins)
+        for next_feature, origin in zip(next_features, origins, strict=True):
+            next_feature[going] = _explain(part, after, None, origin[going], keep=last)[:, 0]
+        predicted = [
+            _explain(part, before, data, next_feature, keep=last) for next_feature in next_features
+        ]
         origins = torch.stack(
-            [own.gather(1, data.actions.cpu()[:, None])[:, 0] for own in predicted]
+            [table.gather(1, data.actions.cpu()[:, None])[:, 0] for table in predicted]
         )
 
 

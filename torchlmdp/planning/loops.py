@@ -51,13 +51,15 @@ def plan_discounted(
     ending = discount * bonus.scale.after_end(bonus.hopeful) * bonus.scale.ahead(0)
 
     def backed_up(action_values: Tensor, extra: Tensor | float, offset: float) -> Tensor:
-        values = best_values(action_values + extra, regressor.options) + offset
+        values = best_values(action_values + extra, regressor.next_actions) + offset
         targets = regressor.targets(discount * values.clamp(*bounds), ending)
         if not trace or (successors := regressor.successors) is None:
             return targets
-        best = best_values(action_values, regressor.options)[regressor.rows.after]
+        best = best_values(action_values, regressor.next_actions)[regressor.rows.after]
         if greedy_traces:
-            successors = successors.masked_fill(regressor.taken(action_values)[successors] < best, -1)
+            successors = successors.masked_fill(
+                regressor.taken(action_values)[successors] < best, -1
+            )
         return lambda_returns(targets, best + offset, successors, trace * discount)
 
     fit = regressor.fit(regressor.rows.rewards if start is None else backed_up(start, 0.0, 0.0))
@@ -84,27 +86,30 @@ def lambda_returns(targets: Tensor, best: Tensor, successors: Tensor, decay: flo
 
 def state_values(estimate: Estimate) -> Tensor:
     """V at the states that the step before leads to."""
-    options = estimate.fit.regressor.options
-    return best_values(estimate.action_values, options).clamp(*estimate.bounds)
+    next_actions = estimate.fit.regressor.next_actions
+    return best_values(estimate.action_values, next_actions).clamp(*estimate.bounds)
 
 
-def best_values(action_values: Tensor, options: NextActions) -> Tensor:
+def best_values(action_values: Tensor, next_actions: NextActions) -> Tensor:
     """[m, A, ...] → [m, ...]: the highest value of a legal action, or that of a given policy."""
-    terms = options.terms
-    if options.probabilities is not None:
-        values = legal_values(action_values, options._replace(legal=None)) * options.probabilities
+    terms = next_actions.terms
+    if next_actions.probabilities is not None:
+        values = (
+            legal_values(action_values, next_actions._replace(legal=None))
+            * next_actions.probabilities
+        )
         return values.sum(1) if terms is None else values.sum(1) / len(terms.sizes)
     if terms is not None:
-        return terms.by_entry(legal_values(action_values, options)).amax(2).mean(1)
-    if options.legal is None and options.states is not None:
-        return action_values.amax(1)[options.states]
-    return legal_values(action_values, options).amax(1)
+        return terms.by_entry(legal_values(action_values, next_actions)).amax(2).mean(1)
+    if next_actions.legal is None and next_actions.states is not None:
+        return action_values.amax(1)[next_actions.states]
+    return legal_values(action_values, next_actions).amax(1)
 
 
-def legal_values(action_values: Tensor, options: NextActions) -> Tensor:
+def legal_values(action_values: Tensor, next_actions: NextActions) -> Tensor:
     """The action values, with −∞ for each illegal action."""
-    values = action_values if options.states is None else action_values[options.states]
-    if options.legal is None:
+    values = action_values if next_actions.states is None else action_values[next_actions.states]
+    if next_actions.legal is None:
         return values
-    legal = options.legal.view(*values.shape[:2], *[1] * (values.ndim - 2))
+    legal = next_actions.legal.view(*values.shape[:2], *[1] * (values.ndim - 2))
     return values.masked_fill(~legal, -torch.inf)

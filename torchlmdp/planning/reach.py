@@ -56,7 +56,7 @@ def best_reach(step: EmulatedStep) -> Tensor:
     """[K]: the highest probability that any policy gives each anchor."""
     plan = _plan_for(step, step.arrivals)
     action_values = plan[0].action_values if plan else step.arrivals
-    values = best_values(action_values, step.regressors[0].options).clamp(0, 1).double()
+    values = best_values(action_values, step.regressors[0].next_actions).clamp(0, 1).double()
     return values.mean(0) if step.starts is None else step.starts @ values
 
 
@@ -70,7 +70,7 @@ def _probability_backup(regressor: Regressor, targets: Tensor, step: int) -> Est
 def _plan_for(step: EmulatedStep, payoffs: Tensor) -> list[Estimate]:
     """The estimates of the steps before the last, if the last pays `payoffs` [m, A, ...]."""
     *earlier, last = step.regressors
-    values = best_values(payoffs, last.options).clamp(0, 1)
+    values = best_values(payoffs, last.next_actions).clamp(0, 1)
     return list(plan_backward(earlier, _probability_backup, values))[::-1]
 
 
@@ -110,7 +110,7 @@ def occupancy(
         else:
             shares[:-1] = 1 / regressor.shape[0] if starts is None else starts
         table = shares.new_zeros(regressor.shape) if table is None else table
-        values = legal_values(table, regressor.options)
+        values = legal_values(table, regressor.next_actions)
         best = (values - values.amax(1, keepdim=True)).sign_().add_(1)  # 1 at the best, else 0.
         visits.append(best.mul_((shares[:-1].to(best) / best.sum(1))[:, None]))
     return visits

@@ -33,10 +33,13 @@ class Fit(NamedTuple):
 
 
 class Regressor(ABC):
-    """n `rows` that start from m states. A row's `after` indexes the next regressor's `options`."""
+    """A regression on n `rows` that start from m states.
+
+    A row's `after` indexes the `next_actions` of the next step's regressor.
+    """
 
     rows: Rows
-    options = NextActions()
+    next_actions = NextActions()
 
     def targets(self, next_values: Tensor | None, ending: float = 0.0) -> Tensor:
         """[n, ...]: the reward plus the next state's value, which is `ending` after an end."""
@@ -169,9 +172,9 @@ class Linear(Regressor):
 
     @cached_property
     def _noise_shares(self) -> tuple[Tensor, float]:
-        own = self.taken(self.leverages)
-        shares = own * self.rows.counts
-        freedom = float(shares @ (1 - own * self._weights))
+        row_leverages = self.taken(self.leverages)
+        shares = row_leverages * self.rows.counts
+        freedom = float(shares @ (1 - row_leverages * self._weights))
         return shares * self._weights, max(freedom, 0.5)
 
 
@@ -179,9 +182,9 @@ class Table(Linear):
     """One-hot features, whose Gram matrix is the diagonal of visit counts."""
 
     def __init__(
-        self, rows: Rows, shape: tuple[int, int], ridge: float, options: NextActions
+        self, rows: Rows, shape: tuple[int, int], ridge: float, next_actions: NextActions
     ) -> None:
-        self.rows, self.shape, self.ridge, self.options = rows, shape, ridge, options
+        self.rows, self.shape, self.ridge, self.next_actions = rows, shape, ridge, next_actions
 
     @cached_property
     def leverages(self) -> Tensor:
@@ -206,9 +209,9 @@ class ListedTable(Table):
     """A table of the states with these `keys`, and of a last one that stands for all others."""
 
     def __init__(
-        self, rows: Rows, keys: Tensor, actions: int, ridge: float, options: NextActions
+        self, rows: Rows, keys: Tensor, actions: int, ridge: float, next_actions: NextActions
     ) -> None:
-        super().__init__(rows, (len(keys) + 1, actions), ridge, options)
+        super().__init__(rows, (len(keys) + 1, actions), ridge, next_actions)
         self._keys = keys
 
     def head(self, fit: Fit, confidence: Confidence) -> nn.Module:
@@ -221,7 +224,7 @@ class ListedTable(Table):
 
     def weighted(self, weights: Tensor) -> "ListedTable":
         rows = self.rows._replace(counts=self.rows.counts * weights)
-        table = ListedTable(rows, self._keys, self.shape[1], self.ridge, self.options)
+        table = ListedTable(rows, self._keys, self.shape[1], self.ridge, self.next_actions)
         table._weights = weights
         return table
 
@@ -229,8 +232,8 @@ class ListedTable(Table):
 class KnownTable(Table):
     """A table that does not shrink. What was never tried is worth the lowest target."""
 
-    def __init__(self, rows: Rows, shape: tuple[int, int], options: NextActions) -> None:
-        super().__init__(rows, shape, 1e-30, options)
+    def __init__(self, rows: Rows, shape: tuple[int, int], next_actions: NextActions) -> None:
+        super().__init__(rows, shape, 1e-30, next_actions)
 
     def mean(self, targets: Tensor) -> Any:
         return targets.amin(0) if targets.ndim > 1 else float(targets.min())

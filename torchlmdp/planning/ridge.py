@@ -8,16 +8,16 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from torchlmdp.data.steps import Rows
+from torchlmdp.data.rows import NextActions, Rows
 from torchlmdp.envs.actions import ActionTerms
 from torchlmdp.heads.ridge import RidgeQ
 from torchlmdp.heads.values import Confidence, LinearQ, Standardizer, fitted, leverages
 from torchlmdp.matrices.columns import magnitudes
-from torchlmdp.planning.regressors import Fit, Linear, NextActions
+from torchlmdp.planning.regressors import Fit, Linear
 
 # Column scales are chosen again when the states have multiplied by this, or a feature exceeds that.
 _RESCALE_GROWTH = 4
-_OUTGROWN = 1e5
+_LARGEST_SCALED = 1e5
 _CHUNK_ROWS = 8192  # That join Λ together. Their float64 copies then stay in the cache.
 
 Scaling = Callable[[Tensor], Standardizer]
@@ -39,7 +39,7 @@ class Ridge(Linear):
         columns: Tensor | None = None,
         terms: ActionTerms | None = None,
     ) -> None:
-        self.options = NextActions(terms=terms)
+        self.next_actions = NextActions(terms=terms)
         self.shape, self.ridge, self.columns = (0, actions), ridge, columns
         self._blocks, self._scaling = blocks, scaling
         self._standardizer: Standardizer | None = None
@@ -67,14 +67,14 @@ class Ridge(Linear):
         self._states = torch.cat([self._states, states])
         self.rows = Rows(*map(torch.cat, zip(self.rows, rows, strict=True)))
         self.shape = len(self._states), actions
-        falls = self._update(rows)
-        if stale is not None and all(fall is not None for fall in falls):
-            fall = nn.utils.rnn.pad_sequence(falls, batch_first=True)  # type: ignore[arg-type]
-            vars(self)["leverages"] = (stale - leverages(self._states, fall)).clamp(min=0)
+        downdates = self._update(rows)
+        if stale is not None and all(downdate is not None for downdate in downdates):
+            downdate = nn.utils.rnn.pad_sequence(downdates, batch_first=True)  # type: ignore[arg-type]
+            vars(self)["leverages"] = (stale - leverages(self._states, downdate)).clamp(min=0)
         if legal is not None:
-            earlier = self.options.legal
+            earlier = self.next_actions.legal
             earlier = legal.new_ones(known, actions) if earlier is None else earlier
-            self.options = self.options._replace(legal=torch.cat([earlier, legal]))
+            self.next_actions = self.next_actions._replace(legal=torch.cat([earlier, legal]))
         return float(before.take(rows.pairs - known * actions).log1p().sum())
 
     @property
@@ -130,8 +130,8 @@ class Ridge(Linear):
 
     def bounded(self) -> Self:
         """The same fit, whose leverages are those of columns that are scaled into [−1, 1]."""
-        own = self.rows.pairs.flatten() // (self.shape[1] // self._states.shape[1])
-        other, scales = copy.copy(self), magnitudes(self._states.flatten(0, 1)[own])
+        played = self.rows.pairs.flatten() // (self.shape[1] // self._states.shape[1])
+        other, scales = copy.copy(self), magnitudes(self._states.flatten(0, 1)[played])
         scales = scales.to(self._states.dtype)
         other._states = self._states / scales
         other._factor()
@@ -149,7 +149,7 @@ class Ridge(Linear):
         total = self.shape[0] + states.shape[0]
         if self._standardizer is not None and total <= _RESCALE_GROWTH * self._standardized_on:
             scaled = self._standardizer(states)
-            if float(scaled.abs().max()) < _OUTGROWN:
+            if float(scaled.abs().max()) < _LARGEST_SCALED:
                 return scaled
         stored = self.states
         self._standardizer, self._standardized_on = scaling(torch.cat([stored, states])), total
@@ -169,9 +169,9 @@ class Ridge(Linear):
         for first in range(0, max(1, len(places)), size):
             chunk = slice(first, first + size)
             features = states.flatten(0, 1)[places[chunk]] * rows.counts[chunk, None].sqrt()
-            falls = self.q.bonus._update(features, rows.pairs[chunk] % actions)
+            downdates = self.q.bonus._update(features, rows.pairs[chunk] % actions)
         # Λ is factored in float64. Its factor is well enough conditioned to apply in float32.
         self.whitener = self.q.bonus.whitener.to(states.dtype)
         for name in "leverages", "_noise_shares":
             vars(self).pop(name, None)
-        return falls
+        return downdates

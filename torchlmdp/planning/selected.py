@@ -24,7 +24,7 @@ class Selected(Regressor):
         search: bool = True,
         rewards: Tensor | None = None,
     ) -> None:
-        self.data, self._search, self.options = data, search, NextActions(data.legal())
+        self.data, self._search, self.next_actions = data, search, NextActions(data.legal())
         self.rows = data.rows if rewards is None else data.rows._replace(rewards=rewards)
         self.known = self.rows.pairs[:0] if known is None else known
 

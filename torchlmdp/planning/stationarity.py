@@ -33,9 +33,9 @@ def counts_agree(rows: Rows, steps: Tensor) -> bool:
         squares = errors.square() + rows.scatter * (outcome is rows.rewards)
         variance = (total(pair, squares) / total(pair, 1))[pair]
         precision = torch.where(variance > 1e-12 * outcome.square(), 1 / variance, 0)
-        own = total(cell, squares * precision)
-        products = (total(cell, errors * precision.sqrt()).square() - own).sum()
-        deviation = (2 * own.square() * (1 - 1 / total(cell, 1))).sum().sqrt()
+        cell_squares = total(cell, squares * precision)
+        products = (total(cell, errors * precision.sqrt()).square() - cell_squares).sum()
+        deviation = (2 * cell_squares.square() * (1 - 1 / total(cell, 1))).sum().sqrt()
         if products > _SIGNIFICANT * deviation + 1e-6:
             return False
     return True

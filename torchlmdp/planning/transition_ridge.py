@@ -21,7 +21,7 @@ class TransitionRidge(Regressor):
     def __init__(
         self, states: Tensor, legal: Tensor | None, rows: Rows, actions: int, blocks: int
     ) -> None:
-        self.rows, self.options = rows, NextActions(legal)
+        self.rows, self.next_actions = rows, NextActions(legal)
         self.shape, self._blocks = (len(states), actions), blocks
         self._places = rows.pairs % actions * len(states) + rows.pairs // actions  # In [A, m].
         self._scaler = Standardizer.by_spread(states.double())

@@ -65,7 +65,7 @@ class StepRegression(Regressor):
         )
         self.start = one_term_each(self.rows.pairs) // featurizer.num_actions
         legal = None if log.legal is None else log.legal[self.states]
-        self.options = NextActions(legal, terms=log.spec.terms)
+        self.next_actions = NextActions(legal, terms=log.spec.terms)
         self.used = log.inner | ~log.inner.any() if step is None else self.start >= 0
         self.columns = torch.tensor([-1])
 
@@ -77,7 +77,7 @@ class StepRegression(Regressor):
         features = self._features()
         indicators = featurizer.blocks == actions and ((features == 0) | (features == 1)).all()
         one_hot = indicators and (features.sum(-1) <= 1).all()
-        self.tabular = bool(one_hot) and self.options.terms is None  # Terms need a joint fit.
+        self.tabular = bool(one_hot) and self.next_actions.terms is None  # Terms need a joint fit.
         if self.tabular:  # The last state is that which lights no column.
             index = nn.functional.pad(features[:, 0], (0, 1), value=0.5).argmax(1)
         elif featurizer.blocks == actions:
@@ -96,10 +96,10 @@ class StepRegression(Regressor):
                 features.expand(-1, actions, -1)[starts, one_term_each(taken)]
             )
             self.whole = Ridge(
-                actions, featurizer.blocks, 1.0, lambda _: scaling, columns, self.options.terms
+                actions, featurizer.blocks, 1.0, lambda _: scaling, columns, self.next_actions.terms
             )
             self.whole.add(features, None, rows)
-        self.whole.options = self.options._replace(states=index)
+        self.whole.next_actions = self.next_actions._replace(states=index)
         self.regressor = self.on(None)
 
     def _features(self) -> Tensor:
@@ -234,7 +234,7 @@ class LoggedRegressions(Representation):
         if not agree and not (pooled.recurs and exactly):
             regressor, generator = copy.copy(pooled.whole), torch.Generator().manual_seed(0)
             noise = torch.randn(len(log), 2, dtype=torch.float64, generator=generator)
-            scores = regressor.fit(noise).values.mean(1)[regressor.options.states]
+            scores = regressor.fit(noise).values.mean(1)[regressor.next_actions.states]
             # Left-out errors have a closed form only where each row has one term.
             regressor.rows = regressor.rows._replace(pairs=one_term_each(regressor.rows.pairs))
             agree = fits_agree(regressor, log.steps, pooled.used, scores)
@@ -243,7 +243,7 @@ class LoggedRegressions(Representation):
 
     def _counts_agree(self) -> bool:
         (pooled,) = self.distinct
-        rows, states = pooled.whole.rows, pooled.whole.options.states
+        rows, states = pooled.whole.rows, pooled.whole.next_actions.states
         assert states is not None
         moves = rows._replace(after=states[rows.after].where(rows.after >= 0, -1))
         inner = pooled.used  # The other rows show their reward, but not where they lead.
@@ -351,7 +351,7 @@ class _Means(Table):
 
     def weighted(self, weights: Tensor) -> "_Means":
         rows = self.rows._replace(counts=self.rows.counts * weights)
-        return _Means(rows, self.shape, self.ridge, self.options)
+        return _Means(rows, self.shape, self.ridge, self.next_actions)
 
     def head(self, fit: Fit, confidence: Confidence) -> nn.Module:
         """A state that the log never showed gets each action's mean value over the others."""

@@ -69,10 +69,10 @@ class PooledSteps:
         # The clock may have ended the last step's episodes, so those rows tell only of rewards.
         self._inner = self._steps < spec.horizon - 1
 
-        self._options, self._one_mask_each = NextActions(), True
+        self._next_actions, self._one_mask_each = NextActions(), True
         if (masks := data.legal()) is not None:
             legal = torch.ones(self._shape, dtype=torch.bool).index_put_((states,), masks.cpu())
-            self._options = NextActions(legal)
+            self._next_actions = NextActions(legal)
             self._one_mask_each = torch.equal(legal[states], masks.cpu())
 
     @property
@@ -135,7 +135,7 @@ class PooledSteps:
             KnownTable(
                 rows._replace(rewards=rewards[step], counts=self._weights(step, alike)),
                 self._shape,
-                self._options,
+                self._next_actions,
             )
             for step in steps
         ]
@@ -160,7 +160,7 @@ class PooledSteps:
     def _table(self, rows: Rows, step: int, alike: bool) -> KnownTable:
         """The step's regressor, on merged rows since a cover fits it many times."""
         merged, _ = rows._replace(counts=self._weights(step, alike)).merged()
-        return KnownTable(merged, self._shape, self._options)
+        return KnownTable(merged, self._shape, self._next_actions)
 
     def _mean_rewards(self, reward: Rewards) -> list[Tensor]:
         """For each step, [n]: the mean that `reward` would give each row's state and action."""

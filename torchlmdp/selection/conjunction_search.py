@@ -38,8 +38,10 @@ class Truths:
     def of(self, conjunctions: Sequence[Conjunction]) -> sparse.csr_array:
         """[n, len(conjunctions)], of 0 and 1."""
         always = np.full(math.ceil(self.rows / 8), 255, np.uint8)
-        packed = (reduce(np.bitwise_and, map(self._passes, own), always) for own in conjunctions)
-        rows = [np.unpackbits(own, count=self.rows).view(bool).nonzero()[0] for own in packed]
+        packed = (
+            reduce(np.bitwise_and, map(self._passes, tests), always) for tests in conjunctions
+        )
+        rows = [np.unpackbits(bits, count=self.rows).view(bool).nonzero()[0] for bits in packed]
         edges = np.cumsum([0, *map(len, rows)], dtype=np.int32)
         indices = np.concatenate([edges[:0], *rows], dtype=np.int32)
         entries = np.ones(len(indices), np.float32), indices, edges
@@ -52,10 +54,12 @@ class Truths:
         return [(), *((test,) for column in varied for test in self._tests(column))]
 
     def _tests(self, column: int) -> Iterator[Literal]:
-        own = self._nonzeros(column)[1]
-        values, counts = np.unique(own, return_counts=True)
+        nonzeros = self._nonzeros(column)[1]
+        values, counts = np.unique(nonzeros, return_counts=True)
         if len(values) <= _MOST_VALUES:
-            for value, count in zip([0, *values], [self.rows - len(own), *counts], strict=True):
+            for value, count in zip(
+                [0, *values], [self.rows - len(nonzeros), *counts], strict=True
+            ):
                 if 0 < count <= _COMMONEST * self.rows:
                     yield Literal(column, float(value), float(value))
             return
@@ -74,8 +78,8 @@ class Truths:
 
     def _nonzeros(self, column: int) -> tuple[np.ndarray, np.ndarray]:
         """Their rows and their values."""
-        own = slice(*self._inputs.indptr[column : column + 2])
-        return self._inputs.indices[own], self._inputs.data[own]
+        span = slice(*self._inputs.indptr[column : column + 2])
+        return self._inputs.indices[span], self._inputs.data[span]
 
 
 def best_products(
@@ -97,11 +101,11 @@ def best_products(
     names = np.unique(groups).tolist()
     sums = [parents[groups == name].T.tocsr() @ weighted[groups == name] for name in names]
     found = []
-    for name, own in zip([-1, *names], [sum(sums[1:], sums[0]), *sums], strict=True):
-        scores = own.data.real**2 / (own.data.imag + 2)
+    for name, products in zip([-1, *names], [sum(sums[1:], sums[0]), *sums], strict=True):
+        scores = products.data.real**2 / (products.data.imag + 2)
         best = np.argpartition(-scores, min(2 * count, len(scores)) - 1)[: 2 * count]
-        owners = np.searchsorted(own.indptr, best, "right") - 1
-        found.append(np.c_[-scores[best], owners, own.indices[best], np.full(len(best), name)])
+        owners = np.searchsorted(products.indptr, best, "right") - 1
+        found.append(np.c_[-scores[best], owners, products.indices[best], np.full(len(best), name)])
     ranked = np.concatenate(found)
     ranked = ranked[np.lexsort(ranked.T[::-1])]
     distinct = ranked[np.diff(ranked[:, 0], prepend=-np.inf) > 0][:count]

@@ -70,12 +70,14 @@ class Timeline:
                 grams.sum(0) - grams + ridge * eye, (moments.sum(0) - moments).double()
             )
             errors = targets.clone()
-            for part, rows, own in zip(parts, folds, weights.float(), strict=True):
-                errors[rows] -= part @ own
+            for part, rows, fold_weights in zip(parts, folds, weights.float(), strict=True):
+                errors[rows] -= part @ fold_weights
             best = torch.where(errors.square().sum(0) < best.square().sum(0), errors, best)
         return best
 
-    def gain_evidence(self, places: Tensor, more: Tensor, targets: Tensor, floor: float) -> Tensor:
+    def gain_evidence(
+        self, places: Tensor, candidates: Tensor, targets: Tensor, floor: float
+    ) -> Tensor:
         """[c, t]: that a column of `more` [n, c] helps `places` [n, k] to predict `targets` [n, t].
 
         A row is predicted by the nearest rows of other episodes. The squared error must fall by
@@ -85,30 +87,30 @@ class Timeline:
         rows = shuffled[:_MATCHED]
         episodes, targets = self.episodes[rows].unique(return_inverse=True)[1], targets[rows]
         count = int(episodes.max()) + 1
-        apart = torch.cdist(places[rows], places[rows]).square_()
-        apart.masked_fill_(episodes[:, None] == episodes, torch.inf)
+        squared_distances = torch.cdist(places[rows], places[rows]).square_()
+        squared_distances.masked_fill_(episodes[:, None] == episodes, torch.inf)
 
         def errors(distances: Tensor) -> Tensor:
             guesses = targets[distances.topk(min(_NEAREST, len(rows)), largest=False)[1]].mean(1)
-            trust = (guesses * targets).sum(0) / guesses.square().sum(0).clamp(min=_ROUNDING)
-            squares = (targets - trust.clamp(0, 1) * guesses).square() + floor
+            shrinkage = (guesses * targets).sum(0) / guesses.square().sum(0).clamp(min=_ROUNDING)
+            squares = (targets - shrinkage.clamp(0, 1) * guesses).square() + floor
             return squares.new_zeros(count, squares.shape[1]).index_add_(0, episodes, squares)
 
-        def with_(values: Tensor) -> Tensor:
-            return errors((values[rows, None] - values[rows]).square_().add_(apart))
+        def errors_with(values: Tensor) -> Tensor:
+            return errors((values[rows, None] - values[rows]).square_().add_(squared_distances))
 
         def evidence(old: Tensor, new: Tensor) -> Tensor:
             gains = (old - new) / (old + new)
             agreed = gains.mean(0).clamp(min=0).square() / (gains.square().mean(0) + _ROUNDING)
             return -(count - 1) * torch.log1p(-agreed) * ((old - new).sum(0) > floor * len(rows))
 
-        plain, found = errors(apart), []
-        for values in more.mT:
-            new = with_(values)
-            own = evidence(plain, new)
-            if own.any():  # Any column may help by breaking ties, as its decoy then does too.
-                own = own.minimum(evidence(with_(values[shuffled.flip(0)]), new))
-            found.append(own)
+        plain, found = errors(squared_distances), []
+        for values in candidates.mT:
+            new = errors_with(values)
+            strength = evidence(plain, new)
+            if strength.any():  # Any column may help by breaking ties, as its decoy then does too.
+                strength = strength.minimum(evidence(errors_with(values[shuffled.flip(0)]), new))
+            found.append(strength)
         return torch.stack(found)
 
 

@@ -22,7 +22,9 @@ from torchlmdp.selection.dependence import (
 STEP = -1  # Stands for the step among the kept inputs.
 SHORT_HORIZON = 50  # Up to this, there is data enough at each step to tell the steps apart.
 
-_RISK = 0.02  # The chance that a pass over the inputs keeps one that is foreign to the task.
+_FALSE_POSITIVE_RATE = (
+    0.02  # The chance that a pass over the inputs keeps one that is foreign to the task.
+)
 _HARMONICS = 5  # Cosines of an input's rank, which stand for any smooth function of it.
 _WIDEST = 256  # Columns of context times actions, which bounds the cost of testing an input.
 _CELLS = 12  # Of the kept inputs' space. Within each, another input may have its own effect.
@@ -82,7 +84,7 @@ def relevant_inputs(
     alike = episodes.inputs[:, former].mT @ episodes.inputs / len(episodes.inputs)
     rivals = torch.cat([torch.tensor(former).long(), (alike.abs() > 0.9).any(0).nonzero()[:, 0]])
     for candidates in rivals.unique(), torch.arange(episodes.inputs.shape[1]):
-        tests = search.add_unlit, search.add_moved, search.add_bearing
+        tests = search.add_unlit, search.add_moved, search.add_predictive
         while len(candidates) and any(test(candidates) for test in tests):
             pass
     return Relevance(search.kept, search.incomplete)
@@ -96,32 +98,32 @@ class _Search:
             for part in inputs.split(self.chunk, 1):
                 part.copy_(standardized(part))
         self.rows = (episodes.steps.roll(-1) > 0).nonzero()[:, 0]  # Where a step starts.
-        self.shown = ~_stand_ins(episodes)
+        self.shown = ~_placeholders(episodes)
         self.frames = Timeline(episodes.steps, self.shown)
         self.moves = Timeline(episodes.steps[self.rows])
         taken, numbers = episodes.actions.view(len(self.rows), -1).unique(return_inverse=True)
         self.actions = torch.zeros(len(numbers), len(taken)).scatter_(1, numbers, 1.0)
         self.most = max(8, _WIDEST // self.actions.shape[1])
         self.kept, self.incomplete = dict(given), False
-        self.echoes: set[int] = set()  # Moved, but no more than a copy of an action or an input.
+        self.redundant: set[int] = set()  # Moved, but no more than a copy of an action or an input.
 
     def add_moved(self, candidates: Tensor) -> bool:
         """Keep the inputs whose surprises follow the action, alone or times a kept input."""
         context, owners = self._context(2)
-        coins = self.actions - self.actions.mean(0)
-        probes = self._fast(_products(context, coins))
-        reasons = [Reason("moved", owner) for owner in owners for _ in coins.mT]
+        centred_actions = self.actions - self.actions.mean(0)
+        probes = self._innovation_probes(_products(context, centred_actions))
+        reasons = [Reason("moved", owner) for owner in owners for _ in centred_actions.mT]
 
         def test(values: Tensor) -> Tensor:
             surprises = self.frames.surprises(values)
             # A force shows in a speed at once, and in a position one step later.
             return torch.maximum(*(_delayed(probes, surprises, lag) for lag in (1, 2)))
 
-        inputs, bar = self.data.inputs, _bar(len(candidates) * len(reasons))
-        passed = self._passing(inputs, candidates, test, reasons, bar)
+        inputs, threshold = self.data.inputs, _threshold(len(candidates) * len(reasons))
+        passed = self._passing(inputs, candidates, test, reasons, threshold)
         recent = torch.cat([self._on_frames(self.actions).roll(lag, 0) for lag in (1, 2)], 1)
-        added = self._admit(inputs, passed, test, bar, recent)
-        self.echoes = set(passed) if self.shared else set()
+        added = self._admit(inputs, passed, test, threshold, recent)
+        self.redundant = set(passed) if self.shared else set()
         return added
 
     def add_unlit(self, candidates: Tensor) -> bool:
@@ -139,30 +141,32 @@ class _Search:
         lit = self.data.inputs[:, exclusive] > 0
         # Onsets at one step count once, as a clock would repeat them in every episode.
         onsets = lit & ~(lit.roll(1, 0) & (self.data.steps > 0)[:, None])
-        times = torch.tensor([len(self.data.steps[own].unique()) for own in onsets.mT])
+        times = torch.tensor([len(self.data.steps[onset].unique()) for onset in onsets.mT])
         shares = torch.cat([(part > 0).float().mean(0) for part in parts])[others]
         share = unlit.float().mean()
         rivals = ((shares > 0) & (shares <= share)).sum()  # No other input could have passed.
-        likely = rivals * share**times < _RISK
+        likely = rivals * share**times < _FALSE_POSITIVE_RATE
         if (lit.sum(1) == unlit).all():  # They complete a code, as no chance inputs would.
             likely.fill_(True)
         passed = exclusive[(times > 0) & likely]
         self.kept |= dict.fromkeys(passed.tolist(), Reason("unlit"))
         return bool(len(passed))
 
-    def add_bearing(self, candidates: Tensor) -> bool:
+    def add_predictive(self, candidates: Tensor) -> bool:
         """Keep the inputs that explain what the kept ones leave of the reward, end and dynamics."""
         errors, targets = self._unexplained()
         # Noise in a reward has no memory, and a missing input usually has.
-        lasting = (errors * errors.roll(1, 0) * (self.moves.steps > 0)[:, None]).mean(0)
-        self.incomplete = targets[:1] == [Reason("reward")] and bool(lasting[0] > 0.25)
+        persistence = (errors * errors.roll(1, 0) * (self.moves.steps > 0)[:, None]).mean(0)
+        self.incomplete = targets[:1] == [Reason("reward")] and bool(persistence[0] > 0.25)
         if not targets:
             return False
         context = torch.cat([self._context(2)[0], self.actions], 1)
         factors = [self.actions if target.link == "input" else context for target in targets]
-        reasons = [target for target, own in zip(targets, factors, strict=True) for _ in own.mT]
-        products = torch.cat([errors[:, [i]] * own for i, own in enumerate(factors)], 1)
-        slow, fast = self.moves.contrasts(products), self._fast(products)
+        reasons = [
+            target for target, factor in zip(targets, factors, strict=True) for _ in factor.mT
+        ]
+        products = torch.cat([errors[:, [i]] * factor for i, factor in enumerate(factors)], 1)
+        slow, fast = self.moves.contrasts(products), self._innovation_probes(products)
         outcomes = sum(reason.link != "input" for reason in reasons)
 
         def test(values: Tensor) -> Tensor:
@@ -175,11 +179,11 @@ class _Search:
             more = more.maximum(_delayed(fast[:, :outcomes], surprises, 1))
             return found.maximum(pad(more, (0, 0, 0, len(reasons) - outcomes)))
 
-        taken, bar = self.data.taken, _bar(len(candidates) * len(reasons))
-        passed = self._passing(taken, candidates, test, reasons, bar)
+        taken, threshold = self.data.taken, _threshold(len(candidates) * len(reasons))
+        passed = self._passing(taken, candidates, test, reasons, threshold)
         # An echo follows the model's own errors too, so only a better model can vouch for it.
-        passed = {column: why for column, why in passed.items() if column not in self.echoes}
-        added = self._admit(taken, passed, test, bar)
+        passed = {column: why for column, why in passed.items() if column not in self.redundant}
+        added = self._admit(taken, passed, test, threshold)
         return added or self._add_modelled(candidates, errors, targets)
 
     def _add_modelled(self, candidates: Tensor, errors: Tensor, targets: list[Reason]) -> bool:
@@ -202,7 +206,7 @@ class _Search:
             return False
         places = torch.cat([kept[self.rows], _ACTION_GAP * self.actions], 1)
         gains = self.moves.gain_evidence(places, values[self.rows][:, fresh], errors, _NEGLIGIBLE)
-        if gains.max() <= _bar(len(candidates) * len(large)):
+        if gains.max() <= _threshold(len(candidates) * len(large)):
             return False
         best, target = divmod(int(gains.argmax()), len(large))
         self.kept[tried[fresh[best]]] = targets[large[target]]
@@ -215,47 +219,59 @@ class _Search:
         centres = places[torch.searchsorted(shares, (torch.arange(_CELLS) + 0.5) / _CELLS)]
         cells = one_hot(torch.cdist(places, centres.unique(dim=0)).argmin(1)).float()
         probes = self._on_frames(self.moves.contrasts(_products(errors, cells)))
-        own = _among(taken, candidates)
-        scores = torch.cat([_alignment(probes, part) for part in own.split(self.chunk, 1)])
+        columns = _among(taken, candidates)
+        scores = torch.cat([_alignment(probes, part) for part in columns.split(self.chunk, 1)])
         ranked = candidates[scores.argsort(descending=True, stable=True)]
         # Copies of the kept inputs would take every place.
         ranked = self._others(ranked)[:_WIDEST]
         return ranked[_adds_to(kept, taken[:, ranked])][:_TRIED].tolist()
 
     def _passing(
-        self, inputs: Tensor, candidates: Tensor, test: Test, reasons: list[Reason], bar: float
+        self,
+        inputs: Tensor,
+        candidates: Tensor,
+        test: Test,
+        reasons: list[Reason],
+        threshold: float,
     ) -> dict[int, Reason]:
         """An input comes before its noisy copies, which are rougher and have less evidence."""
         if not len(self._others(candidates)):
             return {}
-        own = _among(inputs, candidates)
-        found = [test(part.contiguous()).max(0) for part in own.split(self.chunk, 1)]
+        columns = _among(inputs, candidates)
+        found = [test(part.contiguous()).max(0) for part in columns.split(self.chunk, 1)]
         best, probe = map(torch.cat, zip(*found, strict=True))
-        passed = ((best > bar) & torch.isin(candidates, self._others(candidates))).nonzero()[:, 0]
-        roughness = own[:, passed].diff(dim=0)[self.rows].square().mean(0)
+        passed = ((best > threshold) & torch.isin(candidates, self._others(candidates))).nonzero()[
+            :, 0
+        ]
+        roughness = columns[:, passed].diff(dim=0)[self.rows].square().mean(0)
         passed = passed[(roughness / best[passed]).argsort(stable=True)]
         return {int(candidates[index]): reasons[probe[index]] for index in passed}
 
     def _admit(
-        self, inputs: Tensor, passed: dict[int, Reason], test: Test, bar: float, *known: Tensor
+        self,
+        inputs: Tensor,
+        passed: dict[int, Reason],
+        test: Test,
+        threshold: float,
+        *known: Tensor,
     ) -> bool:
         """Keep those that are more than the kept inputs, `known` and white noise put together."""
         before = len(self.kept)
         given = torch.cat([self._columns(inputs, self.kept), *known], 1)
-        remainders = _remainders(inputs[:, list(passed)], given)
+        residuals = _residuals(inputs[:, list(passed)], given)
         waiting = list(passed)
         while waiting:  # A test of a few columns costs no more than a test of one.
-            own = remainders[:, :_TOGETHER]
-            fresh, own = own.std(0) >= 1e-3, standardized(own)
-            lasting = (own * own.roll(1, 0))[self.data.steps > 0].mean(0) > 0.5
-            if not (fresh & lasting)[0] and fresh.any():
-                lasting |= test(own).amax(0) > bar
-            first = (fresh & lasting).nonzero()[:1, 0].tolist()
+            batch = residuals[:, :_TOGETHER]
+            fresh, batch = batch.std(0) >= 1e-3, standardized(batch)
+            informative = (batch * batch.roll(1, 0))[self.data.steps > 0].mean(0) > 0.5
+            if not (fresh & informative)[0] and fresh.any():
+                informative |= test(batch).amax(0) > threshold
+            first = (fresh & informative).nonzero()[:1, 0].tolist()
             done = first[0] + 1 if first else _TOGETHER
-            remainders = remainders[:, done:]
+            residuals = residuals[:, done:]
             for index in first:
                 self.kept[waiting[index]] = passed[waiting[index]]
-                remainders.addr_(own[:, index], own[:, index] @ remainders, alpha=-1 / len(own))
+                residuals.addr_(batch[:, index], batch[:, index] @ residuals, alpha=-1 / len(batch))
             waiting = waiting[done:]
         return len(self.kept) > before
 
@@ -292,10 +308,10 @@ class _Search:
         if not arrived.all():  # A stand-in shows no change, so changes are fitted without those.
             errors[:, 2:] = self.moves.held_out_errors(design * arrived, targets[:, 2:] * arrived)
         reasons = [Reason("reward"), Reason("end"), *(Reason("input", each) for each in latest)]
-        open_ = (errors.square().mean(0) > _NEGLIGIBLE**3).nonzero()[:, 0]
-        return errors[:, open_], [reasons[index] for index in open_]
+        unexplained = (errors.square().mean(0) > _NEGLIGIBLE**3).nonzero()[:, 0]
+        return errors[:, unexplained], [reasons[index] for index in unexplained]
 
-    def _fast(self, series: Tensor) -> Tensor:
+    def _innovation_probes(self, series: Tensor) -> Tensor:
         """Probes with no memory, which an input whose surprises have some cannot follow by luck."""
         return self._on_frames(self.moves.contrasts(self.moves.surprises(series)))
 
@@ -305,7 +321,7 @@ class _Search:
         return frames.index_copy_(0, self.rows, series)
 
 
-def _stand_ins(episodes: Episodes) -> Tensor:
+def _placeholders(episodes: Episodes) -> Tensor:
     """[N]: last observations that only repeat the one before, as in a log that has no others."""
     lasts = (episodes.steps.roll(-1) == 0).nonzero()[:, 0]
     copies = (episodes.inputs[lasts] == episodes.inputs[lasts - 1]).all(1)
@@ -318,8 +334,8 @@ def _among(inputs: Tensor, candidates: Tensor) -> Tensor:
     return inputs if len(candidates) == inputs.shape[1] else inputs[:, candidates]
 
 
-def _bar(tests: int) -> float:
-    return 2 * math.log(tests / _RISK)
+def _threshold(tests: int) -> float:
+    return 2 * math.log(tests / _FALSE_POSITIVE_RATE)
 
 
 def _delayed(probes: Tensor, surprises: Tensor, lag: int) -> Tensor:
@@ -336,7 +352,7 @@ def _products(left: Tensor, right: Tensor) -> Tensor:
     return (left[:, :, None] * right[:, None]).flatten(1)
 
 
-def _remainders(values: Tensor, given: Tensor) -> Tensor:
+def _residuals(values: Tensor, given: Tensor) -> Tensor:
     """What a linear fit to `given` leaves of `values`."""
     basis = pad(given, (0, 1), value=1.0).double()
     inverse = torch.linalg.pinv(basis.mT @ basis, rtol=1e-9, hermitian=True)
@@ -345,7 +361,7 @@ def _remainders(values: Tensor, given: Tensor) -> Tensor:
 
 def _adds_to(given: Tensor, values: Tensor) -> Tensor:
     """[c]: whether each column of `values` is more than a linear function of `given`."""
-    return _remainders(values, given).square().mean(0) > _NEGLIGIBLE
+    return _residuals(values, given).square().mean(0) > _NEGLIGIBLE
 
 
 def _harmonics(values: Tensor, most: int) -> Tensor:

@@ -13,7 +13,7 @@ from torchlmdp.training.idle import idle_inputs
 from torchlmdp.training.prediction import standardised
 
 _HELD_OUT = 5  # One transition in this many.
-_GOLDEN = 2654435761
+_HASH_MULTIPLIER = 2654435761
 _MOST_ENTRIES = 2**23  # Of one sample's observations.
 _MOST_ROWS = 8192
 _MOST_SAMPLES = 16
@@ -91,7 +91,9 @@ def _draw(
         first = step  # Differs by step, so that short steps are not all held out alike.
         for chunk in dataset.chunks(step):
             # A hash of its place in the step keeps a transition held out from every later fit.
-            held = (first + torch.arange(len(chunk))) * _GOLDEN % 2**32 < 2**32 // _HELD_OUT
+            held = (
+                first + torch.arange(len(chunk))
+            ) * _HASH_MULTIPLIER % 2**32 < 2**32 // _HELD_OUT
             first += len(chunk)
             drawn = torch.rand(len(chunk), generator=generator) < share
             if len(part := chunk[drawn]):

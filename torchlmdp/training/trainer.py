@@ -31,7 +31,7 @@ _LEAST_SHARE = 0.1
 _GATED_RIDGE = 0.1  # For each transition.
 _RELAXED = 0.25  # Of the weight decay.
 _WEAKEST, _STRONGEST, _RATIO = 0.01, 3.0, 3.0
-_TRIALS, _TRIAL_EVERY, _ALIKE = 3, 16, 0.7
+_TRIALS, _TRIAL_EVERY, _SIMILAR_SCORE = 3, 16, 0.7
 _SLACK = 0.03  # The share of the best held-out score that a sparser network may give up.
 
 
@@ -68,11 +68,11 @@ class Trainer:
         self._samples, self._generator = samples, generator
         self._head = RidgeQ(encoder.width + 1, blocks=num_actions).to(encoder.device)
         # The heads are fitted to each batch, so a small one would mostly teach chance patterns.
-        self._rows = max(512, min(1024, _BATCH_ENTRIES // encoder.space.size))
+        self._batch_size = max(512, min(1024, _BATCH_ENTRIES // encoder.space.size))
         self._mask: Tensor | None = None  # The inputs that the first layer may read.
         self._newest, self._noise = newest, torch.zeros(0)
-        self._shares = torch.ones(len(samples))  # Of the batches, by sample.
-        self._shares[-1] += len(samples) * newest
+        self._sample_weights = torch.ones(len(samples))  # Of the batches, by sample.
+        self._sample_weights[-1] += len(samples) * newest
         self._gains = torch.zeros(0)  # The last review's score, by held-out transition.
 
     def fit(self) -> list[PathPoint]:
@@ -108,7 +108,7 @@ class Trainer:
 
     def _missed(self, sample: Sample) -> Tensor:
         """The inputs that predict the network's errors."""
-        self._review(sample)
+        self._evaluate_and_retarget(sample)
         assert sample.targets is not None
         fit = slice(sample.fitted)
         inputs, actions, targets = sample.inputs[fit], sample.actions[fit], sample.targets[fit]
@@ -145,7 +145,7 @@ class Trainer:
         recent = earlier[~earlier.isnan()][-_TRIALS:]
         if len(recent) < _TRIALS or recent.isinf().any() or self._slot % _TRIAL_EVERY == 0:
             return True
-        return score < _ALIKE * float(recent.min())
+        return score < _SIMILAR_SCORE * float(recent.min())
 
     def _refine(self, best: PathPoint) -> PathPoint:
         """Try less weight decay, on all inputs and then on selected ones, and keep what helps.
@@ -192,17 +192,21 @@ class Trainer:
         return PathPoint(strength, score, net.group_norms() if isinstance(net, Gate) else None)
 
     def _score(self) -> float:
-        scores = list(map(self._review, self._samples[-2:] if self._newest else self._samples))
+        scores = list(
+            map(self._evaluate_and_retarget, self._samples[-2:] if self._newest else self._samples)
+        )
         if not self._newest:  # Steps where nothing can be predicted would only add noise.
-            self._shares = torch.tensor(scores) + _PROGRESS
+            self._sample_weights = torch.tensor(scores) + _PROGRESS
         return sum(scores) / len(scores)
 
     def _loss(self) -> Tensor:
-        sample = self._samples[int(torch.multinomial(self._shares, 1, generator=self._generator))]
+        sample = self._samples[
+            int(torch.multinomial(self._sample_weights, 1, generator=self._generator))
+        ]
         if sample.targets is None:
-            self._review(sample)
+            self._evaluate_and_retarget(sample)
         assert sample.targets is not None
-        rows = torch.randperm(sample.fitted, generator=self._generator)[: self._rows]
+        rows = torch.randperm(sample.fitted, generator=self._generator)[: self._batch_size]
         rows = rows.to(sample.inputs.device)
         targets = sample.targets.index_select(0, rows)
         if self._encoder.shared:  # It reads the next state too, so both ends learn together.
@@ -233,7 +237,7 @@ class Trainer:
         return inputs.add_(self._noise[start : start + size].view_as(inputs), alpha=level)
 
     @torch.no_grad()
-    def _review(self, sample: Sample) -> float:
+    def _evaluate_and_retarget(self, sample: Sample) -> float:
         """Return the held-out score, and train from here on for the targets that earned it.
 
         Most directions of the next observation are noise, and fitting those would only teach the
@@ -248,14 +252,14 @@ class Trainer:
             targets = torch.cat([fixed, whitened(self._codes(sample.next_inputs), sample.going)], 1)
         errors = targets - predicted(self._head, codes, sample.actions, targets, sample.fitted)
         gains = (targets.square() - errors.square())[held]
-        real = significant(gains)
-        useful = real[: fixed.shape[1]] | ~real.any()
+        predictable = significant(gains)
+        useful = predictable[: fixed.shape[1]] | ~predictable.any()
         useful[: sample.outcomes.shape[1]] = True
         # Targets count by their R², since a noisy one, such as a random reward, invites memorising.
         shares = gains.mean(0).clamp(_LEAST_SHARE, 1)
         sample.targets = (fixed * shares[: fixed.shape[1]].sqrt())[:, useful]
-        self._gains = gains[:, real] @ shares[real]
+        self._gains = gains[:, predictable] @ shares[predictable]
         return float(self._gains.mean())
 
     def _codes(self, inputs: Tensor) -> Tensor:
-        return torch.cat([self._net(part) for part in inputs.split(self._rows)])
+        return torch.cat([self._net(part) for part in inputs.split(self._batch_size)])

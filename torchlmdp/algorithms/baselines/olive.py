@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.algorithms.base import Algorithm, Progress
+from torchlmdp.data.rows import NextActions
 from torchlmdp.data.steps import StepData, step_data
 from torchlmdp.envs.base import Environment
 from torchlmdp.errors import number, require, whole
@@ -18,7 +19,6 @@ from torchlmdp.heads.values import fitted
 from torchlmdp.matrices.columns import with_intercept
 from torchlmdp.memory import require_memory
 from torchlmdp.planning.loops import legal_values
-from torchlmdp.planning.regressors import NextActions
 from torchlmdp.policies.base import Policy, RollIn, UniformPolicy
 from torchlmdp.policies.greedy import linear_policy
 

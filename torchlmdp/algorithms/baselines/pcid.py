@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.algorithms.base import Algorithm, Progress
+from torchlmdp.data.rows import NextActions
 from torchlmdp.data.steps import StepData
 from torchlmdp.envs.base import Environment
 from torchlmdp.errors import require, whole
@@ -20,7 +21,7 @@ from torchlmdp.memory import require_memory
 from torchlmdp.migrations import current_state
 from torchlmdp.planning.bonuses import Pessimism
 from torchlmdp.planning.loops import plan_backward
-from torchlmdp.planning.regressors import NextActions, Table
+from torchlmdp.planning.regressors import Table
 from torchlmdp.planning.reward_scale import RewardScale
 from torchlmdp.policies.base import Mixture, Policy, RollIn, UniformPolicy
 from torchlmdp.policies.greedy import ValuePolicy
@@ -149,4 +150,4 @@ class PCID(Algorithm):
 
 def _unpaid(table: Table) -> Table:
     rows = table.rows._replace(rewards=torch.zeros_like(table.rows.rewards))
-    return Table(rows, table.shape, _RIDGE, table.options)
+    return Table(rows, table.shape, _RIDGE, table.next_actions)
