@@ -4,15 +4,15 @@ import math
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+import scipy
 import torch
 from numpy.typing import ArrayLike
-from scipy import sparse
 from torch import Tensor
 
 from torchlmdp.errors import InputError
 
 Array = Tensor | ArrayLike
-Matrix: TypeAlias = Tensor | sparse.csc_array
+Matrix: TypeAlias = "Tensor | scipy.sparse.csc_array"
 Backend = Literal["torch", "cvxpy"]
 
 
@@ -22,7 +22,7 @@ def as_real(name: str, value: Array) -> Tensor:
         tensor = value.detach().to_dense()
     else:
         try:
-            array: Any = value.toarray() if sparse.issparse(value) else np.asarray(value)  # type: ignore
+            array: Any = value.toarray() if scipy.sparse.issparse(value) else np.asarray(value)  # type: ignore
             if not array.flags.writeable or any(stride < 0 for stride in array.strides):
                 array = array.copy()  # Torch can share neither kind of array.
             tensor = torch.from_numpy(array)
@@ -58,10 +58,12 @@ def sparse_entries(value: Any) -> Tensor | None:
 def as_matrix(name: str, value: Any) -> Matrix:
     """As `as_real`, but a sparse matrix of SciPy or torch stays sparse, in float64 on the CPU."""
     if (entries := sparse_entries(value)) is not None:
-        value = sparse.coo_array((entries.values().numpy(), entries.indices().numpy()), value.shape)
-    if not sparse.issparse(value) or value.ndim != 2:
+        value = scipy.sparse.coo_array(
+            (entries.values().numpy(), entries.indices().numpy()), value.shape
+        )
+    if not scipy.sparse.issparse(value) or value.ndim != 2:
         return as_real(name, value)
-    matrix = sparse.csc_array(value)
+    matrix = scipy.sparse.csc_array(value)
     as_real(f"The list of nonzeros of {name}", matrix.data)
     matrix = matrix.astype(np.float64)
     matrix.sum_duplicates()

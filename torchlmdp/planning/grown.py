@@ -4,8 +4,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
 from torch import Tensor, nn
 
 from torchlmdp.data.dataset import Dataset
@@ -39,7 +39,7 @@ class Term(NamedTuple):
 class SparseStates(NamedTuple):
     """m states, as their `inputs` [m, d] and the `hashes` [m] of the first `known_by` of those."""
 
-    inputs: sparse.csr_array
+    inputs: "scipy.sparse.csr_array"
     hashes: Tensor
     known_by: int
 
@@ -167,8 +167,8 @@ class GrownRidge(Linear):
         )
         self._use(
             [self.terms[index] for index in kept] + [fresh[index] for index in added],
-            sparse.hstack([self._on_states[:, kept], on_states[:, added]], "csr"),
-            sparse.hstack([self._design[:, kept], design[:, added]], "csr"),
+            scipy.sparse.hstack([self._on_states[:, kept], on_states[:, added]], "csr"),
+            scipy.sparse.hstack([self._design[:, kept], design[:, added]], "csr"),
             gram,
         )
 
@@ -187,10 +187,10 @@ class GrownRidge(Linear):
             if len(conjunction) < depth
         }
         parents, states = [(), *places], self._states[rows]
-        always = sparse.csr_array(np.ones((len(rows), 1), np.float32))
+        always = scipy.sparse.csr_array(np.ones((len(rows), 1), np.float32))
         sample = Truths(inputs[states])
         found = best_products(
-            sparse.hstack([always, self._on_states[states][:, list(places.values())]], "csr"),
+            scipy.sparse.hstack([always, self._on_states[states][:, list(places.values())]], "csr"),
             sample.of(sample.literals),
             residuals[rows],
             (self._pair_weights / probabilities)[rows],
@@ -203,7 +203,9 @@ class GrownRidge(Linear):
         )
         return [term for term in dict.fromkeys(terms) if term not in known]
 
-    def _columns(self, terms: list[Term]) -> tuple[sparse.csr_array, sparse.csr_array]:
+    def _columns(
+        self, terms: list[Term]
+    ) -> "tuple[scipy.sparse.csr_array, scipy.sparse.csr_array]":
         """Where the terms hold: among the states, and among the pairs that were seen."""
         on_states = self._truths.of([term.conjunction for term in terms])
         design = on_states[self._states]
@@ -214,13 +216,17 @@ class GrownRidge(Linear):
         design.eliminate_zeros()
         return on_states, design
 
-    def _products(self, left: sparse.csr_array, right: sparse.csr_array) -> Tensor:
+    def _products(self, left: "scipy.sparse.csr_array", right: "scipy.sparse.csr_array") -> Tensor:
         weighted = right.copy()
         weighted.data *= np.repeat(self._pair_weights, np.diff(right.indptr))
         return torch.from_numpy((left.T.tocsr() @ weighted).toarray()).double()
 
     def _use(
-        self, terms: list[Term], on_states: sparse.csr_array, design: sparse.csr_array, gram: Tensor
+        self,
+        terms: list[Term],
+        on_states: "scipy.sparse.csr_array",
+        design: "scipy.sparse.csr_array",
+        gram: Tensor,
     ) -> None:
         self.terms, self._on_states, self._design, self._gram = terms, on_states, design, gram
         self._factor = torch.linalg.cholesky(gram + _TERM_RIDGE * torch.eye(len(terms)))
@@ -247,12 +253,14 @@ def _forward_selection(
     return chosen
 
 
-def as_sparse(values: Tensor) -> sparse.csr_array:
+def as_sparse(values: Tensor) -> "scipy.sparse.csr_array":
     """[n, d], on the CPU. It is several times as quick as SciPy's own conversion."""
     flat = values.contiguous().numpy().ravel()
     places, (rows, width) = (flat != 0).nonzero()[0], values.shape
     edges = places.searchsorted(torch.arange(rows + 1).numpy() * width).astype("int32")
-    return sparse.csr_array((flat[places], (places % width).astype("int32"), edges), (rows, width))
+    return scipy.sparse.csr_array(
+        (flat[places], (places % width).astype("int32"), edges), (rows, width)
+    )
 
 
 class SparseReader:
@@ -263,7 +271,7 @@ class SparseReader:
         self._expand = encoder.expand if isinstance(encoder, Centred) else lambda inputs: inputs
         self._encoder = encoder.inputs if isinstance(encoder, Centred) else encoder
         self._index = StateIndex(actions, terms)
-        self._inputs: list[sparse.csr_array] = []
+        self._inputs: list[scipy.sparse.csr_array] = []
         self._rows: list[Rows] = []
 
     def regressor(self, dataset: Dataset, terms: list[Term]) -> GrownRidge:
@@ -275,7 +283,7 @@ class SparseReader:
         for piece in dataset.pieces[len(self._rows) :]:
             chunks = (chunk for seen in piece.frames.chunks() for chunk in seen.split(_CHUNK))
             self._rows.append(index.rows(piece, torch.cat([*map(self._numbered, chunks)])))
-        self._inputs = [sparse.vstack(self._inputs, "csr")]
+        self._inputs = [scipy.sparse.vstack(self._inputs, "csr")]
         seen = SparseStates(self._inputs[0], index.keys, self._encoder.width)
         rows = Rows.joined(*self._rows)
         regressor = GrownRidge(seen, rows, index.num_actions, terms, index.next_actions)

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
 from torch import Tensor
 
 from torchlmdp.data.dataset import Dataset, Transitions
@@ -94,7 +94,7 @@ def _on_inputs(part: GrownConjunctions, data: StepData) -> StepData:
 
 def _explain(
     part: GrownConjunctions,
-    states: sparse.csr_array,
+    states: "scipy.sparse.csr_array",
     data: StepData | None,
     targets: Tensor,
     pairs: Tensor | None = None,

@@ -9,7 +9,7 @@ from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 _MOST_VALUES = 16  # An input with more is cut at its quantiles.
 _QUANTILES = np.arange(1, 8) / 8
@@ -31,11 +31,11 @@ Conjunction = tuple[Literal, ...]
 class Truths:
     """Where conjunctions hold, among the n rows of `inputs` [n, d]."""
 
-    def __init__(self, inputs: sparse.sparray) -> None:
-        self._inputs, self.rows = sparse.csc_array(inputs, dtype=np.float32), inputs.shape[0]
+    def __init__(self, inputs: "scipy.sparse.sparray") -> None:
+        self._inputs, self.rows = scipy.sparse.csc_array(inputs, dtype=np.float32), inputs.shape[0]
         self._bits: dict[Literal, np.ndarray] = {}
 
-    def of(self, conjunctions: Sequence[Conjunction]) -> sparse.csr_array:
+    def of(self, conjunctions: Sequence[Conjunction]) -> "scipy.sparse.csr_array":
         """[n, len(conjunctions)], of 0 and 1."""
         always = np.full(math.ceil(self.rows / 8), 255, np.uint8)
         packed = (
@@ -45,7 +45,7 @@ class Truths:
         edges = np.cumsum([0, *map(len, rows)], dtype=np.int32)
         indices = np.concatenate([edges[:0], *rows], dtype=np.int32)
         entries = np.ones(len(indices), np.float32), indices, edges
-        return sparse.csc_array(entries, (self.rows, len(rows))).tocsr()
+        return scipy.sparse.csc_array(entries, (self.rows, len(rows))).tocsr()
 
     @cached_property
     def literals(self) -> list[Conjunction]:
@@ -83,8 +83,8 @@ class Truths:
 
 
 def best_products(
-    parents: sparse.csr_array,
-    tests: sparse.csr_array,
+    parents: "scipy.sparse.csr_array",
+    tests: "scipy.sparse.csr_array",
     residuals: np.ndarray,
     weights: np.ndarray,
     groups: np.ndarray,
