@@ -11,9 +11,10 @@ from torchlmdp.features.selected import Selected
 
 
 class Candidates:
-    """Of state indicators, those that are `known` or lit in `seen`. Of other features, all.
+    """The columns to search: of a one-hot featurizer, the `known` ones and the states in `seen`.
 
-    `featurizer` gives only these, and `columns` are their places among the whole featurizer's.
+    Of any other featurizer, they are all its columns. `featurizer` gives only these, and `columns`
+    are their places among those of `whole`.
     """
 
     def __init__(self, whole: Featurizer, seen: Iterable[Tensor], *known: Tensor) -> None:

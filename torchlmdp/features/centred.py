@@ -74,7 +74,7 @@ class Centred(Encoder, kind="centred"):
 
 
 def centred(encoder: Encoder, observations: Tensor) -> Encoder:
-    """`encoder`, with views from what moves in `observations` if it reads a small image."""
+    """`encoder`, or for a small image also copies centred on what moves in `observations`."""
     if not isinstance(encoder, Identity) or coded_image(encoder.space) is None:
         return encoder
     images = Centred(encoder, []).image(encoder(observations.to(encoder.device)))

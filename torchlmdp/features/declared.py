@@ -25,8 +25,8 @@ def require_reads(featurizer: nn.Module, space: ObservationSpec) -> None:
     declared = declared_space(featurizer) or space
     require(
         list(declared.shape) == list(space.shape),
-        f"featurizer reads observations of shape {list(declared.shape)}, but the environment's have "
-        f"the shape {list(space.shape)}. Build it from that environment's observation space.",
+        f"featurizer reads observations of shape {list(declared.shape)}, but the environment's "
+        f"have the shape {list(space.shape)}. Build it from that environment's observation space.",
     )
 
 

@@ -33,7 +33,8 @@ class Selected(Encoder, kind="selected"):
         declared = None if then is None else declared_space(then)
         if declared is not None and list(declared.shape) != [size]:
             raise InputError(
-                f"then reads observations of shape {list(declared.shape)}, but {size} inputs are kept. "
+                f"then reads observations of shape {list(declared.shape)}, "
+                f"but {size} inputs are kept. "
                 "Build it from the selection's space."
             )
         super().__init__(size if then is None else then.width)

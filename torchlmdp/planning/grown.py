@@ -1,4 +1,4 @@
-"""The regressor on conjunctions that grow where its residuals call for them."""
+"""Ridge regression on conjunctions, which are added greedily to explain its residuals."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -21,11 +21,12 @@ from torchlmdp.heads.values import Confidence
 from torchlmdp.planning.regressors import Fit, Linear
 from torchlmdp.selection.conjunction_search import Conjunction, Truths, best_products, joined
 
-# A sample of at most so many pairs, and nonzero inputs, finds candidates. All the data judges them.
+# Candidates are found on a sample of at most so many state-action pairs, and nonzero inputs.
+# They are then chosen on all the data.
 _SCORED_PAIRS, _SCORED_ENTRIES = 2**13, 2**20
 _CANDIDATES = 512
-_CHUNK = 256  # Observations. The views of one may be many times its size.
-_VISIT_WEIGHT = 3.0  # A pair's own mean has half the say after 1 / this many visits.
+_CHUNK = 256  # Observations that are featurized together. Centring multiplies their size.
+_VISIT_WEIGHT = 3.0  # The inverse of the ridge on the state-action indicators.
 _TERM_RIDGE = 2.0  # The ridge on the terms' weights.
 
 
@@ -37,7 +38,7 @@ class Term(NamedTuple):
 
 
 class SparseStates(NamedTuple):
-    """m states, as their `inputs` [m, d] and the `hashes` [m] of the first `known_by` of those."""
+    """m distinct states: their `inputs` [m, d], and `hashes` [m] of the first `known_by` inputs."""
 
     inputs: "scipy.sparse.csr_array"
     hashes: Tensor
@@ -47,8 +48,9 @@ class SparseStates(NamedTuple):
 class GrownRidge(Linear):
     """Ridge regression on `terms`, and on an indicator of each state and action that was seen.
 
-    The terms generalise, and the indicators correct them where the data can. The weights are the
-    terms' [k] and then the indicators' [m·A]. It works on the CPU, in sparse matrices.
+    The terms generalise, and the indicators correct them at the pairs that were visited. A fit's
+    weights are the terms' [k], followed by each pair's total target [m·A], from which `corrections`
+    gives the indicators' weights. It works on the CPU, in sparse matrices.
     """
 
     ridge = 1.0  # An untried pair has a leverage of 1.
@@ -67,7 +69,8 @@ class GrownRidge(Linear):
         self._visits = self.totals(torch.ones_like(rows.counts)).flatten()
         self._pairs = self._visits.nonzero()[:, 0].numpy()
         self._states, self._actions = np.divmod(self._pairs, actions)
-        # With its indicator solved for, a pair weighs little more for being seen often.
+        # Eliminating the indicators leaves a weighted regression on the pairs' mean targets.
+        # A pair's weight is 1 after one visit, and levels off with more.
         visits = self._visits.numpy()[self._pairs]
         self._pair_weights = (visits * (1 + _VISIT_WEIGHT) / (1 + _VISIT_WEIGHT * visits)).astype(
             np.float32
@@ -103,10 +106,11 @@ class GrownRidge(Linear):
         return weights[: len(self.terms), None] * self._applies
 
     def general(self, weights: Tensor) -> Tensor:
-        """[m, A]: what the terms alone give."""
+        """[m, A]: the values that the terms give, without the indicators."""
         return torch.from_numpy(self._on_states @ self.by_action(weights).float().numpy()).double()
 
     def corrections(self, weights: Tensor, general: Tensor) -> Tensor:
+        """[m, A]: the indicators' weights, which are the pairs' mean residuals, shrunk."""
         sums, visits = weights[len(self.terms) :].view(self.shape), self._visits.view(self.shape)
         return (sums - visits * general) * (_VISIT_WEIGHT * self.leverages)
 
@@ -133,9 +137,10 @@ class GrownRidge(Linear):
     def grow(
         self, fit: Fit, most: int, depth: int, random: np.random.Generator, worth: float = 4.0
     ) -> None:
-        """Add the terms that explain most of what `fit`'s leave, and drop those that do not pay.
+        """Add the terms that best explain the residuals of `fit`'s terms, and drop weak ones.
 
-        A term must explain `worth` times the variance of one residual, and an eighth of it to stay.
+        A new term must lower the squared error by `worth` times the variance of one residual, and
+        an old one by an eighth of that. At most `most` terms remain, of up to `depth` tests each.
         """
         k, general = len(self.terms), self.general(fit.weights)
         means = (fit.weights[k:] / self._visits - general.flatten()).numpy()
@@ -175,7 +180,8 @@ class GrownRidge(Linear):
     def _candidates(
         self, residuals: np.ndarray, depth: int, random: np.random.Generator
     ) -> list[Term]:
-        # Pairs with large residuals say most, so they are sampled more often and weigh less.
+        """The new terms that best match `residuals`: each extends a conjunction by one test."""
+        # Importance sampling: pairs with large residuals are drawn more often, and weigh less.
         sizes = np.abs(residuals) + np.abs(residuals).mean()
         inputs = self._seen.inputs
         wanted = min(_SCORED_PAIRS, _SCORED_ENTRIES * inputs.shape[0] / max(inputs.nnz, 1))
@@ -217,6 +223,7 @@ class GrownRidge(Linear):
         return on_states, design
 
     def _products(self, left: "scipy.sparse.csr_array", right: "scipy.sparse.csr_array") -> Tensor:
+        """leftᵀ W right as a dense matrix, where W holds the pairs' weights."""
         weighted = right.copy()
         weighted.data *= np.repeat(self._pair_weights, np.diff(right.indptr))
         return torch.from_numpy((left.T.tocsr() @ weighted).toarray()).double()
@@ -228,6 +235,7 @@ class GrownRidge(Linear):
         design: "scipy.sparse.csr_array",
         gram: Tensor,
     ) -> None:
+        """Adopt `terms`, with their columns and Gram matrix, and factor that."""
         self.terms, self._on_states, self._design, self._gram = terms, on_states, design, gram
         self._factor = torch.linalg.cholesky(gram + _TERM_RIDGE * torch.eye(len(terms)))
         term_actions = torch.tensor([term.action for term in terms]).view(-1, 1)
@@ -267,7 +275,7 @@ class SparseReader:
     """Reads a dataset through `encoder` into sparse states, featurizing each distinct one once."""
 
     def __init__(self, encoder: Encoder, actions: int, terms: ActionTerms | None = None) -> None:
-        # Views of an image follow from the image, so it alone tells the states apart.
+        # Centred copies are functions of the image, so the image alone identifies a state.
         self._expand = encoder.expand if isinstance(encoder, Centred) else lambda inputs: inputs
         self._encoder = encoder.inputs if isinstance(encoder, Centred) else encoder
         self._index = StateIndex(actions, terms)
@@ -292,6 +300,7 @@ class SparseReader:
 
     @torch.no_grad()
     def _numbered(self, observations: Tensor) -> Tensor:
+        """[n]: each observation's state number. The inputs of new states are stored."""
         vectors = finite(self._encoder(observations.to(self._encoder.device), 0).float())
         states, fresh = self._index.add(fingerprints(vectors).cpu())
         if len(fresh):

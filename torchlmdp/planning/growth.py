@@ -25,9 +25,10 @@ _DISCOUNT, _SWEEPS, _TRACE = 0.95, 16, 0.8  # Of the value iteration between two
 
 
 def grow_for_dynamics(part: GrownConjunctions, data: StepData) -> None:
-    """Add conjunctions that tell next states apart by their origin, and those that predict them.
+    """Add conjunctions of the next state that reveal its origin, and those that predict them.
 
-    At first, all that is known of an origin is the action.
+    A next state's origin is the state and action that led to it. In the first of two passes it is
+    only the action, and in the second the prediction that the first pass made.
     """
     data = _on_inputs(part, data)
     going = ~data.ended.cpu()

@@ -1,4 +1,4 @@
-"""The regressor for features of any kind."""
+"""Ridge regression on dense features, with a Gram matrix Λ that is updated as rows arrive."""
 
 import copy
 from collections.abc import Callable
@@ -15,10 +15,9 @@ from torchlmdp.heads.values import Confidence, LinearQ, Standardizer, fitted, le
 from torchlmdp.matrices.columns import magnitudes
 from torchlmdp.planning.regressors import Fit, Linear
 
-# Column scales are chosen again when the states have multiplied by this, or a feature exceeds that.
-_RESCALE_GROWTH = 4
-_LARGEST_SCALED = 1e5
-_CHUNK_ROWS = 8192  # That join Λ together. Their float64 copies then stay in the cache.
+_RESCALE_GROWTH = 4  # Column scales are chosen again when the states have multiplied by this,
+_LARGEST_SCALED = 1e5  # or when a scaled feature reaches this.
+_CHUNK_ROWS = 8192  # Rows added to Λ at once, so that their float64 copies stay in the cache.
 
 Scaling = Callable[[Tensor], Standardizer]
 
@@ -26,8 +25,8 @@ Scaling = Callable[[Tensor], Standardizer]
 class Ridge(Linear):
     """A `RidgeQ` over the features of states that are cached as they arrive.
 
-    With `scaling`, they pass through the standardizer that it makes, so that neither the ridge nor
-    the bonus depends on their units. `columns` records which of a featurizer's they are.
+    `scaling` makes a standardizer from the features, so that neither the ridge nor the bonus
+    depends on their units. `columns` records which columns of a featurizer they are.
     """
 
     def __init__(
@@ -48,7 +47,7 @@ class Ridge(Linear):
     def add(self, states: Tensor, legal: Tensor | None, rows: Rows) -> float:
         """Append `states` [m, A or 1, c], their `legal` actions, and the `rows` from them.
 
-        Returns the rows' information if each had come alone, Σ log(1 + φᵀΛ⁻¹φ).
+        Returns Σ log(1 + φᵀΛ⁻¹φ) over the rows, with Λ as it was before them.
         """
         known, actions = self.shape
         if not known:
@@ -145,7 +144,7 @@ class Ridge(Linear):
         return moments.view(self._blocks, *sums.shape[2:], -1).movedim(-1, 1).double()
 
     def _standardized(self, states: Tensor, scaling: Scaling) -> Tensor:
-        """Scale new states. If they outgrow the scales or their evidence, choose those again."""
+        """Scale new states. The scales are fitted again if the states are too many or too large."""
         total = self.shape[0] + states.shape[0]
         if self._standardizer is not None and total <= _RESCALE_GROWTH * self._standardized_on:
             scaled = self._standardizer(states)
@@ -158,11 +157,13 @@ class Ridge(Linear):
         return self._standardizer(states)
 
     def _factor(self) -> None:
+        """Build Λ afresh from all stored rows."""
         width, device = self._states.shape[-1], self._states.device
         self.q = RidgeQ(width, self.ridge, blocks=self._blocks).to(device)
         self._update(self.rows)
 
     def _update(self, rows: Rows) -> list[Tensor | None]:
+        """Add `rows` to Λ. Returns each block's low-rank downdate of Λ⁻¹, where it has one."""
         actions, states, rows = self.shape[1], self._states, rows.by_term()
         places = rows.pairs // actions if states.shape[1] == 1 else rows.pairs
         size = max(_CHUNK_ROWS, 4 * states.shape[2] * self._blocks)

@@ -12,9 +12,10 @@ from torchlmdp.selection.stepwise import select
 
 
 class Selected(Regressor):
-    """Least squares on the `known` columns and, with `search`, any that predict a target's parts.
+    """Least squares on the `known` columns and, with `search`, on those chosen for each target.
 
-    `rewards` [n] replace the stored ones.
+    A column is chosen if it predicts the reward or the next value. `rewards` [n] replace the stored
+    ones.
     """
 
     def __init__(

@@ -1,23 +1,23 @@
-"""Evidence that series from the same episodes depend on each other.
+"""Tests of dependence between series from the same episodes.
 
-Series are columns, and rows are in episode order. Evidence is on the scale of z²: chance exceeds e
-with a probability of about exp(−e/2).
+Series are columns, and rows are in episode order. Evidence is on the scale of z²: for independent
+series it exceeds e with a probability of about exp(−e/2).
 """
 
 import torch
 from torch import Tensor
 
-_NEIGHBOURS = 8  # Episodes that are compared with each other. It costs one in so many of them.
+_NEIGHBOURS = 8  # Consecutive episodes that share a mean, which costs one episode's information.
 _BLOCKS = 256  # More episodes than this are merged into blocks, which only saves time.
 _FOLDS = 4
-_MATCHED, _NEAREST = 2048, 5  # Rows that are matched with each other, and the matches of each.
+_MATCHED, _NEAREST = 2048, 5  # Rows in a nearest-neighbour fit, and the neighbours of each.
 _ROUNDING = 1e-6  # Of float32, in a column of unit variance.
 
 
 class Timeline:
-    """Where each of n rows lies: `steps` [n] counts from 0 in each episode.
+    """The episode and the step of each of n rows. `steps` [n] counts from 0 in each episode.
 
-    Rows that are not `shown` [n] hold no surprise.
+    Rows that are not `shown` [n] are placeholders, whose innovations are 0.
     """
 
     def __init__(self, steps: Tensor, shown: Tensor | bool = True) -> None:
@@ -29,15 +29,15 @@ class Timeline:
         self._by_history = [((history == lags) & shown).nonzero()[:, 0] for lags in range(3)]
         first = self.episodes // _NEIGHBOURS * (int(steps.max()) + 2)
         _, peers, sizes = (first + steps + 1).unique(return_inverse=True, return_counts=True)
-        # Rows whose neighbours have all ended are compared with each other.
+        # A row that is alone at its step joins the other such rows of neighbouring episodes.
         groups = torch.where(sizes[peers] > 1, first + steps + 1, first)
         self._peers = groups.unique(return_inverse=True)[1]
 
-    def surprises(self, series: Tensor) -> Tensor:
-        """[n, c]: what is left of each value once the column's last two have predicted it."""
-        surprises = torch.zeros_like(series)
+    def innovations(self, series: Tensor) -> Tensor:
+        """[n, c]: each column's standardised residuals in a regression on its last two values."""
+        innovations = torch.zeros_like(series)
         for lags, rows in enumerate(self._by_history):
-            # Differences span what the values do, and stay accurate for smooth series.
+            # Gram–Schmidt on differences, which have the same span and lose less to rounding.
             now, *past = (series.index_select(0, rows - lag) for lag in range(lags + 1))
             terms = [now]
             if past:
@@ -46,8 +46,8 @@ class Timeline:
                 for earlier in terms[:index]:
                     term.addcmul_(earlier, (term * earlier).mean(0), value=-1)
                 terms[index] = _unit(term.sub_(term.mean(0)))
-            surprises.index_copy_(0, rows, terms[-1])
-        return surprises
+            innovations.index_copy_(0, rows, terms[-1])
+        return innovations
 
     def contrasts(self, series: Tensor) -> Tensor:
         """[n, c]: each value less the mean at the same step of neighbouring episodes.
@@ -78,10 +78,11 @@ class Timeline:
     def gain_evidence(
         self, places: Tensor, candidates: Tensor, targets: Tensor, floor: float
     ) -> Tensor:
-        """[c, t]: that a column of `more` [n, c] helps `places` [n, k] to predict `targets` [n, t].
+        """[c, t]: evidence that each of `candidates` [n, c] improves a fit of `targets` [n, t].
 
-        A row is predicted by the nearest rows of other episodes. The squared error must fall by
-        `floor` on average, and by Student's test episode after episode.
+        A row is predicted by its nearest neighbours in other episodes, by distance in `places` [n,
+        k], with and without the candidate. The mean squared error must fall by `floor`. The
+        evidence is that of a paired t-test over the episodes.
         """
         shuffled = torch.randperm(len(places), generator=torch.Generator().manual_seed(0))
         rows = shuffled[:_MATCHED]
@@ -108,7 +109,7 @@ class Timeline:
         for values in candidates.mT:
             new = errors_with(values)
             strength = evidence(plain, new)
-            if strength.any():  # Any column may help by breaking ties, as its decoy then does too.
+            if strength.any():  # Any column may help by breaking ties, so it must beat its shuffle.
                 strength = strength.minimum(evidence(errors_with(values[shuffled.flip(0)]), new))
             found.append(strength)
         return torch.stack(found)
@@ -126,19 +127,23 @@ def _unit(series: Tensor) -> Tensor:
     return series.mul_(torch.where(size > _ROUNDING, 1 / size, 0))
 
 
-def step_evidence(probes: Tensor, surprises: Tensor) -> Tensor:
-    """[n, m] and [n, c] → [m, c], where the products are uncorrelated from row to row.
+def step_evidence(probes: Tensor, innovations: Tensor) -> Tensor:
+    """The evidence [m, c] that `probes` [n, m] correlate with `innovations` [n, c].
 
-    The variance is a third of the observed one and two thirds of the expected one, which bounds a
-    martingale's tail however rare, skewed or heavy-tailed its terms are (Delyon's inequality).
+    Their products must be uncorrelated from row to row. The variance is a third of the observed one
+    and two thirds of the expected one, which bounds a martingale's tail however rare, skewed or
+    heavy-tailed its terms are (Delyon's inequality).
     """
-    left, right = probes.square(), surprises.square()
+    left, right = probes.square(), innovations.square()
     variance = (left.mT @ right + 2 * left.sum(0)[:, None] * right.mean(0)) / 3
-    return (probes.mT @ surprises).square() / variance.clamp(min=_ROUNDING)
+    return (probes.mT @ innovations).square() / variance.clamp(min=_ROUNDING)
 
 
 def episode_evidence(probes: Tensor, values: Tensor, blocks: Tensor) -> Tensor:
-    """[n, m] and [n, c] → [m, c], where only whole `blocks` [n] are independent of each other."""
+    """The evidence [m, c] that `probes` [n, m] correlate with `values` [n, c].
+
+    The variance is cluster-robust: only whole `blocks` [n] need be independent of each other.
+    """
     total, observed = probes.new_zeros(2, probes.shape[1], values.shape[1])
     sizes, sums, means = blocks.bincount().tolist(), [], []
     for left, right in zip(probes.split(sizes), values.split(sizes), strict=True):
@@ -147,7 +152,7 @@ def episode_evidence(probes: Tensor, values: Tensor, blocks: Tensor) -> Tensor:
         observed.addcmul_(products, products)
         sums.append(left.sum(0))
         means.append(right.mean(0))
-    # Two rare events that never meet leave too small an observed variance.
+    # The observed variance is too small for two rare events that never coincide.
     expected = sum(
         left.square().sum(0)[:, None] * right.square().mean(0)
         for left, right in ((probes, values), (torch.stack(sums), torch.stack(means)))

@@ -1,7 +1,9 @@
-"""Which inputs actions move, and which bear on the reward, the end or those inputs.
+"""Forward selection of the inputs that matter to a task, by tests on whole episodes.
 
-A probe is a series that the task made, such as the action times a kept input. Clutter is
-independent of every probe, however well it predicts itself.
+An input is kept if actions move it, or if it predicts the reward, the termination or the change in
+a kept input. Each test correlates the input with probes: series that come from the task, such as
+the action times a kept input. An irrelevant input is independent of every probe, however well it
+predicts itself.
 """
 
 import math
@@ -22,16 +24,15 @@ from torchlmdp.selection.dependence import (
 STEP = -1  # Stands for the step among the kept inputs.
 SHORT_HORIZON = 50  # Up to this, there is data enough at each step to tell the steps apart.
 
-_FALSE_POSITIVE_RATE = (
-    0.02  # The chance that a pass over the inputs keeps one that is foreign to the task.
-)
-_HARMONICS = 5  # Cosines of an input's rank, which stand for any smooth function of it.
-_WIDEST = 256  # Columns of context times actions, which bounds the cost of testing an input.
-_CELLS = 12  # Of the kept inputs' space. Within each, another input may have its own effect.
-_ACTION_GAP = 0.3  # Steps with different actions are about this many deviations apart.
-_TRIED = 6  # Inputs that get a model of their own when no test is passed outright.
+_FALSE_POSITIVE_RATE = 0.02  # The probability that a pass over the inputs keeps an irrelevant one.
+_HARMONICS = 5  # Cosines of an input's rank: a basis for smooth functions of it.
+_WIDEST = 256  # The most columns of context times actions. It bounds the cost of a test.
+_CELLS = 12  # Regions of the kept inputs' space. A candidate's effect may differ in each.
+_ACTION_GAP = 0.3  # The weight of the action indicators in a nearest-neighbour distance.
+_TRIED = 6  # Candidates that get a nearest-neighbour test when none passes a correlation test.
 _NEGLIGIBLE = 0.05  # A share of a variance that a better model of the same inputs might explain.
-_CHUNK_ENTRIES, _TOGETHER = 2**19, 16
+_CHUNK_ENTRIES = 2**19
+_TOGETHER = 16  # Columns that are tested again in one batch.
 
 # Columns of the inputs, [N, c] → the evidence that each probe has for each, [m, c].
 Test = Callable[[Tensor], Tensor]
@@ -80,7 +81,7 @@ def relevant_inputs(
     are standardized in place.
     """
     search, former = _Search(episodes, given or {}), [each for each in former if each != STEP]
-    # A noisy copy that was found first has to compete with its original.
+    # Inputs that correlate with a former one are tested too, in case it is their noisy copy.
     alike = episodes.inputs[:, former].mT @ episodes.inputs / len(episodes.inputs)
     rivals = torch.cat([torch.tensor(former).long(), (alike.abs() > 0.9).any(0).nonzero()[:, 0]])
     for candidates in rivals.unique(), torch.arange(episodes.inputs.shape[1]):
@@ -91,6 +92,11 @@ def relevant_inputs(
 
 
 class _Search:
+    """The state of one forward selection. Each `add_` method returns whether it kept an input.
+
+    `frames` is the timeline of the N observations, and `moves` that of the n transitions.
+    """
+
     def __init__(self, episodes: Episodes, given: Mapping[int, Reason]) -> None:
         self.data, self.shared = episodes, episodes.taken is episodes.inputs
         self.chunk = max(64, _CHUNK_ENTRIES // len(episodes.steps))
@@ -105,19 +111,19 @@ class _Search:
         self.actions = torch.zeros(len(numbers), len(taken)).scatter_(1, numbers, 1.0)
         self.most = max(8, _WIDEST // self.actions.shape[1])
         self.kept, self.incomplete = dict(given), False
-        self.redundant: set[int] = set()  # Moved, but no more than a copy of an action or an input.
+        self.redundant: set[int] = set()  # Inputs that passed the last test in `add_moved`.
 
     def add_moved(self, candidates: Tensor) -> bool:
-        """Keep the inputs whose surprises follow the action, alone or times a kept input."""
+        """Keep the inputs whose innovations follow the action, alone or times a kept input."""
         context, owners = self._context(2)
         centred_actions = self.actions - self.actions.mean(0)
         probes = self._innovation_probes(_products(context, centred_actions))
         reasons = [Reason("moved", owner) for owner in owners for _ in centred_actions.mT]
 
         def test(values: Tensor) -> Tensor:
-            surprises = self.frames.surprises(values)
+            innovations = self.frames.innovations(values)
             # A force shows in a speed at once, and in a position one step later.
-            return torch.maximum(*(_delayed(probes, surprises, lag) for lag in (1, 2)))
+            return torch.maximum(*(_delayed(probes, innovations, lag) for lag in (1, 2)))
 
         inputs, threshold = self.data.inputs, _threshold(len(candidates) * len(reasons))
         passed = self._passing(inputs, candidates, test, reasons, threshold)
@@ -129,7 +135,8 @@ class _Search:
     def add_unlit(self, candidates: Tensor) -> bool:
         """Where the kept inputs are indicators, keep those that are on only while all are off.
 
-        This is exact for a place that has been seen a few times, too few for a correlation.
+        This finds the rest of a one-hot code, including states that were visited too seldom for a
+        correlation test.
         """
         kept = self.data.inputs[:, [column for column in self.kept if column != STEP]]
         if not kept.numel() or ((kept > kept.amin(0)) & (kept < kept.amax(0))).any():
@@ -146,14 +153,17 @@ class _Search:
         share = unlit.float().mean()
         rivals = ((shares > 0) & (shares <= share)).sum()  # No other input could have passed.
         likely = rivals * share**times < _FALSE_POSITIVE_RATE
-        if (lit.sum(1) == unlit).all():  # They complete a code, as no chance inputs would.
+        if (lit.sum(1) == unlit).all():  # They complete a one-hot code, which is no accident.
             likely.fill_(True)
         passed = exclusive[(times > 0) & likely]
         self.kept |= dict.fromkeys(passed.tolist(), Reason("unlit"))
         return bool(len(passed))
 
     def add_predictive(self, candidates: Tensor) -> bool:
-        """Keep the inputs that explain what the kept ones leave of the reward, end and dynamics."""
+        """Keep the inputs that predict the residuals of a model on the kept inputs.
+
+        The model is of the reward, the termination and the change in each kept input.
+        """
         errors, targets = self._unexplained()
         # Noise in a reward has no memory, and a missing input usually has.
         persistence = (errors * errors.roll(1, 0) * (self.moves.steps > 0)[:, None]).mean(0)
@@ -170,26 +180,27 @@ class _Search:
         outcomes = sum(reason.link != "input" for reason in reasons)
 
         def test(values: Tensor) -> Tensor:
-            surprises, levels = self.frames.surprises(values), values[self.rows]
+            innovations, levels = self.frames.innovations(values), values[self.rows]
             found = episode_evidence(slow, levels, self.moves.blocks)
-            found = found.maximum(_delayed(fast, surprises, 0))
+            found = found.maximum(_delayed(fast, innovations, 0))
             # A reward may be earned by a distance from the middle, or by the next observation.
             sizes = levels.abs_().sub_(levels.mean(0))
             more = episode_evidence(slow[:, :outcomes], sizes, self.moves.blocks)
-            more = more.maximum(_delayed(fast[:, :outcomes], surprises, 1))
+            more = more.maximum(_delayed(fast[:, :outcomes], innovations, 1))
             return found.maximum(pad(more, (0, 0, 0, len(reasons) - outcomes)))
 
         taken, threshold = self.data.taken, _threshold(len(candidates) * len(reasons))
         passed = self._passing(taken, candidates, test, reasons, threshold)
-        # An echo follows the model's own errors too, so only a better model can vouch for it.
+        # An input that actions move, and that was not kept, copies an action or a kept input. It
+        # correlates with the errors of an imperfect model, so only `_add_modelled` may keep it.
         passed = {column: why for column, why in passed.items() if column not in self.redundant}
         added = self._admit(taken, passed, test, threshold)
         return added or self._add_modelled(candidates, errors, targets)
 
     def _add_modelled(self, candidates: Tensor, errors: Tensor, targets: list[Reason]) -> bool:
-        """Keep one of the likeliest inputs, if similar steps of other episodes agree more with it.
+        """Keep the shortlisted input that most improves a nearest-neighbour fit of `errors`.
 
-        For a strong but curved effect, that takes far fewer episodes than a correlation does.
+        For a strong but nonlinear effect, that takes far fewer episodes than a correlation does.
         """
         large = (errors.square().mean(0) > _NEGLIGIBLE).nonzero()[:, 0]
         if not len(large):
@@ -197,7 +208,7 @@ class _Search:
         errors, taken = errors[:, large], self.data.taken
         kept = self._columns(taken, self.kept)
         tried = self._likeliest(candidates, errors, kept)
-        # Contrasts hide the step itself.
+        # The correlation tests subtract each step's mean, so they cannot find the step itself.
         if self.data.steps.max() <= SHORT_HORIZON and len(candidates) == taken.shape[1]:
             tried.append(STEP)
         values = self._columns(taken, tried)
@@ -213,7 +224,7 @@ class _Search:
         return True
 
     def _likeliest(self, candidates: Tensor, errors: Tensor, kept: Tensor) -> list[int]:
-        """The inputs whose waves follow the errors best, within cells of the kept inputs' space."""
+        """A shortlist: the inputs whose sinusoids best follow `errors`, region by region."""
         taken, places = self.data.taken, pad(kept[self.rows], (0, 1))
         shares = errors.square().sum(1).cumsum(0) / errors.square().sum()
         centres = places[torch.searchsorted(shares, (torch.arange(_CELLS) + 0.5) / _CELLS)]
@@ -222,7 +233,7 @@ class _Search:
         columns = _among(taken, candidates)
         scores = torch.cat([_alignment(probes, part) for part in columns.split(self.chunk, 1)])
         ranked = candidates[scores.argsort(descending=True, stable=True)]
-        # Copies of the kept inputs would take every place.
+        # Copies of the kept inputs would fill the shortlist, so they are left out.
         ranked = self._others(ranked)[:_WIDEST]
         return ranked[_adds_to(kept, taken[:, ranked])][:_TRIED].tolist()
 
@@ -234,7 +245,10 @@ class _Search:
         reasons: list[Reason],
         threshold: float,
     ) -> dict[int, Reason]:
-        """An input comes before its noisy copies, which are rougher and have less evidence."""
+        """The new candidates whose evidence exceeds `threshold`, each with its best probe's reason.
+
+        They are sorted by roughness over evidence, so that an input comes before its noisy copies.
+        """
         if not len(self._others(candidates)):
             return {}
         columns = _among(inputs, candidates)
@@ -255,7 +269,11 @@ class _Search:
         threshold: float,
         *known: Tensor,
     ) -> bool:
-        """Keep those that are more than the kept inputs, `known` and white noise put together."""
+        """Keep each of `passed` in turn, unless it is a noisy copy of what is already known.
+
+        The kept inputs and `known` are regressed out of it. The residual must be autocorrelated, or
+        pass `test` again.
+        """
         before = len(self.kept)
         given = torch.cat([self._columns(inputs, self.kept), *known], 1)
         residuals = _residuals(inputs[:, list(passed)], given)
@@ -305,15 +323,19 @@ class _Search:
         features = [_products(context, self.actions), context[:, left] * context[:, right]]
         design, arrived = torch.cat(features, 1), self.shown[self.rows + 1, None]
         errors = self.moves.held_out_errors(design, targets)
-        if not arrived.all():  # A stand-in shows no change, so changes are fitted without those.
+        if not arrived.all():  # Placeholders show no change, so changes are fitted without them.
             errors[:, 2:] = self.moves.held_out_errors(design * arrived, targets[:, 2:] * arrived)
         reasons = [Reason("reward"), Reason("end"), *(Reason("input", each) for each in latest)]
         unexplained = (errors.square().mean(0) > _NEGLIGIBLE**3).nonzero()[:, 0]
         return errors[:, unexplained], [reasons[index] for index in unexplained]
 
     def _innovation_probes(self, series: Tensor) -> Tensor:
-        """Probes with no memory, which an input whose surprises have some cannot follow by luck."""
-        return self._on_frames(self.moves.contrasts(self.moves.surprises(series)))
+        """[n, c] → [N, c]: the innovations of `series`, as probes.
+
+        They are serially uncorrelated, so the test holds even for an input whose innovations are
+        not.
+        """
+        return self._on_frames(self.moves.contrasts(self.moves.innovations(series)))
 
     def _on_frames(self, series: Tensor) -> Tensor:
         """[n, c] → [N, c], with zeros at each episode's last observation."""
@@ -335,15 +357,17 @@ def _among(inputs: Tensor, candidates: Tensor) -> Tensor:
 
 
 def _threshold(tests: int) -> float:
+    """The evidence that each of so many tests must exceed, by Bonferroni's correction."""
     return 2 * math.log(tests / _FALSE_POSITIVE_RATE)
 
 
-def _delayed(probes: Tensor, surprises: Tensor, lag: int) -> Tensor:
-    return step_evidence(probes[: len(probes) - lag], surprises[lag:])
+def _delayed(probes: Tensor, innovations: Tensor, lag: int) -> Tensor:
+    """[m, c]: the evidence that the probes predict the innovations `lag` steps later."""
+    return step_evidence(probes[: len(probes) - lag], innovations[lag:])
 
 
 def _alignment(probes: Tensor, values: Tensor) -> Tensor:
-    """[c]: how far the probes follow each column of unit variance, or a wave of it."""
+    """[c]: the squared products of the probes with sinusoids of each standardised column."""
     waves = (wave(rate * values) for rate in (1, 2.5) for wave in (torch.sin, torch.cos))
     return torch.stack([(probes.mT @ wave).square().sum(0) for wave in waves]).sum(0)
 
@@ -353,7 +377,7 @@ def _products(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _residuals(values: Tensor, given: Tensor) -> Tensor:
-    """What a linear fit to `given` leaves of `values`."""
+    """The residuals of a least-squares fit of `values` to `given` and an intercept."""
     basis = pad(given, (0, 1), value=1.0).double()
     inverse = torch.linalg.pinv(basis.mT @ basis, rtol=1e-9, hermitian=True)
     return values - (basis @ (inverse @ (basis.mT @ values.double()))).float()

@@ -13,7 +13,7 @@ from torchlmdp.training.idle import idle_inputs
 from torchlmdp.training.prediction import standardised
 
 _HELD_OUT = 5  # One transition in this many.
-_HASH_MULTIPLIER = 2654435761
+_HASH_MULTIPLIER = 2654435761  # Knuth's multiplicative hash.
 _MOST_ENTRIES = 2**23  # Of one sample's observations.
 _MOST_ROWS = 8192
 _MOST_SAMPLES = 16
@@ -23,11 +23,11 @@ _FEWEST_ROWS = 32
 
 @dataclass
 class Sample:
-    """Transitions that share one set of heads. The first `fitted` are not held out.
+    """Transitions that share one set of heads. The first `fitted` train, and the rest are held out.
 
-    `arrivals` is the next observation, flat and standardised, and 0 where the episode is no longer
-    `going`. `outcomes` is the reward and the termination, standardised. `targets` is what the
-    network is trained to predict at the moment.
+    `going` marks those after which the episode continues. `arrivals` is the next observation, flat
+    and standardised, and 0 where the episode ended. `outcomes` is the reward and the termination,
+    standardised. `targets` is what the network is currently trained to predict.
     """
 
     inputs: Tensor
@@ -67,7 +67,7 @@ def read_samples(
     idle = idle_inputs([group[:5] for group in groups]) if vectors else torch.zeros(0)
     samples = []
     for inputs, next_inputs, actions, going, outcomes, held in groups:
-        if len(idle):  # Shuffled, they are as unpredictable as white noise, which is ignored.
+        if len(idle):  # Shuffling makes irrelevant inputs unpredictable, so training ignores them.
             order = torch.randperm(len(inputs), generator=generator).to(inputs.device)
             next_inputs[:, idle] = next_inputs[:, idle][order]
         arrivals = standardised(next_inputs.flatten(1), going)
@@ -84,13 +84,17 @@ def _draw(
     generator: torch.Generator,
     rewards: Rewards,
 ) -> list[Tensor]:
-    """About `most` of the steps' transitions, as columns, with the held-out ones last."""
+    """A random subset of about `most` of the steps' transitions, with the held-out ones last.
+
+    The columns are the observations, next observations, actions, whether the episode continues, the
+    outcomes, and whether the row is held out.
+    """
     share = most / sum(map(dataset.count, steps))
     rows = []
     for step in steps:
-        first = step  # Differs by step, so that short steps are not all held out alike.
+        first = step  # An offset, so that steps do not all hold out the same episodes.
         for chunk in dataset.chunks(step):
-            # A hash of its place in the step keeps a transition held out from every later fit.
+            # Hashing its index keeps a held-out transition out of every later fit too.
             held = (
                 first + torch.arange(len(chunk))
             ) * _HASH_MULTIPLIER % 2**32 < 2**32 // _HELD_OUT

@@ -23,15 +23,15 @@ from torchlmdp.training.prediction import (
 )
 from torchlmdp.training.samples import Sample
 
-_ROUND = 20  # Updates between looks at the held-out transitions.
-_PATIENCE = 2
-_PROGRESS = 0.01
+_ROUND = 20  # Updates between evaluations on the held-out transitions.
+_PATIENCE = 2  # Rounds without progress, after which training stops.
+_PROGRESS = 0.01  # The least rise in the held-out score that counts as progress.
 _BATCH_ENTRIES = 2**17
-_LEAST_SHARE = 0.1
-_GATED_RIDGE = 0.1  # For each transition.
-_RELAXED = 0.25  # Of the weight decay.
-_WEAKEST, _STRONGEST, _RATIO = 0.01, 3.0, 3.0
-_TRIALS, _TRIAL_EVERY, _SIMILAR_SCORE = 3, 16, 0.7
+_LEAST_SHARE = 0.1  # The least weight of a target in the loss.
+_GATED_RIDGE = 0.1  # The heads' ridge for each transition, where the outputs are gated.
+_RELAXED = 0.25  # The share of the weight decay that `_refine` trains with.
+_WEAKEST, _STRONGEST, _RATIO = 0.01, 3.0, 3.0  # The geometric grid of penalty strengths.
+_TRIALS, _TRIAL_EVERY, _SIMILAR_SCORE = 3, 16, 0.7  # See `_worth_refining`.
 _SLACK = 0.03  # The share of the best held-out score that a sparser network may give up.
 
 
@@ -71,11 +71,12 @@ class Trainer:
         self._batch_size = max(512, min(1024, _BATCH_ENTRIES // encoder.space.size))
         self._mask: Tensor | None = None  # The inputs that the first layer may read.
         self._newest, self._noise = newest, torch.zeros(0)
-        self._sample_weights = torch.ones(len(samples))  # Of the batches, by sample.
+        self._sample_weights = torch.ones(len(samples))  # How often each gives a batch.
         self._sample_weights[-1] += len(samples) * newest
-        self._gains = torch.zeros(0)  # The last review's score, by held-out transition.
+        self._gains = torch.zeros(0)  # The last evaluation's score, by held-out transition.
 
     def fit(self) -> list[PathPoint]:
+        """Train the network. Returns a point for each penalty strength that was tried."""
         encoder, reopened = self._encoder, self._reopen()
         if encoder.penalty is not None and encoder.strength is None:
             path = self._follow_path(reopened)
@@ -107,7 +108,7 @@ class Trainer:
         return opened
 
     def _missed(self, sample: Sample) -> Tensor:
-        """The inputs that predict the network's errors."""
+        """The inputs that predict the network's residuals on `sample`."""
         self._evaluate_and_retarget(sample)
         assert sample.targets is not None
         fit = slice(sample.fitted)
@@ -137,7 +138,11 @@ class Trainer:
         return [replace(point, chosen=index == chosen) for index, point in enumerate(path)]
 
     def _worth_refining(self, score: float) -> bool:
-        """Refining triples the cost. It is skipped while like steps have lately not needed it."""
+        """Whether to try `_refine`, which triples the cost.
+
+        It is skipped if it did not help at the last `_TRIALS` steps that tried it, and `score` is
+        not far below theirs. Every `_TRIAL_EVERY`th step tries it regardless.
+        """
         encoder = self._encoder
         if encoder.penalty is not None or encoder.inputs != "vector" or encoder.shared:
             return False
@@ -192,6 +197,7 @@ class Trainer:
         return PathPoint(strength, score, net.group_norms() if isinstance(net, Gate) else None)
 
     def _score(self) -> float:
+        """The mean held-out score. Without `newest`, batches then favour predictable samples."""
         scores = list(
             map(self._evaluate_and_retarget, self._samples[-2:] if self._newest else self._samples)
         )
@@ -200,6 +206,7 @@ class Trainer:
         return sum(scores) / len(scores)
 
     def _loss(self) -> Tensor:
+        """Minus the variance that ridge heads on the codes explain, in one random batch."""
         sample = self._samples[
             int(torch.multinomial(self._sample_weights, 1, generator=self._generator))
         ]
@@ -209,22 +216,19 @@ class Trainer:
         rows = torch.randperm(sample.fitted, generator=self._generator)[: self._batch_size]
         rows = rows.to(sample.inputs.device)
         targets = sample.targets.index_select(0, rows)
-        if self._encoder.shared:  # It reads the next state too, so both ends learn together.
+        if self._encoder.shared:  # It encodes the next state too, and those codes are also targets.
             arrived = self._net(self._jittered(sample.next_inputs.index_select(0, rows), sample))
             targets = torch.cat([targets, whitened(arrived, sample.going[rows])], 1)
         codes = self._net(self._jittered(sample.inputs.index_select(0, rows), sample))
         head = self._head
         if isinstance(self._net, Gate) and self._net.outputs is not None:
-            # Free heads would undo any scale, and the outputs' gates would all fall together.
+            # Without a ridge the heads undo any scale, so the penalty would close every gate.
             blocks, dim = head.weights.shape
             head = RidgeQ(dim, _GATED_RIDGE * len(rows) / blocks, blocks=blocks)
         return -explained(head, codes, sample.actions[rows], targets)
 
     def _jittered(self, inputs: Tensor, sample: Sample) -> Tensor:
-        """Noise keeps a network from memorising its samples when they are few for its inputs.
-
-        It is added in place.
-        """
+        """Add noise to `inputs` in place, against overfitting: more when samples are fewer."""
         if self._encoder.inputs != "vector":
             return inputs
         count = inputs.shape[1] if self._mask is None else float(self._mask.sum())
@@ -238,10 +242,10 @@ class Trainer:
 
     @torch.no_grad()
     def _evaluate_and_retarget(self, sample: Sample) -> float:
-        """Return the held-out score, and train from here on for the targets that earned it.
+        """Return the held-out score, and set `sample.targets` to what proved predictable.
 
-        Most directions of the next observation are noise, and fitting those would only teach the
-        network its samples.
+        The reward and the termination are always targets. Most directions of the next observation
+        are noise, which the network would only overfit.
         """
         fit, held = slice(sample.fitted), slice(sample.fitted, None)
         codes = self._codes(sample.inputs)
@@ -255,7 +259,7 @@ class Trainer:
         predictable = significant(gains)
         useful = predictable[: fixed.shape[1]] | ~predictable.any()
         useful[: sample.outcomes.shape[1]] = True
-        # Targets count by their R², since a noisy one, such as a random reward, invites memorising.
+        # Targets are weighted by their R², since a network would overfit a noisy one.
         shares = gains.mean(0).clamp(_LEAST_SHARE, 1)
         sample.targets = (fixed * shares[: fixed.shape[1]].sqrt())[:, useful]
         self._gains = gains[:, predictable] @ shares[predictable]
