@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from torchlmdp.errors import require
 from torchlmdp.features.base import Crossed, Encoder, Featurizer, as_featurizer
+from torchlmdp.matrices.columns import in_blocks
 
 
 def concat(*parts: Encoder | Featurizer) -> Encoder | Featurizer:
@@ -78,11 +79,10 @@ class _JoinedFeaturizers(Featurizer, kind="joined_featurizers"):
         return _gathered(columns, self._starts, read)
 
     def taken(self, observations: Tensor, actions: Tensor, step: int) -> Tensor:
-        pieces = []
-        for part in self.parts:
-            blocks = torch.arange(part.blocks, device=actions.device)
-            in_block = (actions[:, None] % part.blocks == blocks)[..., None]
-            pieces.append((part.taken(observations, actions, step)[:, None] * in_block).flatten(1))
+        pieces = [
+            in_blocks(part.taken(observations, actions, step), actions % part.blocks, part.blocks)
+            for part in self.parts
+        ]
         return torch.cat(pieces, -1)
 
     def averaged(self, observations: Tensor, step: int) -> Tensor:

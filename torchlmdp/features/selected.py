@@ -34,8 +34,7 @@ class Selected(Encoder, kind="selected"):
         if declared is not None and list(declared.shape) != [size]:
             raise InputError(
                 f"then reads observations of shape {list(declared.shape)}, "
-                f"but {size} inputs are kept. "
-                "Build it from the selection's space."
+                f"but {size} inputs are kept. Build it from the selection's space."
             )
         super().__init__(size if then is None else then.width)
         self.inputs, self.then, self.clock = inputs, then, clock

@@ -4,8 +4,12 @@ Series are columns, and rows are in episode order. Evidence is on the scale of z
 series it exceeds e with a probability of about exp(−e/2).
 """
 
+import math
+
 import torch
 from torch import Tensor
+
+FALSE_POSITIVE_RATE = 0.02  # The probability that a pass over the inputs keeps an irrelevant one.
 
 _NEIGHBOURS = 8  # Consecutive episodes that share a mean, which costs one episode's information.
 _BLOCKS = 256  # More episodes than this are merged into blocks, which only saves time.
@@ -125,6 +129,11 @@ def standardized(series: Tensor) -> Tensor:
 def _unit(series: Tensor) -> Tensor:
     size = series.square().mean(0).sqrt()
     return series.mul_(torch.where(size > _ROUNDING, 1 / size, 0))
+
+
+def evidence_threshold(tests: int) -> float:
+    """The evidence that each of so many tests must exceed, by Bonferroni's correction."""
+    return 2 * math.log(tests / FALSE_POSITIVE_RATE)
 
 
 def step_evidence(probes: Tensor, innovations: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from torchlmdp.matrices.columns import unit_columns
+from torchlmdp.selection.dependence import evidence_threshold
 
-_RISK = 0.02  # The chance of finding a pair where there is none.
 _MOST_LEVELS = 2**20  # A column with a finer grid holds real values.
 _MOST_ACTIONS = 16  # Whose rewards are searched for pairs.
 
@@ -47,7 +47,7 @@ def joint_inputs(inputs: Tensor, errors: Tensor, actions: Tensor, episodes: Tens
     """
     columns, found = unit_columns(inputs) * len(inputs) ** 0.5, set()
     common = actions.bincount().argsort(descending=True, stable=True)[:_MOST_ACTIONS]
-    bar = 2 * math.log(len(common) * inputs.shape[1] ** 2 / _RISK)
+    bar = evidence_threshold(len(common) * inputs.shape[1] ** 2)
     for action in common:
         rows = actions == action
         taken, weights = columns[rows], errors[rows].float()

@@ -15,8 +15,10 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from torchlmdp.selection.dependence import (
+    FALSE_POSITIVE_RATE,
     Timeline,
     episode_evidence,
+    evidence_threshold,
     standardized,
     step_evidence,
 )
@@ -24,7 +26,6 @@ from torchlmdp.selection.dependence import (
 STEP = -1  # Stands for the step among the kept inputs.
 SHORT_HORIZON = 50  # Up to this, there is data enough at each step to tell the steps apart.
 
-_FALSE_POSITIVE_RATE = 0.02  # The probability that a pass over the inputs keeps an irrelevant one.
 _HARMONICS = 5  # Cosines of an input's rank: a basis for smooth functions of it.
 _WIDEST = 256  # The most columns of context times actions. It bounds the cost of a test.
 _CELLS = 12  # Regions of the kept inputs' space. A candidate's effect may differ in each.
@@ -125,7 +126,7 @@ class _Search:
             # A force shows in a speed at once, and in a position one step later.
             return torch.maximum(*(_delayed(probes, innovations, lag) for lag in (1, 2)))
 
-        inputs, threshold = self.data.inputs, _threshold(len(candidates) * len(reasons))
+        inputs, threshold = self.data.inputs, evidence_threshold(len(candidates) * len(reasons))
         passed = self._passing(inputs, candidates, test, reasons, threshold)
         recent = torch.cat([self._on_frames(self.actions).roll(lag, 0) for lag in (1, 2)], 1)
         added = self._admit(inputs, passed, test, threshold, recent)
@@ -152,7 +153,7 @@ class _Search:
         shares = torch.cat([(part > 0).float().mean(0) for part in parts])[others]
         share = unlit.float().mean()
         rivals = ((shares > 0) & (shares <= share)).sum()  # No other input could have passed.
-        likely = rivals * share**times < _FALSE_POSITIVE_RATE
+        likely = rivals * share**times < FALSE_POSITIVE_RATE
         if (lit.sum(1) == unlit).all():  # They complete a one-hot code, which is no accident.
             likely.fill_(True)
         passed = exclusive[(times > 0) & likely]
@@ -189,7 +190,7 @@ class _Search:
             more = more.maximum(_delayed(fast[:, :outcomes], innovations, 1))
             return found.maximum(pad(more, (0, 0, 0, len(reasons) - outcomes)))
 
-        taken, threshold = self.data.taken, _threshold(len(candidates) * len(reasons))
+        taken, threshold = self.data.taken, evidence_threshold(len(candidates) * len(reasons))
         passed = self._passing(taken, candidates, test, reasons, threshold)
         # An input that actions move, and that was not kept, copies an action or a kept input. It
         # correlates with the errors of an imperfect model, so only `_add_modelled` may keep it.
@@ -217,7 +218,7 @@ class _Search:
             return False
         places = torch.cat([kept[self.rows], _ACTION_GAP * self.actions], 1)
         gains = self.moves.gain_evidence(places, values[self.rows][:, fresh], errors, _NEGLIGIBLE)
-        if gains.max() <= _threshold(len(candidates) * len(large)):
+        if gains.max() <= evidence_threshold(len(candidates) * len(large)):
             return False
         best, target = divmod(int(gains.argmax()), len(large))
         self.kept[tried[fresh[best]]] = targets[large[target]]
@@ -254,9 +255,8 @@ class _Search:
         columns = _among(inputs, candidates)
         found = [test(part.contiguous()).max(0) for part in columns.split(self.chunk, 1)]
         best, probe = map(torch.cat, zip(*found, strict=True))
-        passed = ((best > threshold) & torch.isin(candidates, self._others(candidates))).nonzero()[
-            :, 0
-        ]
+        new = torch.isin(candidates, self._others(candidates))
+        passed = ((best > threshold) & new).nonzero()[:, 0]
         roughness = columns[:, passed].diff(dim=0)[self.rows].square().mean(0)
         passed = passed[(roughness / best[passed]).argsort(stable=True)]
         return {int(candidates[index]): reasons[probe[index]] for index in passed}
@@ -332,8 +332,7 @@ class _Search:
     def _innovation_probes(self, series: Tensor) -> Tensor:
         """[n, c] → [N, c]: the innovations of `series`, as probes.
 
-        They are serially uncorrelated, so the test holds even for an input whose innovations are
-        not.
+        They are white noise, so the test holds even where an input's innovations are not.
         """
         return self._on_frames(self.moves.contrasts(self.moves.innovations(series)))
 
@@ -354,11 +353,6 @@ def _placeholders(episodes: Episodes) -> Tensor:
 def _among(inputs: Tensor, candidates: Tensor) -> Tensor:
     """The candidates' columns, with no copy where those are all."""
     return inputs if len(candidates) == inputs.shape[1] else inputs[:, candidates]
-
-
-def _threshold(tests: int) -> float:
-    """The evidence that each of so many tests must exceed, by Bonferroni's correction."""
-    return 2 * math.log(tests / _FALSE_POSITIVE_RATE)
 
 
 def _delayed(probes: Tensor, innovations: Tensor, lag: int) -> Tensor:
