@@ -2,9 +2,10 @@
 episodes: 200
 algo:
   _target_: torchlmdp.algorithms.DiscountedLSVI
-  beta: null      # 0.3, or 1 for one-hot features.
-  ridge: null     # 0.01, or 0.0001 for one-hot features.
-  discount: null  # 0.99, or at least 1 - 1 / (2 * horizon) for one-hot features.
-  growth: null  # A batch is at most this share of the episodes before it.
+  # Null suits the kind of features: a table, fixed ones or learned ones.
+  beta: null      # Multiplies the bonus.
+  ridge: null
+  discount: null  # Below 1.
+  growth: null  # A batch is at most this share of the data before it.
   explore: null  # The first share of the budget, in which every plan is optimistic.
   race: null  # The last share, in which the best policies so far play against each other.

@@ -8,6 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 RUNNABLE = (
+    "agent",
     "clutter",
     "export",
     "grids",

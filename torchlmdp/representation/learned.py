@@ -30,7 +30,8 @@ from torchlmdp.training.values import Examples, LinearHeads, ValueObjective
 
 _FIRST_STEPS, _FIRST_SHARE = 400, 0.05  # Play is uniform for so many steps, or this share.
 # After n steps the network has had this times √n updates, but at most so many for each step.
-_UPDATES, _MOST_UPDATES = 190, 4
+# The first grows with the cube root of the action's entries.
+_UPDATES, _MOST_UPDATES = 160, 4
 _FEWEST_UPDATES = 100  # On one set of targets.
 _BATCH = 128
 # With more inputs than this, as in an image, batches are smaller and updates fewer.
@@ -123,9 +124,8 @@ class LearnedFeatures(Representation):
         self.encoder.calibrate(sample)
         experience, large = self._read(dataset), self._inputs.width > _LARGE
         examples, batch = self._examples(experience, sample), _LARGE_BATCH if large else _BATCH
-        updates = (_updates_for(count) - _updates_for(self._trained_on)) * (
-            _LARGE_SHARE if large else 1
-        )
+        updates = self._updates_for(count) - self._updates_for(self._trained_on)
+        updates *= _LARGE_SHARE if large else 1
         # New targets take a pass over the data, so they last for at least as much training.
         turns = math.ceil(updates / max(_FEWEST_UPDATES, count / batch))
         self._trained_on = count
@@ -140,6 +140,9 @@ class LearnedFeatures(Representation):
         self._regressor = None
         regressor = self.regressor(dataset, None)
         self.starts.forget(regressor.values(regressor.prior) + self.heads.units[0])  # type: ignore[arg-type]
+
+    def _updates_for(self, steps: int) -> float:
+        return min(_UPDATES * self.heads.entries ** (1 / 3) * steps**0.5, _MOST_UPDATES * steps)
 
     def _train(self, objective: ValueObjective, updates: int) -> None:
         for part, penalty in self.descent.penalties.items():
@@ -235,10 +238,6 @@ class LearnedFeatures(Representation):
         self.encoder.load_state_dict(state["trained"]["encoder"])
         self.heads.load_state_dict(state["trained"]["heads"])
         self.descent.optimizer.load_state_dict(copy.deepcopy(state["trained"]["adam"]))
-
-
-def _updates_for(steps: int) -> float:
-    return min(_UPDATES * steps**0.5, _MOST_UPDATES * steps)
 
 
 def _chunks(observations: Tensor) -> Sequence[Tensor]:

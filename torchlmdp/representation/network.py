@@ -11,6 +11,7 @@ from torchlmdp.features.learned import MLP
 from torchlmdp.features.penalties import GroupMCP
 from torchlmdp.features.selected import real_space
 from torchlmdp.representation.learned import LearnedFeatures
+from torchlmdp.representation.relevance import DENSE
 from torchlmdp.training.values import ValueObjective
 
 _PROXIMAL_EVERY = 10  # Updates.
@@ -43,8 +44,12 @@ class InputNetwork(LearnedFeatures):
         self._doubtful = torch.zeros(count, dtype=torch.bool, device=device)
 
     def doubt(self, doubtful: Sequence[bool]) -> None:
-        """Say which inputs no test vouches for. If that is all of them, none is doubted."""
-        self._doubtful = torch.tensor(doubtful, device=self.device) & (not all(doubtful))
+        """Say which inputs no test vouches for.
+
+        None is doubted if tests vouch for none, or for so many that the others likely matter too.
+        """
+        sparse = 0 < doubtful.count(False) < DENSE * len(doubtful)
+        self._doubtful = torch.tensor(doubtful, device=self.device) & sparse
 
     @property
     def open(self) -> Tensor:

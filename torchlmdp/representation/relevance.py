@@ -19,7 +19,7 @@ from torchlmdp.selection.stepwise import select
 
 AFFORDABLE = 128  # Inputs that a learner can use without selecting any.
 _FEW = 4  # So few inputs are all kept: a needless one costs less than a missing one.
-_DENSE = 1 / 3  # If this share of affordable inputs is found to matter, the others likely do too.
+DENSE = 1 / 3  # If this share of affordable inputs is found to matter, the others likely do too.
 _MOST_UNSEEN = 8  # A table may have room for this many times the states that were seen.
 _WELL_KNOWN = 30  # Visits to each state, before a table of everything replaces a selection.
 _CHUNK_ENTRIES = 2**20
@@ -74,7 +74,7 @@ def choose_inputs(episodes: Episodes, former: dict[int, Reason]) -> Relevance:
     if kept and suits_table(list(kept), episodes) and not one_step:
         return found
     # Over several steps, a network's penalty decides about the others.
-    sparse = (one_step or blocks is None) and 0 < len(kept) < _DENSE * width
+    sparse = (one_step or blocks is None) and 0 < len(kept) < DENSE * width
     if sparse and one_step and not pairs:
         sparse = predicts_better(errors, left_out_errors(taken, rewards, blocks))
     if sparse:
