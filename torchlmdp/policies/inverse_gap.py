@@ -1,5 +1,6 @@
 """Drawing actions with known probabilities, as SquareCB does (Foster and Rakhlin, 2020)."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,14 +23,16 @@ def inverse_gap_draw(
     action is drawn so on its own.
     """
     values = action_values if legal is None else action_values.masked_fill(~legal, -torch.inf)
-    values = values[:, None] if terms is None else terms.by_entry(values)
-    gaps, allowed = values.amax(2, keepdim=True) - values, values > -torch.inf
-    count, best = allowed.sum(2, keepdim=True), gaps == 0
-    probabilities = torch.add(count, gaps, alpha=sharpness).reciprocal()
-    probabilities += best * (1 - probabilities.sum(2, keepdim=True)) / best.sum(2, keepdim=True)
+    # From here on in NumPy, whose calls cost a fraction of torch's on a single row.
+    scores = values.numpy()[:, None] if terms is None else terms.by_entry(values).numpy()
+    gaps, allowed = scores.max(2, keepdims=True) - scores, scores > -np.inf
+    count, best = allowed.sum(2, keepdims=True), gaps == 0
+    probabilities = 1 / (count + sharpness * gaps)
+    probabilities += best * (1 - probabilities.sum(2, keepdims=True)) / best.sum(2, keepdims=True)
     if epsilon:
-        probabilities = probabilities.lerp(allowed.double() / count, epsilon)
-    waits = torch.empty_like(probabilities).exponential_(generator=generator)
-    levels = (probabilities / waits).argmax(2, keepdim=True)
-    propensities = probabilities.gather(2, levels).prod(1)[:, 0]
-    return levels[:, 0, 0] if terms is None else levels[..., 0] + terms.firsts, propensities
+        probabilities += epsilon * (allowed / count - probabilities)
+    waits = torch.empty(scores.shape, dtype=torch.float64).exponential_(generator=generator)
+    levels = (probabilities / waits.numpy()).argmax(2)
+    drawn = levels[..., None] == np.arange(scores.shape[2])
+    actions = levels[:, 0] if terms is None else levels + terms.firsts.numpy()
+    return torch.from_numpy(actions), torch.from_numpy(probabilities.prod((1, 2), where=drawn))
