@@ -12,6 +12,7 @@ from torchlmdp.algorithms import Agent, LoggedData
 from torchlmdp.envs import GymEnvironment
 from torchlmdp.evaluation import estimate_value, mean_return
 from torchlmdp.features import Identity
+from torchlmdp.policies import UniformPolicy
 from torchlmdp.policies.inverse_gap import inverse_gap_draw
 
 BOX = spaces.Box(-np.inf, np.inf, (3,))
@@ -65,6 +66,17 @@ def started(task, count, **options):
     return envs, [env.reset(seed=seed) for seed, env in enumerate(envs)]
 
 
+def masked_log_of_categories():
+    frame = pd.DataFrame({"a": ["x", "y", "x"], "b": 0.5, "c": 1.5, "action": [1, 2, 3]})
+    frame = frame.assign(reward=1.0, legal=[[1, 1, 1]] * 3)
+    return LoggedData.from_frame(frame, episode=None, observations=[*"abc"], mask="legal")
+
+
+def one_step_log(seen, actions, rewards):
+    ended = np.ones(len(seen), bool)
+    return LoggedData(seen, actions, rewards, seen, ended, ~ended)
+
+
 def test_it_learns_from_rewards_that_come_late_out_of_order_or_never():
     agent, (seen, best), random = bandit(), contexts(1000), np.random.default_rng(0)
     paid, answered = {}, 0
@@ -86,6 +98,8 @@ def test_it_learns_from_rewards_that_come_late_out_of_order_or_never():
         (lambda a: a.observe([1, 1], episodes=["open", "open"]), "more than once"),
         (lambda a: a.observe([np.nan], episodes=["open"]), "NaN"),
         (lambda a: a.observe([None], episodes=["open"]), "NaN"),
+        (lambda a: a.observe([1e40], episodes=["open"]), "beyond"),
+        (lambda a: a.learn_from(masked_log_of_categories()), "columns of categories"),
         (lambda a: a.observe([1, 0], episodes=["open"]), "2 values"),
         (lambda a: a.observe([1], [[0, np.inf, 0]], episodes=["open"]), "infinite x1"),
         (lambda a: a.act(np.ones((2, 3)), episodes=["new", "open"]), "still waits"),
@@ -195,3 +209,83 @@ def test_it_starts_from_a_log_and_then_matches_columns_by_name():
     assert np.mean(agent.act(frame[["c", "a", "b"]], episodes=frame.index) == best) > 0.8
     with pytest.raises(InputError, match="no log"):
         agent.log()
+
+
+def test_a_log_with_few_rows_for_its_width_gives_a_good_policy_at_once():
+    random = np.random.default_rng(0)
+    seen, actions = random.normal(size=(500, 300)), random.integers(0, 2, 400)
+    best = seen[:, 7] > 0
+    agent = Agent(spaces.Box(-np.inf, np.inf, (300,)), spaces.Discrete(2), horizon=1)
+    agent.learn_from(one_step_log(seen[:400], actions, 1.0 * (actions == best[:400])))
+    assert np.mean(agent.policy.act(seen[400:], 0) == best[400:]) > 0.9
+
+
+def test_a_column_that_a_log_held_whole_is_not_rounded():
+    frame = pd.DataFrame({"age": [20, 30], "action": ["a", "b"], "reward": [0.0, 1.0]})
+    space = LoggedData.from_frame(frame, episode=None, observations=["age"]).space
+    agent = Agent(space, ["a", "b"], horizon=1)
+    agent.act(pd.DataFrame({"age": [25.5]}), episodes=[0])
+    agent.observe([1], episodes=[0])
+    assert agent.log().observations.tolist() == [[25.5]]
+
+
+def test_a_category_that_was_never_seen_is_served():
+    frame = pd.DataFrame({"city": ["Oslo", "Rome"], "action": ["a", "b"], "reward": [0.0, 1.0]})
+    space = LoggedData.from_frame(frame, episode=None, observations=["city"]).space
+    agent = Agent(space, ["a", "b"], horizon=1)
+    assert agent.act(pd.DataFrame({"city": ["Lima"]}), episodes=[0], mask=[0, 1]) == ["b"]
+
+
+def test_an_empty_list_is_an_empty_batch():
+    agent = bandit()
+    assert agent.act([], episodes=[]).shape == (0,)
+    agent.observe([], [], [], episodes=[])
+    assert play_rounds(agent, 20) == play_rounds(bandit(), 20)
+
+
+def test_only_an_accepted_call_adds_texts():
+    agent = Agent(spaces.Dict(query=spaces.Text(9)), spaces.Discrete(2), horizon=1)
+    agent.act({"query": ["boots"]}, episodes=[0])
+    with pytest.raises(InputError, match="still waits"):
+        agent.act({"query": ["hats"]}, episodes=[0])
+    assert list(agent.spec.observation.vocabularies[0].codes_of) == ["boots"]
+
+
+def test_the_mask_inside_a_last_observation_is_logged():
+    space = spaces.Dict(place=spaces.Discrete(2), action_mask=spaces.MultiBinary(2))
+    agent = Agent(space, spaces.Discrete(2))
+    agent.act({"place": [0, 0], "action_mask": [[1, 1], [1, 1]]}, episodes=[0, 1])
+    arrivals = {"place": [1, 1], "action_mask": [[0, 1], [0, 0]]}
+    agent.observe([0, 1], arrivals, [False, True], [True, False], episodes=[0, 1])
+    assert agent.log().next_masks[0].tolist() == [False, True]
+
+
+def test_abandoned_episodes_with_masks_do_not_make_every_reward_an_update():
+    agent = Agent(spaces.Discrete(2), spaces.Discrete(2), horizon=2)
+    for name in range(100):
+        agent.act([0], episodes=[name], mask=[1, 1])
+        agent.observe([0], [1], False, episodes=[name])
+    for name in range(100, 200):
+        agent.act([0], episodes=[name], mask=[1, 1])
+        agent.observe([1], [1], name == 100, episodes=[name])
+    assert agent._learner._rounds <= 50
+
+
+@pytest.mark.parametrize("horizon", [None, 10**6])
+def test_it_learns_within_an_episode_that_never_ends(horizon):
+    agent = Agent(spaces.Discrete(1), spaces.Discrete(2), horizon)
+    for _ in range(1100):
+        agent.observe(agent.act([0], episodes=["only"]), [0], False, episodes=["only"])
+    assert agent.policy.act([0] * 20, 0).all()
+
+
+def test_an_episode_without_a_time_limit_is_played_and_scored_in_stretches(monkeypatch):
+    monkeypatch.setattr("torchlmdp.envs.spec.OPEN_HORIZON", 3)
+    agent = Agent(spaces.Discrete(1), spaces.Discrete(2))
+    learner, candidates = agent._learner, [UniformPolicy(agent.spec) for _ in range(8)]
+    monkeypatch.setattr(learner, "update", lambda spent: None)
+    for step, candidate in enumerate(candidates):
+        learner.turn = learner.turn._replace(policy=candidate, judged=True)
+        agent.act([0], episodes=["only"])
+        agent.observe([step], [0], step == 7, episodes=["only"])
+    assert learner.race.candidates == [(candidates[3], [3 + 4 + 5]), (candidates[0], [0 + 1 + 2])]

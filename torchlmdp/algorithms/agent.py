@@ -1,6 +1,6 @@
 """The learner, for a loop that its user owns."""
 
-import math
+import copy
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,16 +15,19 @@ from torch import Tensor
 from torchlmdp import files
 from torchlmdp.algorithms.auto import auto_learner
 from torchlmdp.data.actions import ActionSet, numbered
-from torchlmdp.data.decisions import Answered, EpisodeId, Ledger, checked_ids
+from torchlmdp.data.decisions import Answered, EpisodeId, Ledger, OpenEpisode, checked_ids
 from torchlmdp.data.episode_log import EpisodeLog
 from torchlmdp.data.logged import LoggedData, episode_steps, require_log
 from torchlmdp.data.sampler import Rollout
-from torchlmdp.envs.spec import EnvSpec, Space
+from torchlmdp.envs.outcomes import observed_mask
+from torchlmdp.envs.spec import OPEN_HORIZON, EnvSpec, Space
 from torchlmdp.errors import InputError, checked_seed, require, whole
 from torchlmdp.policies.base import Policy, checked_batch
 from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.policies.masks import given_mask
 from torchlmdp.serialization import describe, rebuild
+
+_LARGEST_REWARD = 1e30  # Values are float32, in which sums of larger rewards would overflow.
 
 
 class Agent:
@@ -47,15 +50,16 @@ class Agent:
         most_waiting: int = 100_000,
     ) -> None:
         spec = EnvSpec.of(observation_space, spaces.Discrete(1), horizon)
-        spec = replace(spec, **vars(ActionSet.of(action_space)))
+        layout = copy.deepcopy(spec.observation)  # It may gain texts and names.
+        if layout.columns and not (layout.dtype.is_floating_point or layout.categorical.all()):
+            layout = replace(layout, dtype=torch.float64)  # A log's 2 and 3 do not rule out 2.5.
+        spec = replace(spec, observation=layout, **vars(ActionSet.of(action_space)))
         self._start(spec, checked_seed("seed", seed), whole("most_waiting", most_waiting))
 
     def _start(self, spec: EnvSpec, seed: int, most_waiting: int) -> None:
         self.spec, self._generator = spec, torch.Generator().manual_seed(seed)
-        self._learner, self._ledger = (
-            auto_learner(spec, self._generator),
-            Ledger(spec, most_waiting),
-        )
+        self._learner = auto_learner(spec, self._generator)
+        self._ledger = Ledger(spec, most_waiting)
         self._ended: list[list[float]] = []  # The return and length of each since the last update.
 
     @property
@@ -79,12 +83,11 @@ class Agent:
         batch = self._batch("observations", observations, len(ids))
         legal = given_mask(self.spec, observations, batch, mask)
         ledger.require_free(ids)
+        batch = self._with_new_texts(observations, batch)
         judged = self._learner.turn.policy if self._learner.turn.judged else None
         groups: dict[tuple[Policy | None, int], list[int]] = defaultdict(list)
         for row, name in enumerate(ids):
-            episode = ledger.open.get(name)
-            key = (judged, 0) if episode is None else (episode.candidate, episode.latest.step + 1)
-            groups[key].append(row)
+            groups[ledger.player(name, judged)].append(row)
         drawn: dict[int, tuple[Any, float]] = {}
         for (candidate, step), rows in groups.items():
             chosen = rows if len(groups) > 1 else slice(None)
@@ -123,23 +126,41 @@ class Agent:
         paid = _numbers("rewards", rewards, len(ids))
         ended = _flags("terminated", terminated, len(ids), True)
         cut = _flags("truncated", truncated, len(ids), False)
-        arrivals: Sequence[Any] = [None] * len(ids)
-        if next_observations is not None:
-            batch = self._batch("next_observations", next_observations, len(ids))
-            arrivals = [each.clone() for each in batch]
         ledger.require_waiting(ids)
-        ended_before = len(self._ended)
-        for answer in zip(ids, paid, arrivals, ended, cut, strict=True):
-            if (episode := ledger.answer(*answer)) is not None:
-                self._ended.append([episode.earned, episode.latest.step + 1])
-                if episode.candidate is not None:
-                    self._learner.race.record(episode.candidate, [episode.earned])
+        arrivals, masks = self._arrivals(next_observations, len(ids))
+        open_before = len(ledger.open)
+        for answer in zip(ids, paid, arrivals, masks, ended, cut, strict=True):
+            self._score(ledger.answer(*answer))
         # An update waits for the end of an episode, but not for ever.
-        wanted, steps = self._learner.batch, len(ledger.fresh)
+        wanted, steps = self._learner.batch, len(ledger.fresh) - ledger.held_back
         enough = len(self._ended) >= wanted.episodes or steps >= wanted.steps
-        overdue = min(wanted.steps, self._learner.dataset.transitions) + self.spec.horizon
-        if (enough and len(self._ended) > ended_before) or steps >= overdue:
+        patience = min(self.spec.horizon, OPEN_HORIZON)
+        overdue = steps >= min(wanted.steps, self._learner.dataset.transitions) + patience
+        if (enough and len(ledger.open) < open_before) or overdue:
             self._learn()
+
+    def _arrivals(self, observations: Any, count: int) -> tuple[list[Any], list[Any]]:
+        """A copy of each next observation, and of the mask inside it. What is missing is None."""
+        missing = [None] * count
+        if observations is None:
+            return missing, missing
+        batch, masks = self._batch("next_observations", observations, count), missing
+        inside = observed_mask(None, observations, batch) if self.spec.masked else None
+        if inside is not None:
+            ended = (inside == 0).all(-1, keepdim=True)  # The last state may allow nothing.
+            legal: Any = given_mask(self.spec, observations, batch, inside.masked_fill(ended, 1))
+            masks = [each.clone() for each in legal]
+        return [each.clone() for each in self._with_new_texts(observations, batch)], masks
+
+    def _score(self, episode: OpenEpisode) -> None:
+        """Note the return of an episode or a stretch, if its last reward has just come."""
+        last, horizon = episode.latest, self.spec.horizon
+        length = last.step % horizon + 1
+        if last.terminated or last.truncated or length == horizon:
+            self._ended.append([episode.earned, length])
+            # What is left after whole stretches is short through no fault of its candidate.
+            if episode.candidate is not None and (last.step < horizon or length == horizon):
+                self._learner.race.record(episode.candidate, [episode.earned])
 
     def learn_from(self, data: LoggedData) -> None:
         """Learn from a log, whoever played it. Its rows do not become part of `log()`."""
@@ -154,21 +175,24 @@ class Agent:
         frames = replace(piece.frames, data=piece.frames.data.to_dense().to(spec.observation.dtype))
         for chunk in frames.chunks():
             spec.observation.require_inside(chunk)
+        _numbers("The log's reward column", log.rewards, len(log))
+        spec.observation.adopt_names(data.space)  # The last thing that may refuse.
         if frames.legal is not None:
             spec.mark_masked()
-        spec.observation.adopt_names(data.space)
         piece = replace(piece, frames=replace(frames, dtype=frames.data.dtype))
         lengths = log.episodes.bincount()
         self._learner.observe(Rollout([piece], log.by_episode(log.rewards), lengths))
         self._learner.race.clear()  # Its candidates know nothing of the log.
-        self._learn()
+        for episode in self._ledger.open.values():
+            episode.candidate = None
+        self._learn(spent=1.0)  # It makes do with this much data, as at the end of a budget.
 
-    def _learn(self) -> None:
+    def _learn(self, spent: float | None = None) -> None:
         returns, lengths = torch.tensor(self._ended, dtype=torch.float64).view(-1, 2).unbind(1)
         self._learner.observe(Rollout(self._ledger.store(), returns, lengths))
         self._ended = []
         if self._learner.dataset.pieces:
-            self._learner.update()
+            self._learner.update(spent)
 
     @property
     def policy(self) -> ValuePolicy:
@@ -193,7 +217,7 @@ class Agent:
             "spec": describe(self.spec),
             "seed": self._generator.initial_seed(),
             "generator": self._generator.get_state(),
-            "counts": [ledger.limit, ledger.started, ledger.dropped],
+            "counts": [ledger.limit, ledger.started, ledger.dropped, ledger.held_back],
             "ended": self._ended,
             "stored": [[pieces[id(piece)], *columns] for piece, *columns in ledger.stored],
             "learner": self._learner.state(dict(ledger.open), ledger.fresh),
@@ -204,12 +228,13 @@ class Agent:
     def load(cls, path: str | Path) -> "Agent":
         """An agent that goes on exactly as the saved one would, with the decisions that wait."""
         state, agent = files.load(Path(path), "agent")["agent"], cls.__new__(cls)
-        limit, started, dropped = state["counts"]
+        limit, *counts = state["counts"]
         agent._start(rebuild(state["spec"]), state["seed"], limit)
         learner, ledger = agent._learner, agent._ledger
         open_episodes, ledger.fresh = learner.restore(state["learner"], None, torch.device("cpu"))
         ledger.open.update(open_episodes)
-        ledger.started, ledger.dropped, agent._ended = started, dropped, state["ended"]
+        ledger.started, ledger.dropped, ledger.held_back = counts
+        agent._ended = state["ended"]
         pieces = learner.dataset.pieces
         ledger.stored = [Answered(pieces[place], *columns) for place, *columns in state["stored"]]
         agent._generator.set_state(state["generator"])
@@ -217,15 +242,22 @@ class Agent:
 
     def _batch(self, name: str, observations: Any, count: int) -> Tensor:
         layout = self.spec.observation
-        batch = checked_batch(layout, observations, name, add_texts=True).detach().cpu()
+        if not count and isinstance(observations, list | tuple) and not observations:
+            return torch.empty(0, *layout.shape, dtype=layout.dtype)
+        batch = checked_batch(layout, observations, name).detach().cpu()
         if len(batch) != count:
             raise InputError(f"{name} has {len(batch)} rows, and episodes has {count} ids.")
         layout.require_inside(batch)
-        return (
-            batch
-            if batch.dtype == layout.dtype
-            else checked_batch(layout, batch.to(layout.dtype), name)
-        )
+        if batch.dtype == layout.dtype:
+            return batch
+        return checked_batch(layout, batch.to(layout.dtype), name)
+
+    def _with_new_texts(self, observations: Any, batch: Tensor) -> Tensor:
+        """The `batch` of `observations`, once their texts have codes for good."""
+        layout = self.spec.observation
+        if not (layout.texts and len(batch)):
+            return batch
+        return layout.batch(observations, add_texts=True).to(batch)
 
 
 def _numbers(name: str, given: Any, count: int) -> list[float]:
@@ -236,8 +268,10 @@ def _numbers(name: str, given: Any, count: int) -> list[float]:
     if values.size != count:
         raise InputError(f"{name} has {values.size} values, and episodes has {count} ids.")
     listed = values.ravel().tolist()
-    if not all(map(math.isfinite, listed)):
-        raise InputError(f"{name} has a NaN or an infinite value. Leave that episode out.")
+    if not all(abs(value) <= _LARGEST_REWARD for value in listed):
+        raise InputError(
+            f"{name} has a NaN, or a value beyond ±{_LARGEST_REWARD:g}. Leave that episode out."
+        )
     return listed
 
 

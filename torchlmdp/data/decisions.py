@@ -39,7 +39,11 @@ class Decision(Rebuildable, kind="decision"):
 
 @dataclass(eq=False)
 class OpenEpisode(Rebuildable, kind="open_episode"):
-    """An episode's `latest` decision, what it has `earned`, and any `candidate` that plays it."""
+    """An episode's `latest` decision, what it has `earned`, and any `candidate` that plays it.
+
+    The last two start afresh after each `spec.horizon` steps of an episode that has no time limit.
+    Such a stretch is scored as an episode would be, since the end may never come.
+    """
 
     latest: Decision
     earned: float = 0.0
@@ -66,6 +70,7 @@ class Ledger:
         self.open: OrderedDict[EpisodeId, OpenEpisode] = OrderedDict()
         self.started = self.dropped = 0
         self.fresh: list[Decision] = []  # Answered, and not yet `stored`.
+        self.held_back = 0  # How many of those `store` has passed over, for want of a next mask.
         self.stored: list[Answered] = []
 
     def require_free(self, ids: Sequence[EpisodeId]) -> None:
@@ -91,6 +96,12 @@ class Ledger:
                     f"has been answered{dropped if self.dropped else ''}."
                 )
 
+    def player(self, name: EpisodeId, judged: Policy | None) -> tuple[Policy | None, int]:
+        """The candidate that takes an id's next decision, if any, and that decision's step."""
+        episode = self.open.get(name)
+        step = 0 if episode is None else episode.latest.step + 1
+        return episode.candidate if episode and step % self.spec.horizon else judged, step
+
     def record(
         self,
         name: EpisodeId,
@@ -100,13 +111,15 @@ class Ledger:
         propensity: float,
         candidate: Policy | None,
     ) -> None:
-        """Note a decision. A `candidate` counts only if this starts the episode."""
+        """Note a decision. A `candidate` counts only if this starts an episode or a stretch."""
         if (episode := self.open.get(name)) is None:
             first = Decision(self.started, 0, observation, legal, action, propensity)
             self.open[name], self.started = OpenEpisode(first, 0.0, candidate), self.started + 1
             return
         last = episode.latest
         last.arrival_legal = legal
+        if (last.step + 1) % self.spec.horizon == 0:
+            episode.earned, episode.candidate = 0.0, candidate
         episode.latest = Decision(
             last.episode, last.step + 1, observation, legal, action, propensity
         )
@@ -118,26 +131,34 @@ class Ledger:
             self.dropped += 1
 
     def answer(
-        self, name: EpisodeId, reward: float, arrival: Tensor | None, terminated: bool, cut: bool
-    ) -> OpenEpisode | None:
-        """Note what followed a waiting decision. Returns its episode, if that has now ended."""
+        self,
+        name: EpisodeId,
+        reward: float,
+        arrival: Tensor | None,
+        arrival_legal: Tensor | None,
+        terminated: bool,
+        cut: bool,
+    ) -> OpenEpisode:
+        """Note what followed a waiting decision, and return its episode."""
         episode = self.open[name]
         decision, episode.earned = episode.latest, episode.earned + reward
         cut |= not self.spec.open_ended and decision.step + 1 == self.spec.horizon
-        decision.reward = reward
+        decision.reward, decision.arrival_legal = reward, arrival_legal
         decision.arrival = decision.observation if arrival is None else arrival
         decision.terminated, decision.truncated = terminated, cut and not terminated
         self.fresh.append(decision)
         if terminated or cut:
             return self.open.pop(name)
         self.open.move_to_end(name)
-        return None
+        return episode
 
     def store(self) -> list[Transitions]:
         """The fresh decisions as a piece of a dataset, but those whose next mask is yet to come."""
-        latest = {each.latest for each in self.open.values()} if self.spec.masked else set()
-        ready = [each for each in self.fresh if each not in latest]
-        self.fresh = [each for each in self.fresh if each in latest]
+        latest = (each.latest for each in self.open.values()) if self.spec.masked else ()
+        unknown = {each for each in latest if each.arrival_legal is None}
+        ready = [each for each in self.fresh if each not in unknown]
+        self.fresh = [each for each in self.fresh if each in unknown]
+        self.held_back = len(self.fresh)
         if not ready:
             return []
         self.stored.append(self._joined(ready))
@@ -212,7 +233,7 @@ class Ledger:
 def checked_ids(episodes: Any) -> list[EpisodeId]:
     """Distinct ids as plain strings and integers, from one id or any sequence of them."""
     ids = episodes.tolist() if hasattr(episodes, "tolist") else episodes
-    ids = [ids] if isinstance(ids, str) or not isinstance(ids, Iterable) else ids
+    ids = [ids] if isinstance(ids, str | bytes) or not isinstance(ids, Iterable) else ids
     ids = [each.item() if isinstance(each, np.generic | Tensor) else each for each in ids]
     for name in ids:
         if type(name) not in (str, int):
