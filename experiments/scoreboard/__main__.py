@@ -13,7 +13,7 @@ from experiments.scoreboard.rows import GROUPS
 from experiments.scoreboard.runner import Run, execute, installed
 from experiments.scoreboard.store import FIGURES, OURS, Store, check_of, code_version, provenance
 
-PAGE = ROOT / "docs/results.md"
+PAGES = ROOT / "docs/results.md", ROOT / "docs/architecture.md"
 ROWS = {row.name: row for rows in GROUPS.values() for row in rows}
 
 
@@ -22,7 +22,7 @@ def parse(words):
     add = parser.add_argument
     add("names", nargs="*", metavar="ROW or GROUP", help="by default, all")
     add("--list", action="store_true", help="show the rows, and measure nothing")
-    add("--write", action="store_true", help="write docs/results.md's tables, and measure nothing")
+    add("--write", action="store_true", help="write the manual's tables, and measure nothing")
     add("--jobs", type=int, default=1, help="processes at once")
     add("--seeds", type=int, nargs="+", help=f"instead of a row's, which count from {FIRST_SEED}")
     add("--tiny", action="store_true", help="one short run of each, which is not stored")
@@ -131,9 +131,10 @@ def show_rows(rows):
     print(f"About {sum(row.seconds * row.seeds for row in rows) / 60:.0f} CPU minutes in all.")
 
 
-def write_page(store):
-    page = tables.written(PAGE.read_text(encoding="utf-8"), store, GROUPS)
-    PAGE.write_text(page, encoding="utf-8")
+def write_pages(store):
+    for page in PAGES:
+        text = tables.written(page.read_text(encoding="utf-8"), store, GROUPS)
+        page.write_text(text, encoding="utf-8")
     version = code_version()
     for row in ROWS.values():
         if any(each["version"] != version for each in store.records(row, OURS, row.job)):
@@ -146,7 +147,7 @@ def main(words=None):
     if options.list:
         return show_rows(rows)
     if options.write:
-        return write_page(store)
+        return write_pages(store)
     if options.peers:
         failures = measure(peer_runs(rows, options, store, checks=False), options, store)
         failures += measure(peer_runs(rows, options, store, checks=True), options, store)

@@ -13,6 +13,7 @@ from stable_baselines3.common.env_util import make_vec_env
 import torchlmdp
 from tests.runs.store_runs import covered
 from torchlmdp import report
+from torchlmdp.algorithms import Agent
 from torchlmdp.cli import CONF
 from torchlmdp.cli.build import built_in
 from torchlmdp.files import FORMAT_VERSION
@@ -115,3 +116,11 @@ def test_a_recipe_that_does_not_match_its_module_is_refused(tmp_path, damage):
     torch.save(content, file)
     with pytest.raises(torchlmdp.InputError, match="damaged"):
         torchlmdp.load_policy(file)
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("*/agent.pt")), ids=lambda p: p.parent.name)
+def test_a_stored_agent_goes_on_with_its_waiting_decision(path):
+    agent = Agent.load(path)
+    agent.observe([1], episodes=[50])
+    assert len(agent.log()) == 60
+    assert agent.policy.act([[-0.7], [0.7]], 0).tolist() == ["minus", "plus"]

@@ -101,7 +101,7 @@ def test_a_peer_is_published_only_once_it_solves_the_clean_task(tmp_path):
 
 
 def test_the_results_page_shows_the_stored_figures():
-    page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    page = "".join(each.read_text(encoding="utf-8") for each in cli.PAGES)
     assert set(GROUPS) <= set(re.findall(r"<!-- table: (\w+) -->", page))
     assert tables.written(page, Store(), GROUPS) == page, "Run the scoreboard with --write."
 

@@ -89,6 +89,7 @@ def test_a_frozen_encoder_runs_once_for_each_observation_and_is_not_copied(algor
     policy = algorithm(env, encoder, 30, **quick).learn()
     assert 60 <= len(seen) == len({*map(tuple, seen)}) <= 120
     assert any(part is module for part in policy.modules())
+    assert not any(part is module for part in policy.export().modules())
 
 
 def test_new_units_leave_the_trained_values_as_they_are():

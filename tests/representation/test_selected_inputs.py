@@ -7,7 +7,7 @@ from gymnasium import spaces
 from sklearn import datasets
 
 from torchlmdp import InputError
-from torchlmdp.algorithms import GrownLSVI, auto
+from torchlmdp.algorithms import Agent, GrownLSVI, auto
 from torchlmdp.algorithms.auto import choose
 from torchlmdp.envs import Clutter, GymEnvironment
 from torchlmdp.envs.spec import EnvSpec
@@ -151,3 +151,13 @@ def test_a_job_that_cannot_fit_is_refused_at_once(actions, steps):
     env = quiz(spaces.MultiBinary(4), lambda random: np.zeros(4), sum, actions, horizon=10)
     with pytest.raises(InputError, match="GB"):
         GrownLSVI(env, Identity(env.spec.observation), steps=steps)
+
+
+def test_one_wild_input_and_one_windfall_do_not_spoil_a_bandit():
+    seen = np.random.default_rng(0).normal(size=(1000, 3))
+    best, agent = seen.argmax(1), Agent(reals(3), spaces.Discrete(3), horizon=1)
+    seen[105, 0], right = 9999, []
+    for rows in np.arange(1000).reshape(-1, 10):
+        right.append(agent.act(seen[rows], episodes=rows) == best[rows])
+        agent.observe(right[-1] + 10.0 * (rows == 205), episodes=rows)
+    assert np.mean(right[-30:]) > 0.85

@@ -19,6 +19,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 from torchlmdp import features, load_cover, load_policy, train
+from torchlmdp.algorithms import Agent
 from torchlmdp.cli.build import build_env
 from torchlmdp.cli.launch import launch
 from torchlmdp.files import FORMAT_VERSION
@@ -43,6 +44,8 @@ RUNS = {
     "env.horizon=10 featurizer=one_hot algo=lsvi_discounted episodes=60",
     "discounted_fourier": "env=gym env.id=CartPole-v1 env.horizon=25 featurizer=fourier "
     "featurizer.width=8 algo=lsvi_discounted episodes=30",
+    "discounted_learned": "env=gym env.id=CartPole-v1 env.horizon=6 featurizer=mlp "
+    "featurizer.width=4 featurizer.hidden=[8] algo=lsvi_discounted episodes=20",
     "sparse_discounted": "+exp=auto env.id=torchlmdp/Cluttered-v0 +env.kwargs.task=FrozenLake-v1 "
     "+env.kwargs.task_kwargs.is_slippery=false +env.kwargs.task_kwargs.desc=[SF,HG] "
     "+env.kwargs.inputs=4 env.horizon=20 episodes=80",
@@ -142,6 +145,16 @@ def store_sb3(folder):
     (folder / "expected.json").write_text(json.dumps(expected))
 
 
+def store_agent(path):
+    """An agent that has learned to match a sign, and still waits for one reward."""
+    agent = Agent(gymnasium.spaces.Box(-1, 1, (1,)), ["minus", "plus"], horizon=1)
+    for name, seen in enumerate(np.random.default_rng(0).uniform(-1, 1, 60)):
+        (action,) = agent.act([[seen]], episodes=[name])
+        if name != 50:
+            agent.observe([(action == "plus") == (seen > 0)], episodes=[name])
+    agent.save(path)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         for name, words in RUNS.items():
@@ -149,3 +162,5 @@ if __name__ == "__main__":
                 store(name, words, Path(scratch))
     if not (STORED / "sb3").exists():
         store_sb3(STORED / "sb3")
+    if not (STORED / "agent.pt").exists():
+        store_agent(STORED / "agent.pt")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -26,7 +27,8 @@ _MOST_SWEEPS = 2000
 _UNIFORM_SHARE = 0.02  # Of the budget: the most that one batch of uniform play may take.
 # A bonus for each term cannot see that two were always taken together. Uniform draws part them.
 _TERM_EPSILON = 0.1
-_SHARPNESS = 40.0  # After n steps, `act` takes a bad action once in this times √n.
+# After n steps, `act` gives up the rewards' mean deviation once in this times √n draws.
+_SHARPNESS = 8.0
 
 
 class Turn(NamedTuple):
@@ -94,17 +96,25 @@ class Learner:
         policy, epsilon = (candidate, 0.0) if candidate else (self.turn.policy, self.turn.epsilon)
         if isinstance(policy, ValuePolicy):
             values = policy._values(observations, min(step, policy.spec.horizon - 1)).cpu()
-            sharpness = _SHARPNESS * self.dataset.transitions**0.5 / self.scale.spread()
+            sharpness = self._sharpness
         else:
             values, sharpness = torch.zeros(len(observations), self.spec.num_actions), 1.0
         return inverse_gap_draw(
             values.double(), sharpness, epsilon, generator, legal, self.spec.terms
         )
 
+    @cached_property
+    def _sharpness(self) -> float:
+        """The rewards' range would not do as their unit, since one windfall sets it."""
+        rewards = self.dataset.column("rewards").double()
+        deviation = float((rewards - rewards.mean()).abs().mean()) or self.scale.spread()
+        return _SHARPNESS * len(rewards) ** 0.5 / deviation
+
     def observe(self, rollout: Rollout, returns: Iterable[float] = ()) -> None:
         """Store transitions. `returns` are of the episodes that `behaviour` played whole."""
         self.dataset.add(rollout.pieces)
         self.scale.update(rollout)
+        vars(self).pop("_sharpness", None)
         if self.turn.judged:
             self.race.record(self.turn.policy, returns)
 

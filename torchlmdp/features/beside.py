@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchlmdp.features.base import Encoder
 from torchlmdp.features.observed import Identity
-from torchlmdp.matrices.columns import robust_centre_and_spread, with_intercept
+from torchlmdp.matrices.columns import MOST_SPREADS, robust_centre_and_spread, with_intercept
 
 
 class BesideInputs(Encoder, kind="beside_inputs"):
@@ -45,5 +45,5 @@ class BesideInputs(Encoder, kind="beside_inputs"):
         features = self.encoder(observations, step)
         if self.inputs is not None:
             scaled = (self.inputs(observations) - self.centre) / self.spread
-            features = torch.cat([features, scaled], -1)
+            features = torch.cat([features, scaled.clamp(-MOST_SPREADS, MOST_SPREADS)], -1)
         return with_intercept(features)

@@ -1,5 +1,6 @@
 """A frozen encoder, such as a pretrained network, that runs once for each observation."""
 
+import copy
 import hashlib
 import itertools
 from typing import Any
@@ -42,17 +43,24 @@ class Frozen(Encoder, kind="frozen"):
         super().calibrate(observations)
 
     def forward(self, observations: Tensor, step: int = 0) -> Tensor:
-        if torch.compiler.is_compiling() or observations.requires_grad or not len(observations):
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        if traced or observations.requires_grad or not len(observations):
             return self.encoder(observations, step)
         known, rows = self._known, observations.cpu().contiguous().numpy()
         keys = [(step, hashlib.sha1(row.tobytes(), usedforsecurity=False).digest()) for row in rows]
         if new := {key: row for row, key in enumerate(keys) if key not in known}:
             features = self.encoder(observations[[*new.values()]], step)
-            known.update(zip(new, features, strict=True))
+            known.update(zip(new, map(torch.clone, features), strict=True))
         features = torch.stack([known[key] for key in keys])
         for key in [*itertools.islice(known, max(0, len(known) - _MOST_ENTRIES // self.width))]:
             del known[key]
         return features
+
+
+def unshared_copy(module: Any) -> Any:
+    """A deep copy in which each `Frozen` is a plain copy of its encoder."""
+    frozen = [part for part in module.modules() if isinstance(part, Frozen)]
+    return copy.deepcopy(module, {id(part): copy.deepcopy(part.encoder) for part in frozen})
 
 
 def remembering(featurizer: Featurizer) -> Featurizer:

@@ -47,16 +47,18 @@ class Confidence(Rebuildable, kind="confidence"):
 
 
 class Standardizer(Head, kind="standardizer"):
-    """(features − shift) / scale, and then a last column that holds `constant`."""
+    """(features − shift) / scale, within any ±`limit`, and a last column of `constant`."""
 
     shift: Tensor
     scale: Tensor
 
-    def __init__(self, shift: Tensor, scale: Tensor, constant: float) -> None:
+    def __init__(
+        self, shift: Tensor, scale: Tensor, constant: float, limit: float | None = None
+    ) -> None:
         super().__init__()
         self.register_buffer("shift", shift)
         self.register_buffer("scale", scale)
-        self.constant = constant
+        self.constant, self.limit = constant, limit
 
     @classmethod
     def by_range(cls, rows: Tensor) -> "Standardizer":
@@ -91,11 +93,13 @@ class Standardizer(Head, kind="standardizer"):
         return torch.cat([slopes, intercepts[..., None]], -1)
 
     def _arguments(self) -> dict[str, Any]:
-        return {"shift": self.shift, "scale": self.scale, "constant": self.constant}
+        return {name: getattr(self, name) for name in ("shift", "scale", "constant", "limit")}
 
     def forward(self, rows: Tensor) -> Tensor:
         # Products of negligible entries would be subnormal, which is many times slower.
         scaled = nn.functional.hardshrink((rows - self.shift) / self.scale, 1e-10)
+        if self.limit is not None:
+            scaled = scaled.clamp(-self.limit, self.limit)
         return nn.functional.pad(scaled, (0, 1), value=self.constant)
 
 

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 TINY = 1e-30
+MOST_SPREADS = 10.0
+_QUANTILE_ROWS = 4096
 
 
 def centre_and_spread(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -18,9 +20,17 @@ def centre_and_spread(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def robust_centre_and_spread(values: Tensor) -> tuple[Tensor, Tensor]:
-    """`centre_and_spread`, but no value is more than 10 spreads away, however rare it is."""
+    """`centre_and_spread`, for columns with rare values.
+
+    A wild one, far beyond the middle 98% of its column, is pulled in, as a sentinel should be. No
+    other is more than `MOST_SPREADS` from the centre.
+    """
+    sample = values[:: 1 + len(values) // _QUANTILE_ROWS].sort(0).values
+    low, high = sample[(edge := (len(sample) + 80) // 100)], sample[-1 - edge]
+    margin = torch.where(high > low, 3 * (high - low), torch.inf)
+    values = values.clamp(low - margin, high + margin)
     centre, spread = centre_and_spread(values)
-    return centre, spread.maximum((values - centre).abs().amax(0) / 10)
+    return centre, spread.maximum((values - centre).abs().amax(0) / MOST_SPREADS)
 
 
 def unit_columns(values: Tensor) -> Tensor:

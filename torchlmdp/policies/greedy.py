@@ -1,6 +1,5 @@
 """Acting greedily on action values."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.features.base import Featurizer
 from torchlmdp.features.declared import reads_the_step
+from torchlmdp.features.frozen import unshared_copy
 from torchlmdp.features.selected import fingerprints
 from torchlmdp.heads.values import StepwiseQ
 from torchlmdp.policies.base import (
@@ -102,7 +102,7 @@ class ValuePolicy(Policy, kind="value_policy"):
         The mask is optional unless the policy was learned with one. Where actions are too many
         to list, as in a Box, it gives the best actions themselves.
         """
-        return ActionValues(copy.deepcopy(self)).eval().requires_grad_(False)
+        return ActionValues(unshared_copy(self)).eval().requires_grad_(False)
 
     def forward(
         self,

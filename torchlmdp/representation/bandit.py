@@ -14,7 +14,7 @@ from torchlmdp.features.joined import concat
 from torchlmdp.features.observed import Identity
 from torchlmdp.features.selected import real_space
 from torchlmdp.heads.values import Standardizer
-from torchlmdp.matrices.columns import robust_centre_and_spread
+from torchlmdp.matrices.columns import MOST_SPREADS, robust_centre_and_spread
 from torchlmdp.planning.bonuses import Optimism
 from torchlmdp.planning.reward_scale import RewardScale
 from torchlmdp.representation.base import Tuning
@@ -58,4 +58,4 @@ class BanditFeatures(GivenFeatures):
         centre, spread = robust_centre_and_spread(rows.flatten(0, -2))
         spread *= self._count**0.5
         centre[self._count :], spread[self._count :] = 0, 1
-        return Standardizer(centre, spread, 1.0)
+        return Standardizer(centre, spread, 1.0, MOST_SPREADS / self._count**0.5)

@@ -157,7 +157,8 @@ class SelectedInputs(Representation):
             self._select(dataset)
         if not self._kept:
             return
-        early = spent < self.tuning.explore or len(dataset.column("rewards").unique()) == 1
+        early = spent < self.tuning.explore if spent else self._changed_lately(dataset)
+        early |= len(dataset.column("rewards").unique()) == 1
         self._straying = self.tabular and early and not self._keeps_all
         self.inner.update(self._narrowed(dataset), replan, spent)
         self.scalars = self.inner.scalars | {"selection/kept_inputs": len(self._in_use())}
@@ -166,6 +167,9 @@ class SelectedInputs(Representation):
     @property
     def _keeps_all(self) -> bool:
         return len(self._kept) == self._inputs.width
+
+    def _changed_lately(self, dataset: Dataset) -> bool:
+        return self._changed_at > dataset.transitions / 2
 
     def _selection_due(self, dataset: Dataset, spent: float) -> bool:
         if self._selected_at:
@@ -282,7 +286,7 @@ class SelectedInputs(Representation):
         return said
 
     def warnings(self, dataset: Dataset) -> list[str]:
-        late = not self.tabular and self._changed_at > dataset.transitions / 2
+        late = not self.tabular and self._changed_lately(dataset)
         unsettled = (
             "The kept inputs last changed in the second half of the run, so the policy had little "
             "time to use them. Raise the budget."
