@@ -223,11 +223,13 @@ class Learner:
     def _stop(self, batch: Batch) -> int | None:
         """While a batch is less than an episode, a poor policy would fill it with one mishap.
 
-        Until the rewards differ, though, the way to a better one may be long.
+        There is no need where mishaps end episodes. And until the rewards differ, the way to a
+        better one may be long.
         """
-        stop = max(self.representation.tuning.shortest_cut, batch.steps)
-        informative = self.scale.low < self.scale.high
-        return int(stop) if informative and stop < self.scale.longest else None
+        stop, scale = max(self.representation.tuning.shortest_cut, batch.steps), self.scale
+        if stop >= scale.longest or scale.low == scale.high:
+            return None
+        return None if self.dataset.column("terminated").any() else int(stop)
 
     def _explorer(self, optimism: ScaledBonus) -> tuple[Policy, dict[str, float]]:
         # Sharing is cheap for counts. Every other plan does without, to find steps that differ.

@@ -80,7 +80,7 @@ class LearnedFeatures(Representation):
         cautions=[0],
         shortest_cut=200,
         sweeps=1,
-        trace=0.65,
+        trace=0.85,
     )
     _stored: ClassVar[Sequence[str]] = ("_trained_on", "_value_loss")
 
