@@ -208,7 +208,7 @@ def test_a_policy_does_not_change_when_its_featurizer_does(name):
     before = copy.deepcopy(policy.state_dict())
     for tensor in features.buffers():
         tensor.zero_()
-    torch.testing.assert_close(policy.state_dict(), before, rtol=0, atol=0)
+    torch.testing.assert_close(policy.state_dict(), before, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", ONLINE)

@@ -40,9 +40,9 @@ def test_what_counts_as_better(policy, uniform, optimal, expected):
 def test_every_episode_is_accounted_for(cli):
     import my_module
 
-    my_module.Corridor.episodes = 0
+    my_module.Corridor.resets = 0
     result = cli.train(*cli.corridor)
-    assert my_module.Corridor.episodes == result["episodes"] + result["eval_episodes"]
+    assert my_module.Corridor.resets == result["episodes"] + result["eval_episodes"]
     assert f"({result['check_episodes']} of them to check" in cli.out and not result["warnings"]
 
 

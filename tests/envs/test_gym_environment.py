@@ -184,8 +184,7 @@ def test_an_action_of_several_numbers_is_one_of_their_combinations():
     env.reset(env.spec.num_actions, torch.Generator())
     assert env.step(torch.arange(6)).rewards.tolist() == [9, 10, 11, 19, 20, 21]
     Dials.action_space = spaces.MultiBinary(11)
-    with pytest.raises(InputError, match="2,048 combinations"):
-        GymEnvironment(Dials)
+    assert GymEnvironment(Dials).spec.num_actions == 22  # Too many to list, so two terms an entry.
 
 
 def test_rows_belong_to_actions_only_where_the_environment_says_so():

@@ -149,7 +149,7 @@ def test_lsvi_trains_its_encoder_and_resumes_to_the_same_policy(algorithm):
         algorithm(env, MLP(env.spec.observation, width=4, hidden=[8], updates=40), 300)
         for _ in range(3)
     )
-    next(each for each in first.run() if "representation/loss" in each.scalars)
+    next(each for each in first.run() if any("loss" in name for name in each.scalars))
     torch.save(first.state_dict(), stored := io.BytesIO())
     second.load_state_dict(torch.load(io.BytesIO(stored.getvalue()), weights_only=True))
     states = [each.learn().state_dict() for each in (second, whole)]

@@ -10,7 +10,7 @@ from torchlmdp.algorithms.lsvi import LSVI
 from torchlmdp.envs.base import Environment
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import number, require, whole
-from torchlmdp.features.base import Crossed, Encoder, Featurizer, require_features
+from torchlmdp.features.base import Crossed, Encoder, Featurizer, as_featurizer
 from torchlmdp.features.frozen import remembering
 from torchlmdp.features.learned import Learned, learned_parts
 from torchlmdp.features.observed import indicators_of, rows_reading
@@ -128,12 +128,11 @@ class DiscountedLSVI(LSVI):
         settings = checked_settings(
             beta=beta, ridge=ridge, growth=growth, discount=discount, explore=explore, race=race
         )
-        require_features(featurizer)
         encoder = featurizer.encoder if isinstance(featurizer, Crossed) else featurizer
-        if isinstance(encoder, Learned):
-            encoder.suit_values()
-            featurizer = encoder
         super().__init__(env, featurizer, episodes, seed, steps=steps)
+        if isinstance(encoder, Learned):  # Only now, so that a refusal leaves it as it was.
+            encoder.suit_values()
+            self.featurizer = as_featurizer(encoder, self.spec.num_actions).to(encoder.device)
         self._drive(Learner(self.spec, self._representation(settings)))
 
     def _representation(self, settings: dict[str, Any]) -> Representation:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.features.base import Crossed, Encoder, Featurizer
+from torchlmdp.features.declared import reads_the_step
 
 _MOST_ENTRIES = 2**26  # Of the features that are remembered. The oldest make room.
 
@@ -18,7 +19,7 @@ class Frozen(Encoder, kind="frozen"):
 
     def __init__(self, encoder: Encoder) -> None:
         super().__init__(encoder.width)
-        self.encoder = encoder
+        self.encoder, self._by_step = encoder, reads_the_step(encoder)
         self._known: dict[tuple[int, bytes], Tensor] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Frozen":
@@ -47,7 +48,8 @@ class Frozen(Encoder, kind="frozen"):
         if traced or observations.requires_grad or not len(observations):
             return self.encoder(observations, step)
         known, rows = self._known, observations.cpu().contiguous().numpy()
-        keys = [(step, hashlib.sha1(row.tobytes(), usedforsecurity=False).digest()) for row in rows]
+        digests = (hashlib.sha1(row.tobytes(), usedforsecurity=False).digest() for row in rows)
+        keys = [(step if self._by_step else 0, digest) for digest in digests]
         if new := {key: row for row, key in enumerate(keys) if key not in known}:
             features = self.encoder(observations[[*new.values()]], step)
             known.update(zip(new, map(torch.clone, features), strict=True))

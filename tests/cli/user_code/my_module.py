@@ -21,7 +21,7 @@ class Corridor(gymnasium.Env):
     the file `fuse` exists, it holds a number of episodes and what goes wrong after that many.
     """
 
-    episodes = 0
+    resets = episodes = 0
 
     def __init__(self, size=3, dtype="float32", actions=2, prize=1.0, spread=0, fuse=None, nan=""):
         self.size, self.prize, self.fuse, self.nan = size, prize, fuse and Path(fuse), nan
@@ -37,6 +37,7 @@ class Corridor(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
+        Corridor.resets += 1
         Corridor.episodes += seed is None or seed > 1000  # The check of copies uses small seeds.
         if self.fuse and self.fuse.exists():
             after, trouble = self.fuse.read_text().split()
