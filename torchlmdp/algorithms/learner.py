@@ -26,7 +26,7 @@ from torchlmdp.serialization import describe, rebuild
 _MOST_SWEEPS = 2000
 _UNIFORM_SHARE = 0.02  # Of the budget: the most that one batch of uniform play may take.
 # A bonus for each term cannot see that two were always taken together. Uniform draws part them.
-_TERM_EPSILON = 0.1
+_TERM_EPSILON = 0.06
 # After n steps, `act` gives up the rewards' mean deviation once in this times √n draws.
 _SHARPNESS = 8.0
 

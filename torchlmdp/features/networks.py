@@ -60,7 +60,7 @@ class Perceptron(Rebuildable, nn.Module, kind="perceptron"):
 
 
 class NormalisedPerceptron(Rebuildable, nn.Module, kind="normalised_perceptron"):
-    """Linear layers of `sizes`, each followed by a layer norm and an ELU.
+    """Linear layers of `sizes`, each followed by a layer norm and a SiLU.
 
     The norm bounds the features, so that values do not run away where they bootstrap from states
     and actions of which there is no data.
@@ -81,7 +81,7 @@ class NormalisedPerceptron(Rebuildable, nn.Module, kind="normalised_perceptron")
 
     def forward(self, inputs: Tensor) -> Tensor:
         for layer in self.layers:
-            inputs = functional.elu(functional.layer_norm(layer(inputs), [layer.out_features]))
+            inputs = functional.silu(functional.layer_norm(layer(inputs), [layer.out_features]))
         return inputs
 
 

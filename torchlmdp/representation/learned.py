@@ -37,8 +37,9 @@ _BATCH = 128
 # With more inputs than this, as in an image, batches are smaller and updates fewer.
 _LARGE, _LARGE_BATCH, _LARGE_SHARE = 1024, 32, 1 / 3
 _SPEED = 0.1  # Of an encoder's learning rate and decay, which suit targets that do not move.
+_FORGETTING = 0.15  # The decay of all weights, which keeps a network able to fit new targets.
 # After n steps, values add up this times √n steps, within these bounds.
-_REACH, _NEAREST, _FURTHEST = 0.7, 20, 100
+_REACH, _NEAREST, _FURTHEST = 0.7, 20, 200
 _PENALTY_SHARE = 0.02  # Of the value loss: a penalty's strength, unless the user has set one.
 _MOST_CHANGES = 24  # That are predicted. More inputs are blended into so many.
 _RIDGE_ROWS = 10_000  # The ridge has doubled at so many, as the trained head has improved too.
@@ -70,17 +71,17 @@ class LearnedFeatures(Representation):
     """
 
     defaults = Tuning(
-        beta=0.5,
+        beta=2.0,
         ridge=1.0,
         growth=0.05,
         explore=0.5,
         race=0.1,
         optimism=_optimism,
-        epsilons=[0.1],
+        epsilons=[0.06],
         cautions=[0],
         shortest_cut=200,
         sweeps=1,
-        trace=0.85,
+        trace=0.7,
     )
     _stored: ClassVar[Sequence[str]] = ("_trained_on", "_value_loss")
 
@@ -101,7 +102,7 @@ class LearnedFeatures(Representation):
         outcomes = 2 + min(self._inputs.width, _MOST_CHANGES)
         self.heads = LinearHeads(self.encoder.width, spec.num_actions, entries, outcomes)
         self.heads.to(encoder._like.dtype).to(encoder.device)
-        self.descent = Descent(self._parts, 0, self.heads.parameters(), _SPEED, _SPEED)
+        self.descent = Descent(self._parts, 0, self.heads.parameters(), _SPEED, _SPEED, _FORGETTING)
         self._trained_on, self._value_loss = 0, 0.0
         self._experience: _Experience | None = None
         self._regressor: Ridge | None = None
@@ -123,7 +124,8 @@ class LearnedFeatures(Representation):
         sample = dataset.sample(_SAMPLED_ENTRIES).to(self.device)
         self.encoder.calibrate(sample)
         experience, large = self._read(dataset), self._inputs.width > _LARGE
-        examples, batch = self._examples(experience, sample), _LARGE_BATCH if large else _BATCH
+        examples = self._examples(experience, sample, _favouring_recent(dataset))
+        batch = _LARGE_BATCH if large else _BATCH
         updates = self._updates_for(count) - self._updates_for(self._trained_on)
         updates *= _LARGE_SHARE if large else 1
         # New targets take a pass over the data, so they last for at least as much training.
@@ -191,7 +193,7 @@ class LearnedFeatures(Representation):
             part.strengths.nan_to_num_(0.0)
 
     @torch.no_grad()
-    def _examples(self, experience: _Experience, sample: Tensor) -> Examples:
+    def _examples(self, experience: _Experience, sample: Tensor, cumulative: Tensor) -> Examples:
         rows, actions, spread = experience.rows, self.spec.num_actions, self._inputs(sample).std(0)
         # In an image, a pixel that hardly varies holds only noise.
         spread = spread.mean() if self._inputs.width > _LARGE else spread
@@ -202,7 +204,8 @@ class LearnedFeatures(Representation):
         outcomes = torch.cat([rows.rewards[:, None], ended, changes], 1)
         centre, spread = centre_and_spread(outcomes)
         outcomes = ((outcomes - centre) / spread).clamp(-5, 5).to(changes)
-        return Examples(experience.observations, pairs[:, 0] // actions, pairs % actions, outcomes)
+        starts, terms = pairs[:, 0] // actions, pairs % actions
+        return Examples(experience.observations, starts, terms, outcomes, cumulative)
 
     def _blends(self) -> Tensor:
         """[T, d]: the combinations of the inputs whose changes are predicted."""
@@ -238,6 +241,16 @@ class LearnedFeatures(Representation):
         self.encoder.load_state_dict(state["trained"]["encoder"])
         self.heads.load_state_dict(state["trained"]["heads"])
         self.descent.optimizer.load_state_dict(copy.deepcopy(state["trained"]["adam"]))
+
+
+def _favouring_recent(dataset: Dataset) -> Tensor:
+    """[n]: cumulative probabilities, each in proportion to the data so far when it arrived.
+
+    A λ-return is biased towards the policy that played it, and old policies are the worst.
+    """
+    sizes = torch.tensor([len(piece) for piece in dataset.pieces])
+    totals = sizes.cumsum(0).repeat_interleave(sizes).cumsum(0).double()
+    return totals / totals[-1]
 
 
 def _chunks(observations: Tensor) -> Sequence[Tensor]:

@@ -15,9 +15,9 @@ _GATE_RATE = 0.05  # Gates have a long way to go, whatever the weights' learning
 class Descent:
     """AdamW on the networks in `slot` of `encoders`, and on any `heads` that read them.
 
-    Each encoder learns at its own rate times `speed`. Only its first layer decays, at its own rate
-    times `decay`: that layer is what could memorise the samples, while the later ones need large
-    weights to give clean features. A group penalty takes a proximal step after each update.
+    Each encoder learns at its own rate times `speed`. Its first layer, which is what could memorise
+    the samples, decays at its own rate times `decay`. All layers and heads also have the weight
+    decay `forgetting`. A group penalty takes a proximal step after each update.
     """
 
     def __init__(
@@ -27,6 +27,7 @@ class Descent:
         heads: Iterable[nn.Parameter] = (),
         speed: float = 1.0,
         decay: float = 1.0,
+        forgetting: float = 0.0,
     ) -> None:
         groups: list[Any] = []
         for encoder in encoders:
@@ -35,14 +36,15 @@ class Descent:
             gates = [side.weight for side in network.sides().values()] if gated else []
             layers = (network.module if gated else network).parameters()
             weights = [each for each in layers if each.requires_grad]
+            first_decay = forgetting + decay * encoder.weight_decay
             groups += [
-                {"params": weights[:1], "lr": rate, "weight_decay": decay * encoder.weight_decay},
+                {"params": weights[:1], "lr": rate, "weight_decay": first_decay},
                 {"params": weights[1:], "lr": rate},
-                {"params": gates, "lr": speed * _GATE_RATE},
+                {"params": gates, "lr": speed * _GATE_RATE, "weight_decay": 0.0},
             ]
         groups[1]["params"] += heads
         groups = [group for group in groups if group["params"]]
-        self.optimizer = torch.optim.AdamW(groups, weight_decay=0.0, fused=True)
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=forgetting, fused=True)
         self.penalties = {}
         for encoder in encoders:
             if encoder.penalty is not None:

@@ -16,12 +16,14 @@ class Examples(NamedTuple):
     """n transitions: where each `starts` among `observations`, and its action's `terms` [n, J].
 
     `outcomes` [n, T] holds the reward, the end, and how the inputs changed, all standardised.
+    `cumulative` [n] rises to 1, by the probability that each transition is drawn for a batch.
     """
 
     observations: Tensor
     starts: Tensor
     terms: Tensor
     outcomes: Tensor
+    cumulative: Tensor
 
 
 class LinearHeads(nn.Module):
@@ -94,8 +96,9 @@ class ValueObjective:
         return {f"representation/{name}_loss": float(loss) for name, loss in losses.items()}
 
     def _batch_results(self) -> tuple[Tensor, Tensor, Tensor]:
-        seen, starts, terms, wanted = self._examples
-        rows = torch.randint(len(starts), (self._batch,), generator=self._generator).to(seen.device)
+        seen, starts, terms, wanted, cumulative = self._examples
+        draws = torch.rand(self._batch, dtype=cumulative.dtype, generator=self._generator)
+        rows = torch.searchsorted(cumulative, draws).to(seen.device)
         features = self._encoder(seen.index_select(0, starts[rows]), 0)
         values, outcomes = self._heads(features, terms.index_select(0, rows))
         value_loss = nn.functional.mse_loss(values, self._targets[rows])
