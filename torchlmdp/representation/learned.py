@@ -71,7 +71,7 @@ class LearnedFeatures(Representation):
     """
 
     defaults = Tuning(
-        beta=2.0,
+        beta=1.0,
         ridge=1.0,
         growth=0.05,
         explore=0.5,
