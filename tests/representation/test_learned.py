@@ -75,7 +75,7 @@ class Lamp(gymnasium.Env):
 
 def test_a_convolutional_network_reads_the_other_entries_of_a_dict_too():
     env = GymEnvironment(Lamp, horizon=1)
-    policy = DiscountedLSVI(env, CNN(env.spec.observation), steps=100).learn()
+    policy = DiscountedLSVI(env, CNN(env.spec.observation), steps=200).learn()
     assert mean_return(env, policy, 100) == 1
 
 
