@@ -179,8 +179,10 @@ class SelectedInputs(Representation):
                 >= _SELECT_GROWTH ** (0.5 if unsettled else 1 + self._keeps_all) * self._selected_at
             )
         width = self._inputs.width
-        if self.spec.horizon == 1 and width <= AFFORDABLE:
-            return True  # All are kept at first, and no action needs to show what it moves.
+        if self.spec.horizon == 1:  # No action needs to show what it moves.
+            return (
+                width <= AFFORDABLE or dataset.episodes >= _FIRST_EPISODES or spent >= _FIRST_SHARE
+            )
         long_enough = dataset.transitions >= (2**9 if width <= AFFORDABLE else 2**13)
         enough = dataset.episodes >= _FIRST_EPISODES or long_enough
         return (enough and dataset.transitions >= _FIRST_STEPS * width) or spent >= _FIRST_SHARE
