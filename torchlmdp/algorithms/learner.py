@@ -187,9 +187,11 @@ class Learner:
         tuning = self.representation.tuning
         turn = self._rounds % (1 + len(tuning.cautions))
         early = self._spent is not None and self._spent < tuning.explore
-        if early or self.scale.uniform or turn == len(tuning.cautions):
-            return tuning.optimism(self._scale(), tuning.beta, self.dataset.episodes)
-        return Pessimism(self._scale(), tuning.cautions[turn])
+        searching = early or self.scale.uniform
+        if not searching and turn < len(tuning.cautions):
+            return Pessimism(self._scale(), tuning.cautions[turn])
+        beta = tuning.beta if searching or tuning.lasting or self._spent is None else 0.0
+        return tuning.optimism(self._scale(), beta, self.dataset.episodes)
 
     def _next_turn(self) -> Turn:
         tuning, dataset, spent = self.representation.tuning, self.dataset, self._spent or 0.0

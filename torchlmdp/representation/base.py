@@ -34,6 +34,7 @@ class Tuning:
     race: float = 0.2  # The last share, in which the best plans so far play against each other.
     # From the rewards' scale, β and the episodes so far.
     optimism: Callable[[RewardScale, float, int], Optimism] = scaled_optimism
+    lasting: bool = True  # Whether optimism outlasts `explore`, once the returns differ.
     # The shares of uniform actions that exploring batches take turns at.
     epsilons: Sequence[float] = (0.0,)
     restless: bool = False  # Whether such batches shun what their own episode has done already.

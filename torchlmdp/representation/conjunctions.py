@@ -42,6 +42,7 @@ class GrowingConjunctions(Representation):
         growth=0.2,
         race=0.1,
         optimism=_curiosity,
+        lasting=False,  # Each plan starts from the last, so a greedy one would inherit the bonus.
         epsilons=[0.1],
         restless=True,
         cautions=[0],
