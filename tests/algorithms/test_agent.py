@@ -289,3 +289,12 @@ def test_an_episode_without_a_time_limit_is_played_and_scored_in_stretches(monke
         agent.act([0], episodes=["only"])
         agent.observe([step], [0], step == 7, episodes=["only"])
     assert learner.race.candidates == [(candidates[3], [3 + 4 + 5]), (candidates[0], [0 + 1 + 2])]
+
+
+def test_a_bandit_among_many_inputs_does_not_wait_for_as_many_rounds():
+    seen = np.random.default_rng(0).normal(size=(400, 500))
+    agent, earned = Agent(spaces.Box(-np.inf, np.inf, (500,)), spaces.Discrete(2), horizon=1), []
+    for rows in np.split(seen, 40):
+        earned.append(agent.act(rows, episodes=range(10)) == (rows[:, 7] > 0))
+        agent.observe(earned[-1], episodes=range(10))
+    assert np.mean(earned[20:]) > 0.8

@@ -125,3 +125,11 @@ def test_auto_solves_a_minigrid_room_from_its_view_and_exports_the_policy(tmp_pa
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     named = {own.name: x.numpy() for own, x in zip(session.get_inputs(), inputs, strict=False)}
     assert session.run(None, named)[0] == pytest.approx(policy.action_values(*inputs), abs=1e-5)
+
+
+def test_curiosity_ends_with_the_exploring_share():
+    env = TreeLock(bits=4, depth=2, horizon=2)
+    learner = algorithms.GrownLSVI(env, Identity(env.spec.observation), 100, explore=0.3)
+    bonuses = [(learner.sampler.spent, x.scalars.get("lsvi/bonus", 0)) for x in learner.run()]
+    assert any(bonus for spent, bonus in bonuses if spent < 0.3)
+    assert not any(bonus for spent, bonus in bonuses if spent > 0.5)
