@@ -39,7 +39,7 @@ class GrowingConjunctions(Representation):
 
     defaults = Tuning(
         discount=0.95,
-        growth=0.2,
+        growth=0.1,
         race=0.1,
         optimism=_curiosity,
         lasting=False,  # Each plan starts from the last, so a greedy one would inherit the bonus.
