@@ -8,7 +8,7 @@ run: $(VENV)/.runtime
 	$(BIN)/python -m torchlmdp.train +exp=sparse
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 # Each dependency at its lowest declared version. Stable-Baselines3 and TorchRL need a newer torch,
 # so the tests that import them are left out.

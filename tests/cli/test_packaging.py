@@ -19,6 +19,8 @@ ROOT = Path(__file__).parents[2]
 # What a config needs beside it, where the other groups' defaults do not suit it.
 GYM = "env=gym env.id=CartPole-v1 env.horizon=10"
 COMPANIONS = {
+    "+exp=hopper": "env.id=Pendulum-v1",  # The tests do without MuJoCo and Box2D.
+    "+exp=lunar_lander": "env.id=CartPole-v1",
     "env=gym": "env.id=CartPole-v1 featurizer=identity",
     "featurizer=per_action": "",
     "featurizer=concat": f"{GYM} featurizer.parts=[identity,fourier]",
