@@ -16,17 +16,35 @@ from torchlmdp.features.selected import real_space
 from torchlmdp.heads.values import Standardizer
 from torchlmdp.matrices.columns import MOST_SPREADS, robust_centre_and_spread
 from torchlmdp.planning.bonuses import Optimism
+from torchlmdp.planning.regressors import Fit
 from torchlmdp.planning.reward_scale import RewardScale
+from torchlmdp.planning.ridge import Ridge
 from torchlmdp.representation.base import Tuning
 from torchlmdp.representation.given import GivenFeatures
 
 _MOST_CURVED = 10  # Inputs that Fourier features can cover.
 _WAVES = 128
+_REFITS = 4
 
 
 def _optimism(scale: RewardScale, beta: float, episodes: int) -> Optimism:
     """LinUCB's bonus, whose width grows as √log t."""
     return Optimism(scale, deviations=beta * 0.3 * math.log(1 + episodes) ** 0.5)
+
+
+class ClippedRidge(Ridge):
+    """A ridge regression in which a prediction beyond the targets' range counts as that bound.
+
+    Plain least squares would bend the fit to hold down the rows that it is most clearly right
+    about. Each refit adds the excess to the targets, so that Λ serves them all.
+    """
+
+    def fit(self, targets: Tensor) -> Fit:
+        fit, (low, high) = super().fit(targets), targets.aminmax()
+        for _ in range(_REFITS):
+            predicted = self.taken(fit.values) + fit.offset
+            fit = self.refit(targets + predicted - predicted.clamp(low, high), fit)
+        return fit
 
 
 class BanditFeatures(GivenFeatures):
@@ -51,7 +69,6 @@ class BanditFeatures(GivenFeatures):
         featurizer = Crossed(encoder, spec.num_actions).to(device)
         tuning = Tuning(ridge=0.5, growth=0.1, optimism=_optimism)
         super().__init__(spec, settings, featurizer, generator, tuning, stepwise=True)
-        self._scaling = self._standardizer
 
     def _standardizer(self, rows: Tensor) -> Standardizer:
         """The inputs together get a norm near 1, as the Fourier features have already."""
@@ -59,3 +76,7 @@ class BanditFeatures(GivenFeatures):
         spread *= self._count**0.5
         centre[self._count :], spread[self._count :] = 0, 1
         return Standardizer(centre, spread, 1.0, MOST_SPREADS / self._count**0.5)
+
+    def _empty(self, columns: Tensor | None) -> Ridge:
+        actions, ridge = self.spec.num_actions, self.tuning.ridge
+        return ClippedRidge(actions, actions, ridge, self._standardizer, columns, self.spec.terms)
