@@ -215,7 +215,7 @@ class Learner:
         policy, scalars = self._explorer(bonus)
         epsilon = tuning.epsilons[self._rounds % len(tuning.epsilons)]
         if self.spec.terms is not None:
-            epsilon = max(epsilon, _TERM_EPSILON)
+            epsilon = epsilon or _TERM_EPSILON
         if epsilon * self.spec.horizon < 1:  # With more uniform actions, no two episodes are alike.
             played = min(self._wanted, self.turn.batch.episodes)
             self._wanted = next_size(played, self.representation.freshness(self._planned_at))

@@ -34,10 +34,12 @@ _FIRST_STEPS, _FIRST_SHARE = 400, 0.05  # Play is uniform for so many steps, or 
 _UPDATES, _MOST_UPDATES = 160, 4
 _FEWEST_UPDATES = 100  # On one set of targets.
 _BATCH = 128
+_STRAYS = 0.1  # Entries of an exploring action that are drawn uniformly, on average.
 # With more inputs than this, as in an image, batches are smaller and updates fewer.
 _LARGE, _LARGE_BATCH, _LARGE_SHARE = 1024, 32, 1 / 3
-_SPEED = 0.1  # Of an encoder's learning rate and decay, which suit targets that do not move.
-_FORGETTING = 0.15  # The decay of all weights, which keeps a network able to fit new targets.
+# Shares of an encoder's learning rate and decay, which suit targets that do not move.
+_SPEED, _DECAY = 0.24, 0.1
+_FORGETTING = 0.2  # The decay of all weights, which keeps a network able to fit new targets.
 # After n steps, values add up this times √n steps, within these bounds.
 _REACH, _NEAREST, _FURTHEST = 0.7, 20, 200
 _PENALTY_SHARE = 0.02  # Of the value loss: a penalty's strength, unless the user has set one.
@@ -77,7 +79,6 @@ class LearnedFeatures(Representation):
         explore=0.5,
         race=0.1,
         optimism=_optimism,
-        epsilons=[0.06],
         cautions=[0],
         shortest_cut=200,
         sweeps=1,
@@ -102,7 +103,7 @@ class LearnedFeatures(Representation):
         outcomes = 2 + min(self._inputs.width, _MOST_CHANGES)
         self.heads = LinearHeads(self.encoder.width, spec.num_actions, entries, outcomes)
         self.heads.to(encoder._like.dtype).to(encoder.device)
-        self.descent = Descent(self._parts, 0, self.heads.parameters(), _SPEED, _SPEED, _FORGETTING)
+        self.descent = Descent(self._parts, 0, self.heads.parameters(), _SPEED, _DECAY, _FORGETTING)
         self._trained_on, self._value_loss = 0, 0.0
         self._experience: _Experience | None = None
         self._regressor: Ridge | None = None
@@ -115,7 +116,8 @@ class LearnedFeatures(Representation):
     def tuning(self) -> Tuning:
         """Values look further ahead as the data grows. Early on, errors would only pile up."""
         ahead = min(max(_REACH * self._trained_on**0.5, _NEAREST), _FURTHEST)
-        return replace(self.defaults, **{"discount": 1 - 1 / ahead, **self.settings})
+        scaled = {"discount": 1 - 1 / ahead, "epsilons": [_STRAYS / self.heads.entries]}
+        return replace(self.defaults, **{**scaled, **self.settings})
 
     def update(self, dataset: Dataset, replan: Replan, spent: float) -> None:
         count = dataset.transitions
@@ -130,7 +132,9 @@ class LearnedFeatures(Representation):
         updates *= _LARGE_SHARE if large else 1
         # New targets take a pass over the data, so they last for at least as much training.
         turns = math.ceil(updates / max(_FEWEST_UPDATES, count / batch))
-        self._trained_on = count
+        each, self._trained_on = math.ceil(updates / max(turns, 1)), count
+        # Large steps follow the new targets, and small ones then leave the batches' noise behind.
+        self.descent.anneal(turns * each)
         for turn in range(turns):
             returns = self._returns(experience)
             if not turn:
@@ -138,7 +142,7 @@ class LearnedFeatures(Representation):
             objective = ValueObjective(
                 self.encoder, self.heads, examples, returns, batch, self._generator
             )
-            self._train(objective, math.ceil(updates / turns))
+            self._train(objective, each)
         self._regressor = None
         regressor = self.regressor(dataset, None)
         self.starts.forget(regressor.values(regressor.prior) + self.heads.units[0])  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 """Gradient descent on learned encoders, whatever they are trained to predict."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice, repeat
 from typing import Any
 
 import torch
@@ -45,16 +46,24 @@ class Descent:
         groups[1]["params"] += heads
         groups = [group for group in groups if group["params"]]
         self.optimizer = torch.optim.AdamW(groups, weight_decay=forgetting, fused=True)
+        self._rates = [group["lr"] for group in groups]
+        self._shares: Iterator[float] = repeat(1.0)
         self.penalties = {}
         for encoder in encoders:
             if encoder.penalty is not None:
                 self.penalties[encoder] = PENALTIES[encoder.penalty](encoder.strength or 0.0)
                 self.penalties[encoder].attach(self.optimizer, encoder.nets[slot])
 
+    def anneal(self, updates: int) -> None:
+        """Take only so many more steps, over which the rates fall from their full size to 0."""
+        self._shares = (left / updates for left in range(updates, 0, -1))
+
     @torch.enable_grad()
     def run(self, loss: Callable[[], Tensor], updates: int) -> None:
         """Take so many steps, each on a fresh call of `loss`."""
-        for _ in range(updates):
+        for share in islice(self._shares, updates):
+            for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+                group["lr"] = share * rate
             loss().backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
