@@ -3,5 +3,6 @@
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-FIRST_SEED = 1000  # Reported seeds count from here. Those below are for development.
+DEVELOPMENT_SEEDS = range(1000)
+FIRST_SEED = 5000  # Of those that are reported. Move it on after tuning the defaults on them.
 EVALUATION_SEED = 1_000_000  # Added to a run's seed, so that no training episode is replayed.

@@ -7,7 +7,7 @@ from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 
-from experiments.common import FIRST_SEED, ROOT
+from experiments.common import DEVELOPMENT_SEEDS, FIRST_SEED, ROOT
 from experiments.scoreboard import tables
 from experiments.scoreboard.rows import GROUPS
 from experiments.scoreboard.runner import Run, execute, installed
@@ -67,7 +67,7 @@ def our_runs(rows, options):
 
 
 def peer_runs(rows, options, store, checks):
-    """The peers' seeds or, with `checks`, the clean task for each peer that has yet to pass."""
+    """The peers' seeds or, with `checks`, the check of each peer that has yet to pass."""
     packages = installed(options.python)
     for row in rows:
         for peer in row.peers:
@@ -99,7 +99,7 @@ def measure(runs, options, store):
                 continue
             shown = ", ".join(f"{key} {tables.number(value)}" for key, value in figures.items())
             print(f"{title}: {shown}", flush=True)
-            if not (options.tiny or run.checkout) and run.seed >= FIRST_SEED:
+            if not (options.tiny or run.checkout) and run.seed not in DEVELOPMENT_SEEDS:
                 store.add(run, figures, origin)
             pair = times[run.row.name, run.seed]
             pair[run.checkout] = figures["seconds"]

@@ -32,7 +32,7 @@ class Peer:
     """Another library on a row's task. Its own package comes first in `job.needs`.
 
     Its figures are published only if its `score` reaches `bar`: in `job` itself, or else in
-    `check`, which gives it the clean task and the budget that it was tuned for.
+    `check`, which gives the same set-up the budget that it was tuned for, or an easier task.
     """
 
     name: str

@@ -81,9 +81,9 @@ def cluttered_peer(name, settings, env, steps, bar, clean):
 
 
 def control(name, env, steps, seconds, needs=(), peer=None, seeds=3):
-    """`peer` has the agent's name, the key of its settings, and its bar."""
-    beside = (peers.stable_baselines(*peer[:2], env, steps, peer[2], needs=needs),) if peer else ()
-    return Row(name, env, auto(env, needs=needs, steps=steps), RETURN, seconds, seeds, beside)
+    """`peer` has the agent's name, the key of its settings, its bar, and any easier task."""
+    beside = [peers.stable_baselines(*peer[:2], env, steps, *peer[2:], needs=needs)] if peer else []
+    return Row(name, env, auto(env, needs=needs, steps=steps), RETURN, seconds, seeds, (*beside,))
 
 
 def bandit(name, task, env, rounds, seconds, clean=None, seeds=5):
@@ -139,7 +139,8 @@ GROUPS = {
         control("pendulum", "Pendulum-v1", 4000, 25, peer=("SAC", "pendulum", -200)),
         control("lunar_lander", "LunarLander-v3", 60_000, 130, ("box2d",),
                 ("DQN", "lunar_lander", 150)),
-        control("hopper", "Hopper-v5", 100_000, 270, MUJOCO, ("SAC", "mujoco", 2000)),
+        control("hopper", "Hopper-v5", 100_000, 270, MUJOCO,
+                ("SAC", "mujoco", 2000, "InvertedDoublePendulum-v5")),
         control("half_cheetah", "HalfCheetah-v5", 100_000, 400, MUJOCO, seeds=1),
         Row("cluttered_hopper", "Hopper-v5 among 1,000 inputs",
             laid_out("ClutteredHopper", needs=MUJOCO, steps=100_000),

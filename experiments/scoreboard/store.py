@@ -18,8 +18,8 @@ OURS = "torchlmdp"
 
 
 def check_of(peer):
-    """The subject under which a peer's run on the clean task is stored."""
-    return f"{peer.name}, on the clean task"
+    """The subject under which a peer's check is stored."""
+    return f"{peer.name}, checked"
 
 
 def code_version():

@@ -71,7 +71,8 @@ def evidence(store, row, peer):
     if not solves(peer, checks):
         return None
     budget = peer.check.budget or f"{cell(checks, 'steps')} steps"
-    return f"`{row.name}`: on the clean task it scores {cell(checks, peer.score)} after {budget}"
+    task, score = peer.check.arguments["task"].split(":")[-1], cell(checks, peer.score)
+    return f"`{row.name}`: the same set-up scores {score} after {budget} of {task}"
 
 
 def group_table(store, rows):

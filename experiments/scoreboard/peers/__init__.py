@@ -3,12 +3,17 @@
 from experiments.scoreboard.model import Job, Peer
 
 
-def stable_baselines(name, settings, task, steps, bar, clean=None, needs=()):
-    """An entry of `sb3.SETTINGS`. With `clean`, `task` is that task with a layout of clutter."""
+def stable_baselines(name, settings, task, steps, bar, easier=None, needs=()):
+    """An entry of `sb3.SETTINGS`. Its set-up is checked on `task`, or on any `easier` one."""
     needs = ("stable-baselines3", *needs)
-    arguments = {"settings": settings, "task": task, "steps": steps, "laid_out": bool(clean)}
+    arguments = {
+        "settings": settings,
+        "task": task,
+        "steps": steps,
+        "laid_out": "Cluttered" in task,
+    }
     tiny = {"steps": 0, "evaluations": 1}
-    checked = {"settings": settings, "task": clean or task, "bar": bar}
+    checked = {"settings": settings, "task": easier or task, "bar": bar}
     return Peer(
         f"Stable-Baselines3's {name}",
         Job("peers.sb3:learn", arguments, tiny, needs),

@@ -21,6 +21,8 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from experiments.common import EVALUATION_SEED
 
+TRIAL_STEPS = 5000
+
 
 class MinAtarConvolution(BaseFeaturesExtractor):
     """The first layer of MinAtar's network."""
@@ -195,18 +197,18 @@ def learn(seed, settings, task, steps, laid_out, evaluations=30):
 
 
 def solve(seed, settings, task, bar, steps=np.inf, evaluations=20):
-    """Learn until the return reaches `bar`, which is tried after each tenth of the agent's budget.
+    """Learn until the return reaches `bar`, which is tried every few thousand steps.
 
     The return that is reported comes from further episodes.
     """
     trainer = Trainer(seed, settings, task, evaluations)
-    tenth = next_trial = trainer.settings.steps // 10
+    next_trial = TRIAL_STEPS
 
     def finished(played):
         nonlocal next_trial
         if played < next_trial:
             return played >= steps
-        next_trial += tenth
+        next_trial += TRIAL_STEPS
         return trainer.mean_return() >= bar
 
     trainer.learn(finished)
