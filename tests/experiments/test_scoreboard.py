@@ -25,7 +25,9 @@ PACKAGES = installed(sys.executable)
 PEERS = {row.name: peer for row in cli.ROWS.values() for peer in row.peers}
 ORIGIN = {"commit": "abc1234", "machine": "a processor"}
 
-PEER = Peer("Rival", Job("peer", {"steps": 10}), "return", 475, Job("check", {}))
+PEER = Peer(
+    "Rival", Job("peer", {"steps": 10}), "return", 475, Job("check", {"task": "poles:Pole"})
+)
 ROW = Row("pole", "A pole", Job("ours", {"steps": 10}), ("return",), 1, peers=(PEER,))
 
 
@@ -97,7 +99,7 @@ def test_a_peer_is_published_only_once_it_solves_the_clean_task(tmp_path):
 
     store.add(check, {"return": 500, "steps": 1000}, ORIGIN)
     assert "| Rival | 10 steps | 1 | 21.5 |" in page()
-    assert "500 after 1,000 steps" in page()
+    assert "500 after 1,000 steps of Pole" in page()
 
 
 def test_the_results_page_shows_the_stored_figures():
