@@ -11,7 +11,7 @@ from torchlmdp.algorithms import LSVIUCB, DiscountedLSVI, LSVIUCBPlusPlus, Spars
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs import DeepSea, FiniteLinearMDP, GymEnvironment, SparseLock
 from torchlmdp.errors import InputError
-from torchlmdp.evaluation.exact import exact_return, optimal_return
+from torchlmdp.evaluation.exact import optimal_return
 from torchlmdp.features import Fourier, Identity, OneHot, PerAction
 from torchlmdp.representation.selected_columns import _companions
 from torchlmdp.serialization import describe, rebuild
@@ -216,7 +216,7 @@ def test_steps_share_their_data_only_if_they_are_alike(offset, flips, columns):
 def test_cliff_walking_is_solved_exactly():
     env = GymEnvironment("CliffWalking-v1", horizon=30)
     policy = DiscountedLSVI(env, OneHot(env.spec.observation), 60).learn()
-    assert exact_return(env, policy) == optimal_return(env)
+    assert mean_return(env, policy, 20) == optimal_return(env)
 
 
 @pytest.mark.parametrize("algorithm", [LSVIUCB, LSVIUCBPlusPlus])

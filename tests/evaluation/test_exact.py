@@ -1,12 +1,8 @@
 import gymnasium
 import pytest
-import torch
 
-from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs import GymEnvironment, SparseLock
-from torchlmdp.evaluation.exact import exact_return, optimal_return
-from torchlmdp.features import OneHot
-from torchlmdp.policies.greedy import ValuePolicy
+from torchlmdp.evaluation.exact import optimal_return
 
 
 @pytest.mark.parametrize(
@@ -35,10 +31,3 @@ def test_the_optimum_is_unknown_when_the_table_is_not_the_whole_truth():
 
 def test_ground_truth_is_read_from_the_environment():
     assert optimal_return(SparseLock(24, horizon=1)) in (pytest.approx(0.05), 1)
-
-
-def test_a_policys_exact_return_matches_its_episodes():
-    env = GymEnvironment("FrozenLake-v1", {"desc": ["SF", "HG"]}, 6)
-    uniform = ValuePolicy(env.spec, OneHot(env.spec.observation), [])
-    returns = Sampler(env, 2000, torch.Generator().manual_seed(0)).rollout(uniform, 2000).returns
-    assert exact_return(env, uniform) == pytest.approx(float(returns.mean()), abs=0.03)

@@ -1,20 +1,14 @@
-"""Exact expected returns, for the environments whose model can be read."""
+"""The best expected return, for the environments whose model can be read."""
 
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import wrappers
-from torch import Tensor
 
 from torchlmdp.envs.base import Environment, GroundTruth, vouches_for
 from torchlmdp.envs.deep_sea import DeepSea
 from torchlmdp.envs.gym import GymEnvironment
 from torchlmdp.envs.instances import layers
-from torchlmdp.errors import InputError
-from torchlmdp.policies.base import greedy_probabilities
-from torchlmdp.policies.greedy import ValuePolicy
 
 _HARMLESS = (
     wrappers.TimeLimit,
@@ -28,25 +22,7 @@ def optimal_return(env: Environment) -> float | None:
     """The best expected return within the environment's horizon, V*, or None if it is unknown."""
     if isinstance(env, GroundTruth | DeepSea):
         return env.optimal_return()
-    if not _is_toy_text(env):
-        return None
-    return _start_value(env, lambda action_values, step: action_values.amax(1))
-
-
-def exact_return(env: Environment, policy: ValuePolicy) -> float:
-    """The expected return of an LSVI policy in one of Gymnasium's toy-text environments."""
-    if not _is_toy_text(env):
-        raise InputError("env has no table of transitions. Estimate the return from episodes.")
-
-    core, legal = _layers(env)[-1], None
-    if env.spec.masked:  # Taxi's.
-        legal = torch.from_numpy(np.array([core.action_mask(state) for state in core.P], bool))
-
-    def follow(action_values: Tensor, step: int) -> Tensor:
-        values = policy.action_values(torch.arange(len(action_values))[:, None], step)
-        return (action_values * greedy_probabilities(values, legal)).sum(1)
-
-    return _start_value(env, follow)
+    return _best_start_value(env) if _is_toy_text(env) else None
 
 
 def _layers(env: Any) -> list[Any]:
@@ -71,8 +47,8 @@ def _is_toy_text(env: Environment) -> bool:
     )
 
 
-def _start_value(env: Environment, choose: Callable[[Tensor, int], Tensor]) -> float:
-    """Backward induction, in which `choose` turns a step's Q [S, A] into its V [S]."""
+def _best_start_value(env: Environment) -> float:
+    """Backward induction on a toy-text environment's table."""
     core = _layers(env)[-1]
     actions = env.spec.num_actions
     entries = [
@@ -84,7 +60,7 @@ def _start_value(env: Environment, choose: Callable[[Tensor, int], Tensor]) -> f
     pairs, probabilities, successors, rewards, ends = torch.tensor(entries, dtype=torch.float64).T
     start = torch.tensor(core.initial_state_distrib, dtype=torch.float64)
     values = torch.zeros_like(start)
-    for step in reversed(range(env.spec.horizon)):
+    for _ in range(env.spec.horizon):
         gains = probabilities * (rewards + (1 - ends) * values[successors.long()])
-        values = choose(pairs.long().bincount(gains, len(start) * actions).view(-1, actions), step)
+        values = pairs.long().bincount(gains, len(start) * actions).view(-1, actions).amax(1)
     return float(start @ values)
