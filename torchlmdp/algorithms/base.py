@@ -177,14 +177,10 @@ class Algorithm(ABC):
         self.sampler.restore(state["sampler"])
         self.featurizer.load_state_dict(state["featurizer"])
 
-    @property
-    def _features_ready(self) -> bool:
-        parts = [*learned_parts(self.featurizer), *grown_parts(self.featurizer)]
-        return all(part.trained for part in parts)  # type: ignore[attr-defined]
-
     def _require_fixed_features(self) -> None:
+        parts: list[Any] = [*learned_parts(self.featurizer), *grown_parts(self.featurizer)]
         require(
-            self._features_ready,
+            all(part.trained for part in parts),
             f"featurizer is untrained, and {type(self).__name__} trains none. Use fixed features, "
             "or algo=poem or an LSVI algorithm.",
         )

@@ -30,7 +30,7 @@ def grow_for_dynamics(part: GrownConjunctions, data: StepData) -> None:
     A next state's origin is the state and action that led to it. In the first of two passes it is
     only the action, and in the second the prediction that the first pass made.
     """
-    data = _on_inputs(part, data)
+    data = StepData(data.dataset, Crossed(part.inputs, data.featurizer.num_actions), data.step)
     going = ~data.ended.cpu()
     before = as_sparse(data.features().cpu())
     if not going.all():
@@ -87,10 +87,6 @@ def grow_pooled(
         regressor.grow(plan.fit, room, part.depth, random, _WORTH)
         start = plan.action_values
     part._add([term.conjunction for term in regressor.terms])
-
-
-def _on_inputs(part: GrownConjunctions, data: StepData) -> StepData:
-    return StepData(data.dataset, Crossed(part.inputs, data.featurizer.num_actions), data.step)
 
 
 def _explain(

@@ -233,11 +233,9 @@ def require_same_spaces(policy: Policy, observation: ObservationSpec, actions: i
     policy.spec.observation.matched(blank, observation, legal)
 
 
-def checked_batch(
-    layout: ObservationSpec, observations: Any, name: str = "observations", add_texts: bool = False
-) -> Tensor:
+def checked_batch(layout: ObservationSpec, observations: Any, name: str = "observations") -> Tensor:
     """`layout.batch`, which is refused if it holds a NaN or an infinity."""
-    batch = layout.batch(observations, add_texts)
+    batch = layout.batch(observations, add_texts=False)
     # The sum is a quick screen; it can overflow, so the entries have the last word.
     if batch.is_floating_point() and not math.isfinite(batch.sum()) and not batch.isfinite().all():
         row, entry = (~batch.isfinite()).flatten(1).nonzero()[0].tolist()

@@ -183,8 +183,8 @@ class Incremental(Representation):
         self._rebuild(0)
 
     @abstractmethod
-    def _clear(self, pooled: bool) -> None:
-        """Start with empty regressors: one for all steps if `pooled`, or else one for each."""
+    def _clear(self) -> None:
+        """Start with empty regressors."""
 
     @abstractmethod
     def _add(self, dataset: Dataset, pieces: range) -> float:
@@ -198,7 +198,7 @@ class Incremental(Representation):
 
     def _catch_up(self, dataset: Dataset, pooled: bool) -> None:
         if pooled != self._pooled:
-            self._clear(pooled)
+            self._clear()
             self._pooled, self._read = pooled, self._built_from
             self._information: dict[int, tuple[float, float]] = {}
             if self._built_from:

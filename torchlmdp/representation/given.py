@@ -68,7 +68,7 @@ class GivenFeatures(Incremental):
         kernel = isinstance(featurizer, Crossed) and isinstance(featurizer.encoder, KernelEncoder)
         self._scaling = Standardizer.by_range if standardize and not kernel else None
         self.horizon, self._trained_on = spec.horizon if stepwise else None, 0
-        self._clear(True)
+        self._clear()
 
     def require_room(self, heads: int) -> None:
         """Refuse so many heads, if each one's Gram matrix and its factor would not fit."""
@@ -161,7 +161,7 @@ class GivenFeatures(Incremental):
     def log_determinant(self) -> float:
         return sum(float(each.q.bonus.log_determinant()) for each in self._regressors)
 
-    def _clear(self, pooled: bool) -> None:
+    def _clear(self) -> None:
         self._regressors: list[Ridge] = []
         self._thinned = Dataset()
 

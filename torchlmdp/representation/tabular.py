@@ -46,7 +46,7 @@ class Tabular(Incremental):
         discount = 0.99 if spec.open_ended else max(0.99, 1 - 0.5 / spec.horizon)
         self.defaults = Tuning(ridge=1e-4, discount=discount)
         self.horizon = spec.horizon if stepwise else None
-        self._clear(True)
+        self._clear()
 
     @property
     def device(self) -> torch.device:
@@ -65,7 +65,7 @@ class Tabular(Incremental):
         states = math.inf if self.featurizer is None else self.featurizer.width
         return super().planning_bytes(min(states, transitions)) * (self.horizon or 1)
 
-    def _clear(self, pooled: bool) -> None:
+    def _clear(self) -> None:
         self._index, self._log_determinant = (
             StateIndex(self.spec.num_actions, self.spec.terms, self.spec.masked),
             0.0,
@@ -108,7 +108,7 @@ class Tabular(Incremental):
         visits = (
             totals[torch.searchsorted(known, cells + 1)] - totals[torch.searchsorted(known, cells)]
         )
-        leverages = 1 / (visits + self._ridge)
+        leverages = 1 / (visits + self.tuning.ridge)
         self._log_determinant += float((counts * leverages).log1p().sum())
         # Only visits at the same step are surely of different episodes, which a replan can spare.
         meetings, together = pairs_of(steps, cell, len(cells)).unique(return_counts=True)
@@ -142,18 +142,10 @@ class Tabular(Incremental):
     def _table(self, rows: Rows, keys: Tensor) -> ListedTable:
         rows = Rows(*(column.to(self._device) for column in rows))
         arrivals = self._index.next_actions.to(self._device)
-        return ListedTable(rows, keys, self.spec.num_actions, self._ridge, arrivals)
-
-    @property
-    def _ridge(self) -> float:
-        return self.settings.get("ridge", self.defaults.ridge)
+        return ListedTable(rows, keys, self.spec.num_actions, self.tuning.ridge, arrivals)
 
     def log_determinant(self) -> float:
         return self._log_determinant
-
-    @property
-    def states(self) -> int:
-        return len(self._index)
 
     def policy(self, heads: Sequence[nn.Module], stationary: bool, frozen: bool) -> ValuePolicy:
         if self.featurizer is not None:
