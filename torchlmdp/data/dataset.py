@@ -212,7 +212,7 @@ class Dataset:
         """`read` of every chunk at `step`, joined. The step must have transitions."""
         return joined(self.count(step), self.chunks(step), lambda chunk, _: read(chunk))
 
-    def sample(self, entries: int) -> Tensor:
+    def sample(self, entries: int = 2**22) -> Tensor:
         """Evenly spaced observations, with about so many entries in all."""
         stride = 1 + self.transitions * math.prod(self.pieces[0].frames.shape) // entries
         return torch.cat([chunk for piece in self.pieces for chunk in piece.frames.chunks(stride)])

@@ -34,6 +34,9 @@ class Rows(NamedTuple):
         """Some of the rows."""
         return Rows(*(column[chosen] for column in self))
 
+    def to(self, device: torch.device) -> "Rows":
+        return Rows(*(column.to(device) for column in self))
+
     def by_term(self) -> "Rows":
         """A row for each term of each row's action."""
         if self.pairs.ndim == 1:

@@ -57,8 +57,7 @@ class StepData:
     @cached_property
     def rows(self) -> Rows:
         step, pieces = self._selection
-        rows = self.dataset.rows(step, self.featurizer.num_actions, pieces)
-        return Rows(*(column.to(self._device) for column in rows))
+        return self.dataset.rows(step, self.featurizer.num_actions, pieces).to(self._device)
 
     @property
     def ended(self) -> Tensor:

@@ -66,7 +66,7 @@ class GrownRidge(Linear):
         self.rows, self.next_actions, self._seen = rows, next_actions, seen
         self.shape = len(seen.hashes), actions
         self._truths = Truths(seen.inputs)
-        self._visits = self.totals(torch.ones_like(rows.counts)).flatten()
+        self._visits = self.visits().flatten()
         self._pairs = self._visits.nonzero()[:, 0].numpy()
         self._states, self._actions = np.divmod(self._pairs, actions)
         # Eliminating the indicators leaves a weighted regression on the pairs' mean targets.

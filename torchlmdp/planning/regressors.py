@@ -107,6 +107,10 @@ class Linear(Regressor):
             totals.index_add_(0, pairs, counted)
         return totals.unflatten(0, self.shape)
 
+    def visits(self) -> Tensor:
+        """[m, A]: the number of transitions from each state and action."""
+        return self.totals(torch.ones_like(self.rows.counts))
+
     def mean(self, targets: Tensor) -> Any:
         """The transitions' mean target. It is exact for a constant, so that actions then tie."""
         mean = targets[0] + self.rows.counts @ (targets - targets[0]) / self.rows.counts.sum()
@@ -188,7 +192,7 @@ class Table(Linear):
 
     @cached_property
     def leverages(self) -> Tensor:
-        return (self.totals(torch.ones_like(self.rows.counts)) + self.ridge).reciprocal()
+        return (self.visits() + self.ridge).reciprocal()
 
     def solve(self, sums: Tensor, start: Tensor | None = None) -> Tensor:
         if start is None:

@@ -64,7 +64,7 @@ class Ridge(Linear):
             before = (states.square().sum(2).double() / self.ridge).expand(-1, actions)
         stale = torch.cat([self.leverages, before]) if few and known else None
         self._states = torch.cat([self._states, states])
-        self.rows = Rows(*map(torch.cat, zip(self.rows, rows, strict=True)))
+        self.rows = Rows.joined(self.rows, rows)
         self.shape = len(self._states), actions
         downdates = self._update(rows)
         if stale is not None and all(downdate is not None for downdate in downdates):

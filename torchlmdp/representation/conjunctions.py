@@ -22,7 +22,6 @@ from torchlmdp.serialization import describe, rebuild
 
 # Uniform play shows what moves in an image: so many steps, or this share of the budget.
 _FIRST_STEPS, _FIRST_SHARE = 1000, 0.01
-_SAMPLED_ENTRIES = 2**22
 _TURNS = 2  # Of planning and growing, after each batch.
 
 
@@ -81,7 +80,7 @@ class GrowingConjunctions(Representation):
         if not self.ready:
             if dataset.transitions < _FIRST_STEPS and spent < _FIRST_SHARE:
                 return
-            seen = dataset.sample(_SAMPLED_ENTRIES).to(self._inputs.device)
+            seen = dataset.sample().to(self._inputs.device)
             self._inputs.calibrate(seen)
             self._look_through(centred(self._inputs, seen))
             self.ready = True

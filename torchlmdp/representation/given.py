@@ -30,7 +30,6 @@ _CALIBRATION_EPISODES, _CALIBRATION_SHARE = 20, 0.05
 # A bonus on untrained features soon stops exploring, so this share of the budget is uniform.
 _WARM_UP = 0.1
 _RETRAIN_GROWTH = 2  # Encoders are trained again when the episodes multiply by this.
-_SAMPLED_ENTRIES = 2**22  # Of the stored observations, to check an encoder's scale against.
 # A pooled regression keeps about this many transitions, and as many again each time that the
 # data grows by a factor of e.
 _KEPT_ROWS = 8192
@@ -100,7 +99,7 @@ class GivenFeatures(Incremental):
         if not featurizer.calibrated:
             if dataset.episodes < _CALIBRATION_EPISODES and spent < _CALIBRATION_SHARE:
                 return
-            featurizer.calibrate(dataset.sample(_SAMPLED_ENTRIES).to(featurizer.device))
+            featurizer.calibrate(dataset.sample().to(featurizer.device))
             changed = True
         changed |= self._rescale(dataset)
         if dataset.episodes >= _RETRAIN_GROWTH * self._trained_on and (
@@ -115,7 +114,7 @@ class GivenFeatures(Incremental):
         encoders = [part for part in self.featurizer.modules() if isinstance(part, ScaledEncoder)]
         if not encoders:
             return False
-        seen = dataset.sample(_SAMPLED_ENTRIES)
+        seen = dataset.sample()
         return any([encoder.rescale(seen.to(encoder.device)) for encoder in encoders])
 
     def _train(self, dataset: Dataset) -> bool:

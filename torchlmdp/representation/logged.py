@@ -346,7 +346,7 @@ class _Means(Table):
 
     def solve(self, sums: Tensor, start: Tensor | None = None) -> Tensor:
         if start is not None:
-            sums = sums + start * self.totals(torch.ones_like(self.rows.counts))
+            sums = sums + start * self.visits()
         return sums * self._inverses.view(*self.shape, *[1] * (sums.ndim - 2))
 
     def weighted(self, weights: Tensor) -> "_Means":
@@ -356,5 +356,5 @@ class _Means(Table):
     def head(self, fit: Fit, confidence: Confidence) -> nn.Module:
         """A state that the log never showed gets each action's mean value over the others."""
         values = confidence.values(fit.values, self.leverages)
-        visits = self.totals(torch.ones_like(self.rows.counts)).sum(1)
+        visits = self.visits().sum(1)
         return IndicatorQ(values.where(visits[:, None] > 0.5, visits @ values / visits.sum()))

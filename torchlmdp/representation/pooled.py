@@ -91,7 +91,7 @@ class PooledSteps:
             tables = [self._table(unpaid, step, alike=True)] * (step + 1)
         else:
             tables = [self._table(unpaid, each, alike=False) for each in range(step + 1)]
-        rows, tried = tables[-1].rows, tables[-1].totals(torch.ones_like(tables[-1].rows.counts))
+        rows, tried = tables[-1].rows, tables[-1].visits()
         under_uniform = occupancy([*tables, tables[-1]], [None] * (step + 2), self._starts)[-1]
         novelty = (1 / (1 + tried)).mean(1) * (under_uniform.sum(1) > 0)
         count = min(max(max_policies, _MOST_ANCHORS), int(novelty.count_nonzero()))

@@ -41,7 +41,6 @@ _FIRST_EPISODES, _FIRST_STEPS, _FIRST_SHARE = 20, 4, 0.04
 # while all are kept.
 _SELECT_GROWTH = 1.5
 _STRAY = 0.5  # Half of the actions lead on, and half show what actions move.
-_SAMPLED_ENTRIES = 2**22
 
 _BASES = {
     "table": "They take few values, so it has a table of those seen.",
@@ -189,7 +188,7 @@ class SelectedInputs(Representation):
 
     def _select(self, dataset: Dataset) -> None:
         if not self._selected_at:
-            self._inputs.calibrate(dataset.sample(_SAMPLED_ENTRIES).to(self._inputs.device))
+            self._inputs.calibrate(dataset.sample().to(self._inputs.device))
         if self._by_row is not None and self._rows_predict(self._by_row, dataset):
             self._inputs, self._by_row = self._by_row, None
             self._found, self._kept = Relevance({}, False), []
@@ -208,7 +207,7 @@ class SelectedInputs(Representation):
         self._doubt_untested()
 
     def _rows_predict(self, by_row: PerAction, dataset: Dataset) -> bool:
-        by_row.calibrate(dataset.sample(_SAMPLED_ENTRIES).to(by_row.device))
+        by_row.calibrate(dataset.sample().to(by_row.device))
         rows = dataset.gather(None, lambda part: by_row(part.observations.to(by_row.device)).cpu())
         return rows_belong_to_actions(rows, dataset.column("actions"), dataset.column("rewards"))
 

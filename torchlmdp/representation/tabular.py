@@ -140,8 +140,7 @@ class Tabular(Incremental):
         return keys.to(self._device)
 
     def _table(self, rows: Rows, keys: Tensor) -> ListedTable:
-        rows = Rows(*(column.to(self._device) for column in rows))
-        arrivals = self._index.next_actions.to(self._device)
+        rows, arrivals = rows.to(self._device), self._index.next_actions.to(self._device)
         return ListedTable(rows, keys, self.spec.num_actions, self.tuning.ridge, arrivals)
 
     def log_determinant(self) -> float:
