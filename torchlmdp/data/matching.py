@@ -42,7 +42,7 @@ def first_rows(before: Tensor, after: Tensor, steps: Tensor, ended: Tensor) -> T
     previous = rows - follows.long()
     if (~follows & (steps > 0) & torch.isin(starts, arrivals)).any():
         both = torch.cat([starts, arrivals]).unique(return_inverse=True)[1]
-        wanted, offered = (_ranked(part) for part in both.chunk(2))
+        wanted, offered = (part * len(rows) + earlier_equals(part) for part in both.chunk(2))
         offered, order = offered.sort()
         places = torch.searchsorted(offered, wanted).clamp(max=len(rows) - 1)
         previous = torch.where(offered[places] == wanted, order[places], rows)
@@ -51,8 +51,8 @@ def first_rows(before: Tensor, after: Tensor, steps: Tensor, ended: Tensor) -> T
     return previous
 
 
-def _ranked(values: Tensor) -> Tensor:
-    """A number that tells both a value and how many equal ones came before it."""
+def earlier_equals(values: Tensor) -> Tensor:
+    """[n] → [n]: how many equal values came before each."""
     ordered, order = values.sort(stable=True)
     ranks = torch.arange(len(values)) - torch.searchsorted(ordered, ordered)
-    return values * len(values) + ranks[order.argsort()]
+    return ranks[order.argsort()]

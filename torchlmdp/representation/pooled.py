@@ -11,6 +11,7 @@ from torch import Tensor
 from torchlmdp.data.candidates import Candidates
 from torchlmdp.data.dataset import Dataset, Rewards, Transitions
 from torchlmdp.data.episodes import stored_episodes
+from torchlmdp.data.matching import earlier_equals
 from torchlmdp.data.rows import NextActions, Rows
 from torchlmdp.data.steps import StepData
 from torchlmdp.envs.spec import EnvSpec, ObservationSpec
@@ -35,7 +36,6 @@ _MOST_ANCHORS = 256  # Or as many as a cover has policies. The least tried state
 # Features for each input. An expansion such as conjunctions repeats every input that matters in
 # so many columns that selecting among them takes minutes, and it tells no more states apart.
 _MOST_EXPANSION = 2
-_CHUNK_ENTRIES = 2**20
 _REWARD_SAMPLES = 16  # Of each state and action, at which a user's reward is evaluated.
 
 
@@ -164,9 +164,7 @@ class PooledSteps:
 
     def _mean_rewards(self, reward: Rewards) -> list[Tensor]:
         """For each step, [n]: the mean that `reward` would give each row's state and action."""
-        pairs, order = self._rows.pairs.sort(stable=True)
-        ranks = torch.arange(len(pairs)) - torch.searchsorted(pairs, pairs)  # Within each pair.
-        sampled = torch.empty_like(self._inner).index_put_((order,), ranks < _REWARD_SAMPLES)
+        sampled = earlier_equals(self._rows.pairs) < _REWARD_SAMPLES
         pieces = self._dataset.pieces
         masks = sampled.split([len(piece) for piece in pieces])
         parts = [piece[mask] for piece, mask in zip(pieces, masks, strict=True) if mask.any()]
@@ -210,7 +208,7 @@ def pool_steps(
     candidates = Candidates(featurizer, seen, known)
     episodes = stored_episodes(pieces, candidates.featurizer)
     # Selection standardises the inputs in place, so this is read first.
-    integer = torch.stack([(x == x.round()).all(0) for x in _chunks(episodes)]).all(0)
+    integer = torch.stack([(x == x.round()).all(0) for x in episodes.chunks()]).all(0)
     kept = list(range(len(candidates.columns)))
     if not _are_states(kept, episodes, integer):
         if len(kept) > _MOST_EXPANSION * _count_inputs(spec.observation):
@@ -233,10 +231,6 @@ def _are_states(columns: list[int], episodes: Episodes, integer: Tensor) -> bool
     if not integer[columns].all():
         return suits_table(columns, episodes)
     return recurring_values(columns, episodes) is not None
-
-
-def _chunks(episodes: Episodes) -> tuple[Tensor, ...]:
-    return episodes.inputs.split(max(1, _CHUNK_ENTRIES // episodes.inputs.shape[1]))
 
 
 def _count_inputs(space: ObservationSpec) -> int:

@@ -22,7 +22,6 @@ _FEW = 4  # So few inputs are all kept: a needless one costs less than a missing
 DENSE = 1 / 3  # If this share of affordable inputs is found to matter, the others likely do too.
 _MOST_UNSEEN = 8  # A table may have room for this many times the states that were seen.
 _WELL_KNOWN = 30  # Visits to each state, before a table of everything replaces a selection.
-_CHUNK_ENTRIES = 2**20
 
 WHOLE, UNTESTED = Reason("whole"), Reason("affordable")
 _WORDS = {
@@ -51,7 +50,7 @@ def choose_inputs(episodes: Episodes, former: dict[int, Reason]) -> Relevance:
         return Relevance(dict.fromkeys(everything, WHOLE), False)
     if width <= _FEW:
         return Relevance(dict.fromkeys(everything, Reason("few")), False)
-    starts = (episodes.steps.roll(-1) > 0).nonzero()[:, 0]
+    starts = episodes.starts
     one_step, affordable = int(episodes.steps.max()) == 1, width <= AFFORDABLE
     found = Relevance({}, False)
     if not (one_step and affordable):
@@ -100,8 +99,7 @@ def suits_table(kept: Sequence[int], episodes: Episodes, visits: int = 1) -> boo
 def recurring_values(kept: Sequence[int], episodes: Episodes) -> Tensor | None:
     """The distinct values [m, k] of the `kept` inputs, if most turn up in a second episode."""
     columns = torch.tensor(kept).long()
-    parts = episodes.inputs.split(max(1, _CHUNK_ENTRIES // episodes.inputs.shape[1]))
-    hashes = torch.cat([fingerprints(x[:, columns]) for x in parts])
+    hashes = torch.cat([fingerprints(x[:, columns]) for x in episodes.chunks()])
     keys, states = hashes.unique(return_inverse=True)
     visits = (states * len(states) + (episodes.steps == 0).cumsum(0) - 1).unique()
     if ((visits // len(states)).bincount() == 1).sum() >= len(visits) / 2:

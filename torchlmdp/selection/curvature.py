@@ -2,6 +2,7 @@
 
 import torch
 
+from torchlmdp.matrices.columns import with_intercept
 from torchlmdp.selection.dependence import Timeline, standardized
 from torchlmdp.selection.sequential import Episodes
 
@@ -18,7 +19,7 @@ def looks_linear(episodes: Episodes, columns: list[int]) -> bool:
     The rival model adds random waves of the inputs and the step. Both are judged on held-out
     episodes. An episode that ends before the time limit is no linear event.
     """
-    starts = (episodes.steps.roll(-1) > 0).nonzero()[:, 0]
+    starts = episodes.starts
     steps, actions, rewards = episodes.steps[starts], episodes.actions, episodes.rewards
     if episodes.terminated[steps < steps.max()].any():
         return False
@@ -31,9 +32,7 @@ def looks_linear(episodes: Episodes, columns: list[int]) -> bool:
     codes = torch.zeros(len(rows), 1 + len(taken)).scatter_(1, numbers + 1, 1.0)
     codes[:, 0] = 1
     values = standardized(inputs[rows].float())
-    linear = (
-        codes[:, :, None] * torch.nn.functional.pad(values, (0, 1), value=1.0)[:, None]
-    ).flatten(1)
+    linear = (codes[:, :, None] * with_intercept(values)[:, None]).flatten(1)
     changes = arrivals[rows] - inputs[rows]
     outcomes = standardized(torch.cat([rewards[rows, None], changes], 1)).float()
     timeline = Timeline(steps[rows])

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
+from torchlmdp.matrices.columns import with_intercept
 from torchlmdp.selection.dependence import (
     FALSE_POSITIVE_RATE,
     Timeline,
@@ -53,6 +54,15 @@ class Episodes(NamedTuple):
     actions: Tensor
     rewards: Tensor
     terminated: Tensor
+
+    @property
+    def starts(self) -> Tensor:
+        """[n]: the observation that each step starts from."""
+        return (self.steps.roll(-1) > 0).nonzero()[:, 0]
+
+    def chunks(self) -> tuple[Tensor, ...]:
+        """The rows of `inputs`, in parts whose temporaries are small."""
+        return self.inputs.split(max(1, 2**20 // self.inputs.shape[1]))
 
 
 class Reason(NamedTuple):
@@ -104,7 +114,7 @@ class _Search:
         for inputs in {episodes.inputs, episodes.taken}:
             for part in inputs.split(self.chunk, 1):
                 part.copy_(standardized(part))
-        self.rows = (episodes.steps.roll(-1) > 0).nonzero()[:, 0]  # Where a step starts.
+        self.rows = episodes.starts
         self.shown = ~_placeholders(episodes)
         self.frames = Timeline(episodes.steps, self.shown)
         self.moves = Timeline(episodes.steps[self.rows])
@@ -372,7 +382,7 @@ def _products(left: Tensor, right: Tensor) -> Tensor:
 
 def _residuals(values: Tensor, given: Tensor) -> Tensor:
     """The residuals of a least-squares fit of `values` to `given` and an intercept."""
-    basis = pad(given, (0, 1), value=1.0).double()
+    basis = with_intercept(given).double()
     inverse = torch.linalg.pinv(basis.mT @ basis, rtol=1e-9, hermitian=True)
     return values - (basis @ (inverse @ (basis.mT @ values.double()))).float()
 
