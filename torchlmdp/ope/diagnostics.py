@@ -13,7 +13,7 @@ from torchlmdp.features.fourier import Fourier
 from torchlmdp.features.observed import Identity
 from torchlmdp.heads.values import Standardizer
 from torchlmdp.ope.fqe import Influence
-from torchlmdp.ope.importance import FEWEST_EPISODES, Ratios, mean_ratio
+from torchlmdp.ope.importance import FEWEST_EPISODES, Ratios, mean_ratio, z_score
 from torchlmdp.planning.regressors import Linear
 from torchlmdp.planning.ridge import Ridge
 from torchlmdp.representation.logged import LoggedRegressions
@@ -119,21 +119,16 @@ def _predictable(
     residuals, odd = residuals * used, log.half(1)  # `used` may be one of the first halves.
     for weights in ratios, ratios * ratios.roll(1).where(log.steps > 0, 1):
         errors = weights * residuals
-        if abs(_score(log, errors)) > SIGNIFICANT and errors.mean().abs() > rounding:
+        if abs(z_score(log, errors)) > SIGNIFICANT and errors.mean().abs() > rounding:
             return True
     for probe in _probes(regressions, residuals, used):
         for rows in used, used & (chosen > 0):
             guesses = probe(residuals, rows & odd).where(~odd, probe(residuals, rows & ~odd))
             products = guesses * residuals * rows
-            score = (_score(log, products * odd) + _score(log, products * ~odd)) / 2
+            score = (z_score(log, products * odd) + z_score(log, products * ~odd)) / 2
             if score > SIGNIFICANT and products.sum() > rounding**2 * rows.sum():
                 return True
     return False
-
-
-def _score(log: EpisodeLog, amounts: Tensor) -> float:
-    totals = log.by_episode(amounts)
-    return float(totals.sum() / totals.norm().clamp(min=1e-300))
 
 
 def _probes(regressions: LoggedRegressions, residuals: Tensor, used: Tensor) -> Iterator[Probe]:

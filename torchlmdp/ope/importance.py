@@ -80,8 +80,13 @@ def advantage_score(log: EpisodeLog, ratios: Tensor) -> float:
     rewards = log.discounted(log.rewards)
     to_go = log.by_episode(rewards).cumsum(0)[log.episodes] - rewards.cumsum(0) + rewards
     centred = to_go - (log.steps.bincount(to_go) / log.steps.bincount())[log.steps]
-    gains = log.by_episode((ratios - 1) * centred)
-    return float(gains.sum() / gains.norm().clamp(min=1e-300))
+    return z_score(log, (ratios - 1) * centred)
+
+
+def z_score(log: EpisodeLog, amounts: Tensor) -> float:
+    """The sum of `amounts` [n] in standard errors, taking whole episodes to be independent."""
+    totals = log.by_episode(amounts)
+    return float(totals.sum() / totals.norm().clamp(min=1e-300))
 
 
 def logging_propensities(regressions: LoggedRegressions) -> Tensor:

@@ -1,7 +1,7 @@
 """The probabilities of the policy that is judged, from any form in which users give it."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from torchlmdp.envs.columns import is_frame, plain
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.matrices.checks import as_real
-from torchlmdp.policies.base import Policy, choose, known_probabilities
+from torchlmdp.policies.base import Policy, choose, entry_totals, known_probabilities
 from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.representation.logged import LoggedRegressions
 
@@ -123,20 +123,13 @@ def probability_table(table: Any, spec: EnvSpec, legal: Tensor | None = None) ->
         f"{'row' if spec.terms is None else 'entry'} must sum to 1."
     )
     require(values.shape[1:] == (spec.num_actions,), problem)
-    totals = _totals(values, spec)
+    totals = entry_totals(values, spec.terms)
     require(values.min() >= 0 and ((totals - 1).abs() < 0.01).all(), problem)
     require(
         legal is None or not values[~legal].any(),
         "policy gives a probability to an action that the log's mask forbids.",
     )
     return values / totals
-
-
-def _totals(values: Tensor, spec: EnvSpec) -> Tensor:
-    """[·, A] → each row's sum [·, 1], or with terms the sum of each one's entry [·, A]."""
-    if spec.terms is None:
-        return values.sum(1, keepdim=True)
-    return spec.terms.by_entry(values).clamp(min=0).sum(2)[:, spec.terms.entries]
 
 
 def table_width(table: Any, data: LoggedData) -> int | None:
@@ -168,7 +161,7 @@ def table_probabilities(table: Tensor, regressions: LoggedRegressions) -> list[T
     for values, each in zip(found, regressions.distinct, strict=True):
         if each.next_actions.legal is not None:  # A row stands in for the state after a cut, too.
             values.mul_(each.next_actions.legal).add_(1e-12 * each.next_actions.legal)
-            values /= _totals(values, log.spec).clamp(min=1e-300)
+            values /= entry_totals(values, log.spec.terms).clamp(min=1e-300)
     return found * len(regressions) if regressions.pooled else found
 
 
@@ -181,6 +174,7 @@ def policy_probabilities(
     """
     log, generator = regressions.log, torch.Generator().manual_seed(0)
     actions, probabilities = policy.spec.num_actions, list[Tensor]()
+    chunk = max(1, _MOST_ENTRIES // seen.shape[1:].numel())
     for step, regression in enumerate(regressions.steps):
         asked, shared = min(step, policy.spec.horizon - 1), regressions.pooled and step > 0
         if shared and (asked < step or (isinstance(policy, ValuePolicy) and policy.repeats(step))):
@@ -189,7 +183,7 @@ def policy_probabilities(
         legal = regression.next_actions.legal
         if legal is not None:
             legal = legal[:, :actions] | ~legal[:, :actions].any(1, keepdim=True)
-        parts = list(_chunks(len(regression.states), seen))
+        parts = torch.arange(len(regression.states)).split(chunk)
         draws = _DRAWS * len(log.rows_at(min(step, log.longest - 1))) / len(log.rows_at(0))
         found = torch.cat(
             [
@@ -208,10 +202,6 @@ def policy_probabilities(
         same = shared and torch.equal(found, probabilities[-1])
         probabilities.append(probabilities[-1] if same else found)
     return probabilities
-
-
-def _chunks(count: int, seen: Tensor) -> Iterator[Tensor]:
-    return iter(torch.arange(count).split(max(1, _MOST_ENTRIES // seen.shape[1:].numel())))
 
 
 def _asked(

@@ -311,9 +311,14 @@ def greedy_probabilities(
 ) -> Tensor:
     """[B, A] → float64 [B, A] on the CPU: the probability that `best_actions` gives each."""
     best = _is_best(action_values, legal, terms).double()
+    return best / entry_totals(best, terms)
+
+
+def entry_totals(shares: Tensor, terms: ActionTerms | None) -> Tensor:
+    """[B, A] → each row's sum [B, 1], or with terms the sum of each one's entry [B, A]."""
     if terms is None:
-        return best / best.sum(1, keepdim=True)
-    return best / terms.by_entry(best).clamp(min=0).sum(2)[:, terms.entries]
+        return shares.sum(1, keepdim=True)
+    return terms.by_entry(shares).clamp(min=0).sum(2)[:, terms.entries]
 
 
 def _is_best(action_values: Tensor, legal: Tensor | None, terms: ActionTerms | None) -> Tensor:
