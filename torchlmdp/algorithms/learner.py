@@ -199,19 +199,16 @@ class Learner:
             growth = min(1.0, _UNIFORM_SHARE / spent) if spent else 1.0
             size = max(1, int(growth * dataset.episodes))
             return Turn(UniformPolicy(self.spec), Batch(size, growth * dataset.transitions))
-        batch, bonus = (
-            largest_batch(dataset.episodes, dataset.transitions, tuning.growth, spent),
-            self._bonus(),
-        )
+        batch = largest_batch(dataset.episodes, dataset.transitions, tuning.growth, spent)
+        bonus = self._bonus()
         if not bonus.hopeful:
             plan = self.plan(bonus)
             return Turn(
                 self._greedy(plan, frozen=True), batch, 0.0, True, scalars=plan_scalars(plan)
             )
         if self._spent is None and len(self.race.candidates) > 1 and self._rounds // 3 % 2:
-            return Turn(
-                self.race.most_promising().policy, batch, judged=True
-            )  # No race is to come.
+            # With no budget there is no final race, so the candidates play now and then.
+            return Turn(self.race.most_promising().policy, batch, judged=True)
         policy, scalars = self._explorer(bonus)
         epsilon = tuning.epsilons[self._rounds % len(tuning.epsilons)]
         if self.spec.terms is not None:

@@ -23,9 +23,8 @@ class LSVI(Algorithm):
 
     def _drive(self, learner: Learner) -> None:
         self.learner, self.dataset = learner, learner.dataset
-        if (
-            steps := self.sampler.most_steps
-        ) is not None and self.sampler.budget * self.spec.horizon >= steps:
+        steps = self.sampler.most_steps
+        if steps is not None and self.sampler.budget * self.spec.horizon >= steps:
             self._require_storage(steps)
 
     def run(self) -> Iterator[Progress]:

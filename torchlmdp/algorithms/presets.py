@@ -87,10 +87,8 @@ class SparseLSVI(LSVI):
         growth: float = 0.1,
         uniform: float = 0.2,
     ) -> None:
-        settings, uniform = (
-            checked_settings(beta=beta, ridge=ridge, growth=growth),
-            number("uniform", uniform),
-        )
+        settings = checked_settings(beta=beta, ridge=ridge, growth=growth)
+        uniform = number("uniform", uniform)
         super().__init__(env, featurizer, episodes, seed, steps=steps)
         self._require_room(self.spec.horizon + 1, 7, visited_only=True)
         epsilon = uniform / self.spec.horizon

@@ -245,7 +245,7 @@ class GrownRidge(Linear):
 def _forward_selection(
     gram: np.ndarray, sums: np.ndarray, threshold: float, most: int
 ) -> list[int]:
-    """Choose columns one by one, while the best lowers the squared error by more than `bar`."""
+    """Choose columns one by one, while the best lowers the squared error by over `threshold`."""
     norms, pivots = gram.diagonal().copy(), np.zeros((most, len(sums)))
     chosen: list[int] = []
     for turn in range(most):

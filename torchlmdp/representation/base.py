@@ -204,10 +204,8 @@ class Incremental(Representation):
             if self._built_from:
                 self._add(dataset, range(self._built_from))
         for piece in range(self._read, len(dataset.pieces)):
-            before, alone = (
-                self.log_determinant() or 0.0,
-                self._add(dataset, range(piece, piece + 1)),
-            )
+            before = self.log_determinant() or 0.0
+            alone = self._add(dataset, range(piece, piece + 1))
             self._information[piece] = (self.log_determinant() or 0.0) - before, alone
         self._read = len(dataset.pieces)
 

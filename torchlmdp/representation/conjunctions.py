@@ -90,10 +90,8 @@ class GrowingConjunctions(Representation):
             (plan,) = replan()
             regressor.grow(plan.fit, self._most_terms, self._depth, random)
             self.starts.forget(plan.action_values)
-        self._terms, self.scalars = (
-            regressor.terms,
-            {"selection/conjunctions": len(regressor.terms)},
-        )
+        self._terms = regressor.terms
+        self.scalars = {"selection/conjunctions": len(regressor.terms)}
 
     def regressor(self, dataset: Dataset, step: int | None) -> GrownRidge:
         if self._latest is None or self._latest[0] != len(dataset.pieces):

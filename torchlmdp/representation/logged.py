@@ -58,11 +58,8 @@ class StepRegression(Regressor):
 
     def __init__(self, log: EpisodeLog, featurizer: Featurizer, step: int | None) -> None:
         self._log, self._featurizer, self._step = log, featurizer, step or 0
-        self.members, self.states, self.rows = (
-            log.rows_at(step),
-            log.states_at(step),
-            log.rows(step),
-        )
+        self.members, self.states = log.rows_at(step), log.states_at(step)
+        self.rows = log.rows(step)
         self.start = one_term_each(self.rows.pairs) // featurizer.num_actions
         legal = None if log.legal is None else log.legal[self.states]
         self.next_actions = NextActions(legal, terms=log.spec.terms)

@@ -155,10 +155,8 @@ class ColumnSearch:
     def _bits(self) -> Tensor:
         """The columns that hold both 0 and 1, and nothing else."""
         features = self._state_features
-        binary, lit = (
-            _column_sums((features * features - features).abs()) == 0,
-            _column_sums(features),
-        )
+        binary = _column_sums((features * features - features).abs()) == 0
+        lit = _column_sums(features)
         return (binary & (lit > 0) & (lit < len(features))).nonzero()[:, 0]
 
     @cached_property
@@ -167,9 +165,8 @@ class ColumnSearch:
         if stays_sparse(log, featurizer):
             return log.observations(self._states).float()
         step, width = self._step, featurizer.width
-        return read(log, featurizer, self._states, width, lambda x, _: featurizer.rows(x, step))[
-            :, 0
-        ]
+        rows = read(log, featurizer, self._states, width, lambda x, _: featurizer.rows(x, step))
+        return rows[:, 0]
 
     @cached_property
     def _taken(self) -> Tensor:

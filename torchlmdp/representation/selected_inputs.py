@@ -57,8 +57,8 @@ class SelectedInputs(Representation):
     The `inner` representation reads a copy of the dataset with the kept inputs alone, so its cost
     does not depend on the others. It is the simplest of `_BASES` that the data allows. Where
     episodes are short, it also sees the step.
-    `by_row` reads each action's row of
-    the same observations, and replaces `inputs` if the data shows that it predicts better.
+    `by_row` reads each action's row of the same observations, and replaces `inputs` if the data
+    shows that it predicts better.
     """
 
     def __init__(

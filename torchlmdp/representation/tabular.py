@@ -66,10 +66,8 @@ class Tabular(Incremental):
         return super().planning_bytes(min(states, transitions)) * (self.horizon or 1)
 
     def _clear(self) -> None:
-        self._index, self._log_determinant = (
-            StateIndex(self.spec.num_actions, self.spec.terms, self.spec.masked),
-            0.0,
-        )
+        self._index = StateIndex(self.spec.num_actions, self.spec.terms, self.spec.masked)
+        self._log_determinant = 0.0
         self._vectors: list[Tensor] = []  # Of each state, if there is no encoder.
         self._steps = nothing = torch.zeros(0, dtype=torch.long)
         pairs = self.spec.best_actions(torch.zeros(0, self.spec.num_actions))

@@ -95,9 +95,8 @@ def _draw(
         first = step  # An offset, so that steps do not all hold out the same episodes.
         for chunk in dataset.chunks(step):
             # Hashing its index keeps a held-out transition out of every later fit too.
-            held = (
-                first + torch.arange(len(chunk))
-            ) * _HASH_MULTIPLIER % 2**32 < 2**32 // _HELD_OUT
+            hashes = (first + torch.arange(len(chunk))) * _HASH_MULTIPLIER % 2**32
+            held = hashes < 2**32 // _HELD_OUT
             first += len(chunk)
             drawn = torch.rand(len(chunk), generator=generator) < share
             if len(part := chunk[drawn]):
