@@ -22,7 +22,7 @@ def left_out_errors(features: Tensor, targets: Tensor, blocks: Tensor | None) ->
     errors = (targets - targets.mean())[:, None].repeat(1, len(ridges))
     for block in [None] if blocks is None else blocks.unique():
         rows = torch.ones_like(targets, dtype=torch.bool) if blocks is None else blocks == block
-        if rows.sum() > 1:
+        if int(torch.as_tensor(rows).sum()) > 1:
             design, centred = (x[rows] - x[rows].mean(0) for x in (columns, targets))
             basis, sizes, _ = torch.linalg.svd(design, full_matrices=False)
             shares = sizes[:, None].square() / (sizes[:, None].square() + ridges)
