@@ -66,7 +66,7 @@ class GrownRidge(Linear):
         self.rows, self.next_actions, self._seen = rows, next_actions, seen
         self.shape = len(seen.hashes), actions
         self._truths = Truths(seen.inputs)
-        self._visits = self.totals(torch.ones_like(rows.counts)).flatten()
+        self._visits = self.visits().flatten()
         self._pairs = self._visits.nonzero()[:, 0].numpy()
         self._states, self._actions = np.divmod(self._pairs, actions)
         # Eliminating the indicators leaves a weighted regression on the pairs' mean targets.
@@ -245,7 +245,7 @@ class GrownRidge(Linear):
 def _forward_selection(
     gram: np.ndarray, sums: np.ndarray, threshold: float, most: int
 ) -> list[int]:
-    """Choose columns one by one, while the best lowers the squared error by more than `bar`."""
+    """Choose columns one by one, while the best lowers the squared error by over `threshold`."""
     norms, pivots = gram.diagonal().copy(), np.zeros((most, len(sums)))
     chosen: list[int] = []
     for turn in range(most):

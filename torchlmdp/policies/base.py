@@ -233,11 +233,9 @@ def require_same_spaces(policy: Policy, observation: ObservationSpec, actions: i
     policy.spec.observation.matched(blank, observation, legal)
 
 
-def checked_batch(
-    layout: ObservationSpec, observations: Any, name: str = "observations", add_texts: bool = False
-) -> Tensor:
+def checked_batch(layout: ObservationSpec, observations: Any, name: str = "observations") -> Tensor:
     """`layout.batch`, which is refused if it holds a NaN or an infinity."""
-    batch = layout.batch(observations, add_texts)
+    batch = layout.batch(observations, add_texts=False)
     # The sum is a quick screen; it can overflow, so the entries have the last word.
     if batch.is_floating_point() and not math.isfinite(batch.sum()) and not batch.isfinite().all():
         row, entry = (~batch.isfinite()).flatten(1).nonzero()[0].tolist()
@@ -313,9 +311,14 @@ def greedy_probabilities(
 ) -> Tensor:
     """[B, A] → float64 [B, A] on the CPU: the probability that `best_actions` gives each."""
     best = _is_best(action_values, legal, terms).double()
+    return best / entry_totals(best, terms)
+
+
+def entry_totals(shares: Tensor, terms: ActionTerms | None) -> Tensor:
+    """[B, A] → each row's sum [B, 1], or with terms the sum of each one's entry [B, A]."""
     if terms is None:
-        return best / best.sum(1, keepdim=True)
-    return best / terms.by_entry(best).clamp(min=0).sum(2)[:, terms.entries]
+        return shares.sum(1, keepdim=True)
+    return terms.by_entry(shares).clamp(min=0).sum(2)[:, terms.entries]
 
 
 def _is_best(action_values: Tensor, legal: Tensor | None, terms: ActionTerms | None) -> Tensor:

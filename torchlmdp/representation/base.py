@@ -183,8 +183,8 @@ class Incremental(Representation):
         self._rebuild(0)
 
     @abstractmethod
-    def _clear(self, pooled: bool) -> None:
-        """Start with empty regressors: one for all steps if `pooled`, or else one for each."""
+    def _clear(self) -> None:
+        """Start with empty regressors."""
 
     @abstractmethod
     def _add(self, dataset: Dataset, pieces: range) -> float:
@@ -198,16 +198,14 @@ class Incremental(Representation):
 
     def _catch_up(self, dataset: Dataset, pooled: bool) -> None:
         if pooled != self._pooled:
-            self._clear(pooled)
+            self._clear()
             self._pooled, self._read = pooled, self._built_from
             self._information: dict[int, tuple[float, float]] = {}
             if self._built_from:
                 self._add(dataset, range(self._built_from))
         for piece in range(self._read, len(dataset.pieces)):
-            before, alone = (
-                self.log_determinant() or 0.0,
-                self._add(dataset, range(piece, piece + 1)),
-            )
+            before = self.log_determinant() or 0.0
+            alone = self._add(dataset, range(piece, piece + 1))
             self._information[piece] = (self.log_determinant() or 0.0) - before, alone
         self._read = len(dataset.pieces)
 

@@ -58,11 +58,8 @@ class StepRegression(Regressor):
 
     def __init__(self, log: EpisodeLog, featurizer: Featurizer, step: int | None) -> None:
         self._log, self._featurizer, self._step = log, featurizer, step or 0
-        self.members, self.states, self.rows = (
-            log.rows_at(step),
-            log.states_at(step),
-            log.rows(step),
-        )
+        self.members, self.states = log.rows_at(step), log.states_at(step)
+        self.rows = log.rows(step)
         self.start = one_term_each(self.rows.pairs) // featurizer.num_actions
         legal = None if log.legal is None else log.legal[self.states]
         self.next_actions = NextActions(legal, terms=log.spec.terms)
@@ -346,7 +343,7 @@ class _Means(Table):
 
     def solve(self, sums: Tensor, start: Tensor | None = None) -> Tensor:
         if start is not None:
-            sums = sums + start * self.totals(torch.ones_like(self.rows.counts))
+            sums = sums + start * self.visits()
         return sums * self._inverses.view(*self.shape, *[1] * (sums.ndim - 2))
 
     def weighted(self, weights: Tensor) -> "_Means":
@@ -356,5 +353,5 @@ class _Means(Table):
     def head(self, fit: Fit, confidence: Confidence) -> nn.Module:
         """A state that the log never showed gets each action's mean value over the others."""
         values = confidence.values(fit.values, self.leverages)
-        visits = self.totals(torch.ones_like(self.rows.counts)).sum(1)
+        visits = self.visits().sum(1)
         return IndicatorQ(values.where(visits[:, None] > 0.5, visits @ values / visits.sum()))

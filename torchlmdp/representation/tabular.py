@@ -46,7 +46,7 @@ class Tabular(Incremental):
         discount = 0.99 if spec.open_ended else max(0.99, 1 - 0.5 / spec.horizon)
         self.defaults = Tuning(ridge=1e-4, discount=discount)
         self.horizon = spec.horizon if stepwise else None
-        self._clear(True)
+        self._clear()
 
     @property
     def device(self) -> torch.device:
@@ -65,11 +65,9 @@ class Tabular(Incremental):
         states = math.inf if self.featurizer is None else self.featurizer.width
         return super().planning_bytes(min(states, transitions)) * (self.horizon or 1)
 
-    def _clear(self, pooled: bool) -> None:
-        self._index, self._log_determinant = (
-            StateIndex(self.spec.num_actions, self.spec.terms, self.spec.masked),
-            0.0,
-        )
+    def _clear(self) -> None:
+        self._index = StateIndex(self.spec.num_actions, self.spec.terms, self.spec.masked)
+        self._log_determinant = 0.0
         self._vectors: list[Tensor] = []  # Of each state, if there is no encoder.
         self._steps = nothing = torch.zeros(0, dtype=torch.long)
         pairs = self.spec.best_actions(torch.zeros(0, self.spec.num_actions))
@@ -108,7 +106,7 @@ class Tabular(Incremental):
         visits = (
             totals[torch.searchsorted(known, cells + 1)] - totals[torch.searchsorted(known, cells)]
         )
-        leverages = 1 / (visits + self._ridge)
+        leverages = 1 / (visits + self.tuning.ridge)
         self._log_determinant += float((counts * leverages).log1p().sum())
         # Only visits at the same step are surely of different episodes, which a replan can spare.
         meetings, together = pairs_of(steps, cell, len(cells)).unique(return_counts=True)
@@ -140,20 +138,11 @@ class Tabular(Incremental):
         return keys.to(self._device)
 
     def _table(self, rows: Rows, keys: Tensor) -> ListedTable:
-        rows = Rows(*(column.to(self._device) for column in rows))
-        arrivals = self._index.next_actions.to(self._device)
-        return ListedTable(rows, keys, self.spec.num_actions, self._ridge, arrivals)
-
-    @property
-    def _ridge(self) -> float:
-        return self.settings.get("ridge", self.defaults.ridge)
+        rows, arrivals = rows.to(self._device), self._index.next_actions.to(self._device)
+        return ListedTable(rows, keys, self.spec.num_actions, self.tuning.ridge, arrivals)
 
     def log_determinant(self) -> float:
         return self._log_determinant
-
-    @property
-    def states(self) -> int:
-        return len(self._index)
 
     def policy(self, heads: Sequence[nn.Module], stationary: bool, frozen: bool) -> ValuePolicy:
         if self.featurizer is not None:
