@@ -204,11 +204,11 @@ class LearnedFeatures(Representation):
         blends = self._blends().to(spread) / torch.where(spread > 0, spread, 1)
         seen = torch.cat([self._inputs(x) @ blends.T for x in _chunks(experience.observations)])
         pairs, ended = rows.pairs.view(len(rows.after), -1), (rows.after < 0)[:, None]
-        changes = (seen[rows.after] - seen[pairs[:, 0] // actions]) * ~ended
+        starts, terms = pairs[:, 0] // actions, pairs % actions
+        changes = (seen[rows.after] - seen[starts]) * ~ended
         outcomes = torch.cat([rows.rewards[:, None], ended, changes], 1)
         centre, spread = centre_and_spread(outcomes)
         outcomes = ((outcomes - centre) / spread).clamp(-5, 5).to(changes)
-        starts, terms = pairs[:, 0] // actions, pairs % actions
         return Examples(experience.observations, starts, terms, outcomes, cumulative)
 
     def _blends(self) -> Tensor:

@@ -63,9 +63,9 @@ class InputNetwork(LearnedFeatures):
         if self._doubtful.any():
             ratio = max(_LEAST_PULL, _CHANCE_PULL / self._trained_on**0.5)
             penalty = GroupMCP(ratio * len(self._first) ** 0.5, knee=self._usual_norm())
-            step = _PROXIMAL_EVERY * self.descent.optimizer.param_groups[0]["lr"]
             for _ in range(updates // _PROXIMAL_EVERY):
                 self.descent.run(objective, _PROXIMAL_EVERY)
+                step = _PROXIMAL_EVERY * self.descent.optimizer.param_groups[0]["lr"]
                 weights = self._first[:, self._doubtful]
                 penalty.prox_(weights, step, over="inputs")
                 self._first[:, self._doubtful] = weights
