@@ -1,4 +1,7 @@
-"""Reading what earlier releases stored. Each format's changes are undone here, and nowhere else."""
+"""Reading what earlier releases stored.
+
+Each format's changes are undone here. What it did not store yet, a `restore` starts afresh.
+"""
 
 from typing import Any
 

@@ -184,7 +184,7 @@ GROUPS = {
     "ablations": [
         ablation(name, task, steps, part)
         for name, task, steps in [("pendulum", "Pendulum-v1", 4000),
-                                  ("mountain_car", "MountainCar-v0", 12_000)]
+                                  ("mountain_car", "MountainCar-v0", 18_000)]
         for part in PARTS
     ],
     "grids": [

@@ -1,5 +1,8 @@
 """Features that are trained on values, and encoders that are frozen."""
 
+from collections import defaultdict
+from unittest.mock import Mock
+
 import gymnasium
 import numpy as np
 import pytest
@@ -12,7 +15,7 @@ from torchlmdp.algorithms import LSVIUCB, DiscountedLSVI, SparseDiscountedLSVI
 from torchlmdp.envs import GymEnvironment
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.evaluation import mean_return
-from torchlmdp.features import CNN, MLP, Learned
+from torchlmdp.features import CNN, MLP, GroupMCP, Learned
 from torchlmdp.representation.network import InputNetwork
 from torchlmdp.training.values import LinearHeads
 
@@ -114,3 +117,17 @@ def test_a_network_on_more_inputs_goes_on_from_the_one_before():
     later.inherit(former, [1, None, 0])
     before = former.encoder(seen[:, [2, 0]]) @ former.heads.weights().T
     assert torch.allclose(later.encoder(seen) @ later.heads.weights().T, before, atol=1e-4)
+
+
+def test_the_penalty_on_doubtful_inputs_follows_the_falling_learning_rate(monkeypatch):
+    spec, steps = EnvSpec.of(spaces.Discrete(1), spaces.Discrete(2)), []
+    network = InputNetwork(spec, {}, 4, torch.Generator().manual_seed(0), torch.device("cpu"))
+    network.doubt([False, True, True, True])
+    network._trained_on, rate = 100, network.descent.optimizer.param_groups[0]["lr"]
+    loss = network._network.nets[0].layers[0].weight.sum
+    objective = Mock(side_effect=loss, losses=lambda: defaultdict(int))
+    monkeypatch.setattr(GroupMCP, "prox_", lambda _, weights, step, over: steps.append(step))
+    network.descent.anneal(20)
+    network._train(objective, 20)
+    # Ten updates at a time, at the rates of the 10th and the 20th.
+    assert steps == pytest.approx([10 * rate * 11 / 20, 10 * rate / 20])
