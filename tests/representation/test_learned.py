@@ -15,7 +15,7 @@ from torchlmdp.algorithms import LSVIUCB, DiscountedLSVI, SparseDiscountedLSVI
 from torchlmdp.envs import GymEnvironment
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.evaluation import mean_return
-from torchlmdp.features import CNN, MLP, GroupMCP, Learned
+from torchlmdp.features import CNN, MLP, GroupMCP, Learned, concat
 from torchlmdp.representation.network import InputNetwork
 from torchlmdp.training.values import LinearHeads
 
@@ -93,6 +93,18 @@ def test_a_frozen_encoder_runs_once_for_each_observation_and_is_not_copied(algor
     assert 60 <= len(seen) == len({*map(tuple, seen)}) <= 120
     assert any(part is module for part in policy.modules())
     assert not any(part is module for part in policy.export().modules())
+
+
+def test_a_frozen_encoder_beside_a_trained_one_is_remembered_and_stored(tmp_path):
+    env, seen = GymEnvironment(Steer, horizon=3), []
+    module = nn.Sequential(nn.Linear(2, 4), nn.Tanh()).requires_grad_(False)
+    featurizer = concat(Learned(module, env.spec.observation), MLP(env.spec.observation))
+    module.register_forward_hook(lambda _, inputs, __: seen.extend(inputs[0].tolist()))
+    policy = DiscountedLSVI(env, featurizer, 10).learn()
+    assert 30 <= len(seen) == len({*map(tuple, seen)})
+    save_policy(policy, tmp_path / "policy.pt")
+    loaded, points = load_policy(tmp_path / "policy.pt", featurizer), torch.rand(5, 2)
+    assert torch.allclose(loaded.action_values(points, 0), policy.action_values(points, 0))
 
 
 def test_new_units_leave_the_trained_values_as_they_are():

@@ -199,13 +199,13 @@ def as_given(
     """The representation of a user's features: counted, trained on values, or taken as they are."""
     if (indicators := indicators_of(featurizer)) is not None:
         return Tabular(spec, settings, indicators, featurizer.device, stepwise)
+    featurizer = remembering(featurizer)
     if not stepwise:
         for part in learned_parts(featurizer):
             part.share()  # One head reads one set of features.
         if isinstance(featurizer, Crossed) and not all(x.fixed for x in learned_parts(featurizer)):
             return LearnedFeatures(spec, settings, featurizer.encoder, generator)
     tuning = Tuning() if stepwise else POOLED_TUNING
-    featurizer = remembering(featurizer)
     features = GivenFeatures(spec, settings, featurizer, generator, tuning, stepwise, standardize)
     features.require_room(spec.horizon if stepwise else 1 + Race.size // 2)
     return features

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchlmdp.features.base import Crossed, Encoder, Featurizer
 from torchlmdp.features.declared import reads_the_step
+from torchlmdp.features.joined import _JoinedEncoders
 
 _MOST_ENTRIES = 2**26  # Of the features that are remembered. The oldest make room.
 
@@ -66,8 +67,18 @@ def unshared_copy(module: Any) -> Any:
 
 
 def remembering(featurizer: Featurizer) -> Featurizer:
-    """`featurizer`, with its encoder in a `Frozen` if that has weights and none can be trained."""
-    weights = [*featurizer.parameters()]
-    if not isinstance(featurizer, Crossed) or not weights or any(x.requires_grad for x in weights):
+    """`featurizer`, with each encoder in a `Frozen` if that has weights and none can be trained."""
+    if not isinstance(featurizer, Crossed):
         return featurizer
-    return Crossed(Frozen(featurizer.encoder.eval()), featurizer.num_actions).to(featurizer.device)
+    if (encoder := _remembering(featurizer.encoder)) is featurizer.encoder:
+        return featurizer
+    return Crossed(encoder, featurizer.num_actions).to(featurizer.device)
+
+
+def _remembering(encoder: Encoder) -> Encoder:
+    frozen = [not weights.requires_grad for weights in encoder.parameters()]
+    if frozen and all(frozen):
+        return Frozen(encoder.eval())
+    if any(frozen) and isinstance(encoder, _JoinedEncoders):
+        return _JoinedEncoders([*map(_remembering, encoder.parts)])
+    return encoder
