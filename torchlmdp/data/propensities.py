@@ -46,7 +46,9 @@ def require_possible(propensities: Tensor, actions: Tensor) -> None:
 def _exceeding(amounts: Tensor, groups: Tensor) -> int | None:
     """A group whose `amounts`, with 0 in every other row, have a mean surely above 1."""
     others = (len(groups) - groups.bincount()).double()
-    excess = amounts / _TOLERATED_MEAN - 1
+    excess, rows = amounts / _TOLERATED_MEAN - 1, torch.arange(len(groups))
+    # A group is tested because its first row came up, however unlikely, so that is no evidence.
+    excess[rows[: len(others)].scatter_reduce(0, groups, rows, "amin", include_self=False)] = 0
     log_wealth = torch.stack(
         [(others * math.log1p(-s)).index_add(0, groups, (s * excess).log1p()) for s in _STAKES]
     )
