@@ -298,3 +298,33 @@ def test_a_bandit_among_many_inputs_does_not_wait_for_as_many_rounds():
         earned.append(agent.act(rows, episodes=range(10)) == (rows[:, 7] > 0))
         agent.observe(earned[-1], episodes=range(10))
     assert np.mean(earned[20:]) > 0.8
+
+
+def test_a_new_category_gets_the_offer_that_pays_best_overall():
+    frame = pd.DataFrame({"plan": ["free", "pro"] * 60, "offer": ["a", "b", "c"] * 40})
+    frame["paid"] = (frame.offer == "b") + 0.5 * (frame.plan == "pro")
+    log = LoggedData.from_frame(frame, None, "offer", "paid", observations=["plan"])
+    agent, new = Agent(log.space, log.labels, horizon=1), pd.DataFrame({"plan": ["trial"] * 50})
+    agent.learn_from(log)
+    assert set(agent.policy.act(new, 0)) == {"b"}
+    values = agent.policy.action_values(new, 0)[0]
+    assert (values - values[0]).tolist() == pytest.approx([0, 1, 0], abs=1e-3)
+
+
+def test_its_log_holds_actions_that_were_each_very_unlikely():
+    agent = Agent(BOX, spaces.MultiDiscrete([5] * 30), horizon=1)
+    agent.act(contexts(40)[0], episodes=range(40))
+    agent.observe(np.zeros(40), episodes=range(40))
+    assert agent.log().propensities.log().tolist() == pytest.approx([-30 * np.log(5)] * 40)
+
+
+def test_what_a_log_lacks_and_a_learner_for_a_policy_are_refused_with_the_remedy():
+    with pytest.raises(InputError, match="List the actions"):
+        Agent(BOX, None)
+    with pytest.raises(InputError, match="space is None"):
+        Agent(None, ["a", "b"])
+    agent = bandit()
+    agent.act(contexts(4)[0], episodes=range(4))
+    agent.observe(np.zeros(4), episodes=range(4))
+    with pytest.raises(InputError, match=r"Pass its \.policy"):
+        estimate_value(agent, agent.log())

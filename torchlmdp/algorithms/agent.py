@@ -49,6 +49,11 @@ class Agent:
         *,
         most_waiting: int = 100_000,
     ) -> None:
+        require(
+            action_space is not None,
+            "action_space is None, as a log's labels are when its actions are numbers. List the "
+            "actions, or give their Gymnasium space.",
+        )
         spec = EnvSpec.of(observation_space, spaces.Discrete(1), horizon)
         layout = copy.deepcopy(spec.observation)  # It may gain texts and names.
         if layout.columns and not (layout.dtype.is_floating_point or layout.categorical.all()):

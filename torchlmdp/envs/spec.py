@@ -346,8 +346,8 @@ class EnvSpec(Rebuildable, kind="env_spec"):
         `levels` is the number of values that each entry of a Box action takes.
         """
         masked = action_mask and MASK in getattr(observation_space, "spaces", ())
-        if not isinstance(observation_space, ObservationSpec):
-            observation_space = layout(observation_space, [(MASK,)] if masked else [])
+        if masked and not isinstance(observation_space, ObservationSpec):
+            observation_space = layout(observation_space, [(MASK,)])
         require(
             levels is None or isinstance(action_space, spaces.Box),
             f"levels is for Box actions, and the action space is {action_space}.",
@@ -362,7 +362,7 @@ class EnvSpec(Rebuildable, kind="env_spec"):
             combinations = action_combinations(action_space)
             count = len(combinations)
         return EnvSpec(
-            observation_space,
+            ObservationSpec.of(observation_space),
             count,
             OPEN_HORIZON if horizon is None else whole("horizon", horizon),
             first,

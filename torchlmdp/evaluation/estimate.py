@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchlmdp.algorithms.agent import Agent
+from torchlmdp.algorithms.base import Algorithm
 from torchlmdp.algorithms.offline_features import log_layout, suited_features
 from torchlmdp.data.actions import numbered, numbered_against
 from torchlmdp.data.episode_log import EpisodeLog
@@ -62,6 +64,7 @@ def estimate_value(
         coded = numbered_against(data, policy.spec)
         coded = coded._replace(spec=replace(coded.spec, observation=layout))
     else:
+        require(not isinstance(policy, Agent | Algorithm), "policy is a learner. Pass its .policy.")
         actions = getattr(featurizer, "num_actions", None) or table_width(policy, data)
         coded = numbered(data, layout, actions)
         if callable(policy):

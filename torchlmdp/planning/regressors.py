@@ -233,6 +233,15 @@ class ListedTable(Table):
         return table
 
 
+class BanditTable(ListedTable):
+    """A table for one step, where a state that was never seen gets each action's mean reward."""
+
+    def fit(self, targets: Tensor) -> Fit:
+        fit, visits = super().fit(targets), self.visits()
+        fit.values[-1] = (fit.values * visits).sum(0) / (visits.sum(0) + self.ridge)
+        return fit
+
+
 class KnownTable(Table):
     """A table that does not shrink. What was never tried is worth the lowest target."""
 

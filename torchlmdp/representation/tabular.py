@@ -14,7 +14,7 @@ from torchlmdp.data.time_limit import short_limit
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.features.observed import OneHot
 from torchlmdp.features.selected import Nearest, fingerprints
-from torchlmdp.planning.regressors import Linear, ListedTable
+from torchlmdp.planning.regressors import BanditTable, Linear, ListedTable
 from torchlmdp.planning.stationarity import counts_agree
 from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.representation.base import Incremental, Replan, Tuning
@@ -139,7 +139,8 @@ class Tabular(Incremental):
 
     def _table(self, rows: Rows, keys: Tensor) -> ListedTable:
         rows, arrivals = rows.to(self._device), self._index.next_actions.to(self._device)
-        return ListedTable(rows, keys, self.spec.num_actions, self.tuning.ridge, arrivals)
+        table = BanditTable if self.horizon == 1 else ListedTable
+        return table(rows, keys, self.spec.num_actions, self.tuning.ridge, arrivals)
 
     def log_determinant(self) -> float:
         return self._log_determinant
