@@ -55,7 +55,7 @@ def main(arguments=None):
         3000,
     )
     if study.quick:
-        probabilities, sizes, episodes = (0.1,), (10,), 200
+        probabilities, sizes, episodes = (1,), (10,), 400
     left, right = study.panels(2)
     log_axes(
         left,
