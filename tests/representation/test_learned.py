@@ -16,6 +16,7 @@ from torchlmdp.envs import GymEnvironment
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.evaluation import mean_return
 from torchlmdp.features import CNN, MLP, GroupMCP, Learned, concat
+from torchlmdp.representation import learned
 from torchlmdp.representation.network import InputNetwork
 from torchlmdp.training.values import LinearHeads
 
@@ -143,3 +144,14 @@ def test_the_penalty_on_doubtful_inputs_follows_the_falling_learning_rate(monkey
     network._train(objective, 20)
     # Ten updates at a time, at the rates of the 10th and the 20th.
     assert steps == pytest.approx([10 * rate * 11 / 20, 10 * rate / 20])
+
+
+def test_exploring_episodes_that_never_end_are_cut_beyond_the_values_reach(monkeypatch):
+    monkeypatch.setattr(learned, "_MOST_UPDATES", 0.02)
+    env = GymEnvironment("Pendulum-v1")
+    learner = DiscountedLSVI(env, MLP(env.spec.observation), steps=2000, discount=1 - 1 / 80.5)
+    for _ in learner.run():
+        pass
+    lengths = [int(piece.steps.max()) + 1 for piece in learner.learner.dataset.pieces]
+    assert lengths[:3] == [200, 120, 120] and 200 in lengths[3:]  # Greedy episodes are whole.
+    assert learner.sampler.steps == 2000

@@ -217,15 +217,15 @@ class Learner:
             played = min(self._wanted, self.turn.batch.episodes)
             self._wanted = next_size(played, self.representation.freshness(self._planned_at))
             batch = batch._replace(episodes=min(self._wanted, batch.episodes))
-        return Turn(policy, batch, epsilon, False, self._stop(batch), scalars)
+        return Turn(policy, batch, epsilon, False, self._stop(), scalars)
 
-    def _stop(self, batch: Batch) -> int | None:
-        """While a batch is less than an episode, a poor policy would fill it with one mishap.
+    def _stop(self) -> int | None:
+        """Where to cut exploring episodes, which a poor policy would fill with one mishap.
 
         There is no need where mishaps end episodes. And until the rewards differ, the way to a
         better one may be long.
         """
-        stop, scale = max(self.representation.tuning.shortest_cut, batch.steps), self.scale
+        stop, scale = self.representation.tuning.cut, self.scale
         if stop >= scale.longest or scale.low == scale.high:
             return None
         return None if self.dataset.column("terminated").any() else int(stop)

@@ -41,7 +41,8 @@ class LSVI(Algorithm):
         if sampler.most_steps is None:
             return sampler.rollout(behaviour, min(episodes, sampler.remaining))
         if (stop := self.learner.turn.stop) is not None and sampler.remaining > 1:
-            return sampler.rollout(behaviour, 1, stop=stop)
+            count = max(1, min(round(steps / stop), sampler.remaining - 1))
+            return sampler.rollout(behaviour, count, stop=stop)
         played, count, first = [], 0, sampler.steps
         size = max(1, min(episodes, int(min(steps, sampler.most_steps) // self.spec.horizon)))
         while size > 0 and sampler.remaining:

@@ -41,7 +41,7 @@ class Tuning:
     # The pessimism of the greedy plans that take turns with optimistic ones, and enter the race.
     # Without any, values are taken to be exact, so that the latest plan is the best.
     cautions: Sequence[float] = ()
-    shortest_cut: float = math.inf  # Exploring episodes may be cut, but not before this step.
+    cut: float = math.inf  # The step at which exploring episodes may be cut.
     sweeps: int | None = None  # Of a discounted plan. None is as many as the discount calls for.
     trace: float = 0.0  # The λ of the targets.
     greedy_traces: bool = False  # Whether such a target ends at the first exploring action.

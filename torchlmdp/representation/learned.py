@@ -42,6 +42,7 @@ _SPEED, _DECAY = 0.24, 0.1
 _FORGETTING = 0.2  # The decay of all weights, which keeps a network able to fit new targets.
 # After n steps, values add up this times √n steps, within these bounds.
 _REACH, _NEAREST, _FURTHEST = 0.7, 20, 200
+_SHORTEST_CUT, _CUT_REACHES = 100, 1.5  # In steps, and in multiples of how far values look.
 _PENALTY_SHARE = 0.02  # Of the value loss: a penalty's strength, unless the user has set one.
 _MOST_CHANGES = 24  # That are predicted. More inputs are blended into so many.
 _RIDGE_ROWS = 10_000  # The ridge has doubled at so many, as the trained head has improved too.
@@ -80,7 +81,6 @@ class LearnedFeatures(Representation):
         race=0.1,
         optimism=_optimism,
         cautions=[0],
-        shortest_cut=200,
         sweeps=1,
         trace=0.7,
     )
@@ -117,7 +117,8 @@ class LearnedFeatures(Representation):
         """Values look further ahead as the data grows. Early on, errors would only pile up."""
         ahead = min(max(_REACH * self._trained_on**0.5, _NEAREST), _FURTHEST)
         scaled = {"discount": 1 - 1 / ahead, "epsilons": [_STRAYS / self.heads.entries]}
-        return replace(self.defaults, **{**scaled, **self.settings})
+        tuning = replace(self.defaults, **{**scaled, **self.settings})
+        return replace(tuning, cut=max(_SHORTEST_CUT, _CUT_REACHES / (1 - tuning.discount)))
 
     def update(self, dataset: Dataset, replan: Replan, spent: float) -> None:
         count = dataset.transitions
