@@ -14,11 +14,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 from scipy import special, stats
 
-from experiments.common import FIRST_SEED, ROOT
+from experiments.common import DEVELOPMENT_SEEDS, ROOT
 from torchlmdp import InputError
 from torchlmdp.evaluation import mean_return
 from torchlmdp.evaluation.monitor import Monitor
 
+FIRST_SEED = DEVELOPMENT_SEEDS.stop
 _RUNS_PER_SEED = 5  # A success curve takes so many times the runs of a mean.
 
 

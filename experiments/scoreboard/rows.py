@@ -96,7 +96,8 @@ def bandit(name, task, env, rounds, seconds, clean=None, seeds=5):
 def ablation(name, task, steps, part):
     arguments = {"part": part, "task": task, "steps": steps}
     job = Job("measures.ablations:without", arguments, {"steps": 8, "inputs": 1, "evaluations": 1})
-    return Row(f"{name}_without_{part}", f"{task}, {PARTS[part]}", job, ("return",), 20)
+    name += "_whole" if part == "nothing" else f"_without_{part}"
+    return Row(name, f"{task}, {PARTS[part]}", job, ("return",), 30)
 
 
 PARTS = {
@@ -184,7 +185,7 @@ GROUPS = {
     "ablations": [
         ablation(name, task, steps, part)
         for name, task, steps in [("pendulum", "Pendulum-v1", 4000),
-                                  ("mountain_car", "MountainCar-v0", 18_000)]
+                                  ("mountain_car", "MountainCar-v0", 8000)]
         for part in PARTS
     ],
     "grids": [

@@ -155,3 +155,13 @@ def test_exploring_episodes_that_never_end_are_cut_beyond_the_values_reach(monke
     lengths = [int(piece.steps.max()) + 1 for piece in learner.learner.dataset.pieces]
     assert lengths[:3] == [200, 120, 120] and 200 in lengths[3:]  # Greedy episodes are whole.
     assert learner.sampler.steps == 2000
+
+
+def test_values_lead_to_what_is_new_while_every_reward_is_the_same():
+    env = GymEnvironment("MountainCar-v0")
+    learner = DiscountedLSVI(env, MLP(env.spec.observation), 60)
+    dataset = learner.learner.dataset
+    for _ in learner.run():
+        if dataset.column("terminated").any() or dataset.episodes > 12:
+            break
+    assert dataset.column("terminated").any()  # Uniform play takes thousands of episodes.

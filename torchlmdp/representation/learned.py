@@ -43,6 +43,7 @@ _FORGETTING = 0.2  # The decay of all weights, which keeps a network able to fit
 # After n steps, values add up this times √n steps, within these bounds.
 _REACH, _NEAREST, _FURTHEST = 0.7, 20, 200
 _SHORTEST_CUT, _CUT_REACHES = 100, 1.5  # In steps, and in multiples of how far values look.
+_SMALL_REWARD = 1e-4  # The unit while all rewards are 0. The first real one should outweigh it.
 _PENALTY_SHARE = 0.02  # Of the value loss: a penalty's strength, unless the user has set one.
 _MOST_CHANGES = 24  # That are predicted. More inputs are blended into so many.
 _RIDGE_ROWS = 10_000  # The ridge has doubled at so many, as the trained head has improved too.
@@ -128,6 +129,7 @@ class LearnedFeatures(Representation):
         self.encoder.calibrate(sample)
         experience, large = self._read(dataset), self._inputs.width > _LARGE
         examples = self._examples(experience, sample, _favouring_recent(dataset))
+        experience = self._with_novelty(experience, dataset)
         batch = _LARGE_BATCH if large else _BATCH
         updates = self._updates_for(count) - self._updates_for(self._trained_on)
         updates *= _LARGE_SHARE if large else 1
@@ -147,6 +149,21 @@ class LearnedFeatures(Representation):
         self._regressor = None
         regressor = self.regressor(dataset, None)
         self.starts.forget(regressor.values(regressor.prior) + self.heads.units[0])  # type: ignore[arg-type]
+
+    def _with_novelty(self, experience: _Experience, dataset: Dataset) -> _Experience:
+        """While no policy is seen to earn more than another, each step is paid its bonus too.
+
+        The values then lead to what is new from afar. In the head, a bonus looks one step ahead.
+        """
+        rows = experience.rows
+        low, high = map(float, rows.rewards.aminmax())
+        if low < high or (low and (rows.after < 0).any()) or not self.ready:
+            return experience
+        self._regressor = None
+        regressor = self.regressor(dataset, None)
+        novelty = regressor.taken(regressor.leverages).sqrt()
+        novelty *= self.tuning.beta * (abs(low) or _SMALL_REWARD) / novelty.max()
+        return experience._replace(rows=rows._replace(rewards=rows.rewards + novelty))
 
     def _updates_for(self, steps: int) -> float:
         return min(_UPDATES * self.heads.entries ** (1 / 3) * steps**0.5, _MOST_UPDATES * steps)
