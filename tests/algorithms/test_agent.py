@@ -328,3 +328,54 @@ def test_what_a_log_lacks_and_a_learner_for_a_policy_are_refused_with_the_remedy
     agent.observe(np.zeros(4), episodes=range(4))
     with pytest.raises(InputError, match=r"Pass its \.policy"):
         estimate_value(agent, agent.log())
+
+
+def test_the_export_gives_a_new_category_the_values_that_the_policy_does():
+    frame = pd.DataFrame({"plan": ["free"] * 180 + ["pro"] * 20, "action": ["a", "b"] * 100})
+    frame["reward"] = (frame.action == "a") == (frame.plan == "free")
+    log = LoggedData.from_frame(frame, None, observations=["plan"])
+    agent = Agent(log.space, frame.action.unique(), horizon=1)
+    agent.learn_from(log)
+    exported = agent.policy.export()(torch.tensor([[-1], [1]]), torch.zeros(2))
+    assert (exported[:, 0] - exported[:, 1]).tolist() == pytest.approx([0.8, -1], abs=0.01)
+
+
+@pytest.mark.parametrize("others", [1, 2, 4])
+@pytest.mark.parametrize("jointly", [False, True])
+def test_it_learns_across_columns_that_are_all_categories(others, jointly):
+    random = np.random.default_rng(others)
+
+    def visitors(count):
+        rows = pd.DataFrame(random.choice(list("pqrstu"), (count, others))).add_prefix("city")
+        rows["device"] = random.choice(["ios", "web"], count)
+        rows["plan"] = random.choice(["free", "pro"], count)
+        first = (rows.device == "ios") ^ (jointly & (rows.plan == "pro"))
+        return rows, np.where(first, "a", "b")
+
+    (rows, best), actions = visitors(800), random.choice(["a", "b"], 800)
+    frame = rows.assign(action=actions, reward=(actions == best) + random.normal(0, 0.5, 800))
+    log = LoggedData.from_frame(frame, None, observations=list(rows))
+    agent, (later, wanted) = Agent(log.space, log.labels, horizon=1), visitors(300)
+    agent.learn_from(log)
+    for asked in later, later.assign(city0="new"):
+        assert (agent.policy.act(asked, 0) == wanted).mean() > 0.95
+
+
+def test_its_policy_is_judged_only_on_decisions_that_it_has_not_learned_from(tmp_path):
+    agent = bandit()
+    play_rounds(agent, 200)
+    policy, first = agent.policy, agent.log()
+    successor = bandit()
+    successor.learn_from(first)
+    successor.save(tmp_path / "agent.pt")
+    play_rounds(agent, 400, seed=1)
+    heir = Agent.load(tmp_path / "agent.pt").policy
+    for learned, log in (policy, first), (policy, agent.log()), (heir, first):
+        with pytest.raises(InputError, match="these very episodes"):
+            estimate_value(learned, log)
+    later, (seen, best) = agent.log(skip=len(first)), contexts(2000, seed=2)
+    assert later.observations.tolist() == agent.log().observations[200:].tolist()
+    estimate = estimate_value(policy, later, Identity(BOX))
+    assert estimate.low < (policy.act(seen, 0) == best).mean() < estimate.high
+    with pytest.raises(InputError, match="Skip fewer"):
+        agent.log(skip=600)

@@ -81,12 +81,13 @@ def test_a_new_category_gets_the_common_prediction_everywhere(encoder):
     assert found.low < 2 / 3 < found.high < 0.8
 
 
-def test_items_rank_one_that_was_never_played(tmp_path):
+@pytest.mark.parametrize("more", [{}, {"title": list("mnopqrstuvwx")}, {"by": [*"x" * 11, "y"]}])
+def test_items_rank_one_that_was_never_played(more, tmp_path):
     """Customers like items of their own taste, and cheap ones. The last item is the cheapest."""
     random = np.random.default_rng(0)
     items = pd.DataFrame(
         {"price": np.linspace(9, 1, 12), "genre": ["jazz", "rock"] * 6}, list("abcdefghijkl")
-    )
+    ).assign(**more)
     frame = pd.DataFrame({"taste": random.choice(["jazz", "rock"], 2000)})
     frame["action"] = random.choice(items.index[:-1], 2000, p=np.arange(1, 12) / 66)
     shown = items.loc[frame.action].reset_index()
@@ -101,6 +102,11 @@ def test_items_rank_one_that_was_never_played(tmp_path):
     later = frame.assign(reward=frame.reward + 1)
     found = estimate_value(policy, read(later, "taste"), policy.featurizer)
     assert found.direct == pytest.approx(2 - items.price[-2:].mean() / 10, abs=0.1)
+    with_new = read(later.replace({"action": {"a": "new"}}), "taste")
+    again = estimate_value(policy, with_new, policy.featurizer)
+    assert again.direct == pytest.approx(found.direct, abs=0.1)
+    one = estimate_value({"k": 1}, with_new, policy.featurizer)
+    assert one.direct == pytest.approx(1.5 - items.price["k"] / 10, abs=0.05)
     with pytest.raises(InputError, match="set_index"):
         fit_offline(read(frame, "taste"), items=items.reset_index())
 

@@ -81,3 +81,31 @@ def test_an_array_may_have_a_column_for_an_action_that_the_log_never_took(propen
     data = LoggedData.from_frame(frame, None, observations=[], propensity=propensity)
     found = estimate_value([0, 0.5, 0.5], data)
     assert found.ips == 0.5 and 0.3 < found.low < 0.5 and found.high == pytest.approx(1)
+
+
+def test_a_function_sees_the_columns_as_they_were_read():
+    levels = pd.CategoricalDtype(["low", "mid", "high"], ordered=True)
+    columns = {
+        "mobile": RANDOM.random(1200) < 0.5,
+        "tier": RANDOM.integers(0, 3, 1200),
+        "level": pd.Categorical.from_codes(RANDOM.integers(0, 3, 1200), dtype=levels),
+        "spend": RANDOM.random(1200),
+    }
+    frame = FRAME.drop(columns=["episode", "step"]).assign(**columns)
+
+    def rule(rows):
+        by_tier = np.array(["wait", "call", "wait"])[rows.tier]
+        return np.where(~rows.mobile & (rows.level >= "mid"), "call", by_tier)
+
+    data = LoggedData.from_frame(frame, None, observations=list(columns))
+    by_hand = (2 * (rule(frame) == frame.action) * frame.reward).mean()
+    assert estimate_value(rule, data, Identity(data.space)).ips == pytest.approx(by_hand)
+    data = LoggedData.from_frame(
+        frame.assign(tier=frame.tier + 2**60), None, observations=[*columns]
+    )
+    with pytest.raises(InputError, match="tier has whole numbers"):
+        estimate_value(rule, data, Identity(data.space))
+
+
+def test_probabilities_may_be_rounded_to_two_decimals():
+    assert judged({"call": 0.33, "wait": 0.66}).ips == pytest.approx(judged([1 / 3, 2 / 3]).ips)

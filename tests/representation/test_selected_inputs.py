@@ -140,6 +140,8 @@ def test_the_penalty_keeps_clutter_closed_that_no_test_has_ruled_out():
         (spaces.Box(0, 255, (7, 7, 3), np.uint8), "identity"),
         (spaces.Box(0, 1, (10, 10, 4), bool), "identity"),
         (reals(40, 40), "identity"),
+        (spaces.Box(0, 1, (84, 84)), "cnn"),
+        (spaces.Box(0, 1, (30, 1000)), "identity"),
     ],
 )
 def test_pixels_get_a_convolutional_network(space, featurizer):

@@ -66,6 +66,7 @@ class Agent:
         self._learner = auto_learner(spec, self._generator)
         self._ledger = Ledger(spec, most_waiting)
         self._ended: list[list[float]] = []  # The return and length of each since the last update.
+        self._studied = torch.zeros(0, dtype=torch.long)  # A hash of each episode of other logs.
 
     @property
     def waiting(self) -> list[EpisodeId]:
@@ -185,6 +186,7 @@ class Agent:
         if frames.legal is not None:
             spec.mark_masked()
         piece = replace(piece, frames=replace(frames, dtype=frames.data.dtype))
+        self._studied = torch.cat([self._studied, log.episode_hashes()])
         lengths = log.episodes.bincount()
         self._learner.observe(Rollout([piece], log.by_episode(log.rewards), lengths))
         self._learner.race.clear()  # Its candidates know nothing of the log.
@@ -204,15 +206,19 @@ class Agent:
         """The best greedy policy as of the last update, frozen."""
         policy = self._learner.policy
         policy.spec = replace(self.spec, horizon=policy.spec.horizon)
+        policy.fitted_on = torch.cat([self._studied, self._ledger.episode_hashes()])
         return policy
 
     def choices(self) -> list[str]:
         """What it has decided for itself, in sentences."""
         return self._learner.representation.choices()
 
-    def log(self) -> LoggedData:
-        """The decisions that were answered, with their propensities, in episode order."""
-        return self._ledger.log()
+    def log(self, skip: int = 0) -> LoggedData:
+        """The decisions that were answered, with their propensities, in episode order.
+
+        It leaves out the episodes of the first `skip` of them to be answered.
+        """
+        return self._ledger.log(whole("skip", skip, 0))
 
     def save(self, path: str | Path) -> None:
         """Write all that `load` needs to one file, which is replaced in a single step."""
@@ -224,6 +230,7 @@ class Agent:
             "generator": self._generator.get_state(),
             "counts": [ledger.limit, ledger.started, ledger.dropped, ledger.held_back],
             "ended": self._ended,
+            "studied": self._studied,
             "stored": [[pieces[id(piece)], *columns] for piece, *columns in ledger.stored],
             "learner": self._learner.state(dict(ledger.open), ledger.fresh),
         }
@@ -239,7 +246,7 @@ class Agent:
         open_episodes, ledger.fresh = learner.restore(state["learner"], None, torch.device("cpu"))
         ledger.open.update(open_episodes)
         ledger.started, ledger.dropped, ledger.held_back = counts
-        agent._ended = state["ended"]
+        agent._ended, agent._studied = state["ended"], state["studied"]
         pieces = learner.dataset.pieces
         ledger.stored = [Answered(pieces[place], *columns) for place, *columns in state["stored"]]
         agent._generator.set_state(state["generator"])

@@ -17,7 +17,7 @@ from torchlmdp.algorithms.presets import (
     as_given,
 )
 from torchlmdp.envs.base import Environment, spec_of
-from torchlmdp.envs.spec import EnvSpec, ObservationSpec
+from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import require
 from torchlmdp.features.base import as_featurizer
 from torchlmdp.features.centred import coded_image
@@ -100,7 +100,7 @@ def choose(spec: EnvSpec, episodes: int | None = None, steps: int | None = None)
         if short:
             return Choice("one_hot", "lsvi_ucb", f"{seen}, and {stepwise}.")
         return Choice("one_hot", "lsvi_discounted", f"{seen}, and {pooled}.")
-    if _has_pixels(spec.observation):
+    if _has_pixels(spec):
         reason = "The observation holds pixels, so a convolutional network learns the features."
         return Choice("cnn", "lsvi_discounted", reason)
     if coded_image(spec.observation):
@@ -134,14 +134,19 @@ def _states(spec: EnvSpec) -> int | None:
     if not space.categorical.all():
         return None
     states = float((space.high - space.low + 1).prod())
-    return int(states) if states <= _MOST_STATES or space.size == 1 else None
+    # A bandit meets each combination of several entries seldom, and must learn across them.
+    few = states <= _MOST_STATES and spec.horizon > 1
+    return int(states) if few or space.size == 1 else None
 
 
-def _has_pixels(space: ObservationSpec) -> bool:
+def _has_pixels(spec: EnvSpec) -> bool:
     """Whether its largest array is an image with too many cells to be a grid of codes."""
+    space = spec.observation
     shape = max(space.shapes or [space.shape], key=math.prod)
-    if len(shape) == 2:  # Only the range of its numbers tells a grey image from a table.
-        return min(shape) >= _LEAST_SIDE and bool((space.high == 255).any())
+    if len(shape) == 2:  # Only its range and proportions tell a grey image from a table.
+        scaled = space.in_unit_range and space.dtype.is_floating_point
+        scaled &= max(shape) <= 2 * min(shape) and not spec.action_rows
+        return min(shape) >= _LEAST_SIDE and (scaled or bool((space.high == 255).any()))
     if len(shape) not in (3, 4):
         return False
     channels, *sides = shape[-3:] if shape[-3] < shape[-1] else shape[:-4:-1]

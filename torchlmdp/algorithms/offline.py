@@ -9,7 +9,12 @@ from gymnasium import spaces
 from torch import Tensor
 
 from torchlmdp.algorithms.learner import Learner
-from torchlmdp.algorithms.offline_features import log_layout, suited_features, with_items
+from torchlmdp.algorithms.offline_features import (
+    log_layout,
+    numbered_for,
+    suited_features,
+    with_items,
+)
 from torchlmdp.data.actions import numbered
 from torchlmdp.data.episode_log import EpisodeLog
 from torchlmdp.data.logged import (
@@ -80,8 +85,10 @@ def fit_offline(
     penalty = (0.0, 1.0) if pessimism == "auto" else (number("pessimism", pessimism), 0.0)
     rate = None if discount == "auto" else checked_discount(discount)
     steps, ordered = _steps(data, rate)
-    actions = getattr(featurizer, "num_actions", None) if actions is None else actions
-    coded = numbered(data, log_layout(data, featurizer), actions)
+    if actions is None:
+        coded = numbered_for(data, featurizer)
+    else:
+        coded = numbered(data, log_layout(data, featurizer), actions)
     coded = coded if items is None else with_items(data, coded, items)
     played = coded.actions.flatten().bincount(minlength=coded.spec.num_actions) > 0
     restricted = not (unlogged or items is not None or played.all())
@@ -114,7 +121,7 @@ def fit_offline(
     stationary = regressions.pooled and len(plan) == 1
     policy = learner.representation.policy([made[id(each)] for each in plan], stationary, True)
     policy.played = played if restricted else None
-    policy.fitted_on = log.episode_hashes(log.observations(torch.arange(len(log.origins))))
+    policy.fitted_on = log.episode_hashes()
     return OfflineFit(policy, regressions.selected(learner), supported(estimate))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlmdp.data.actions import Numbered, numbered
+from torchlmdp.data.actions import ActionSet, Numbered, numbered, numbered_against
 from torchlmdp.data.episode_log import EpisodeLog
 from torchlmdp.data.logged import LoggedData, layout_of
 from torchlmdp.data.readers.cells import column_layout
@@ -39,6 +39,17 @@ def log_layout(data: LoggedData, featurizer: Encoder | Featurizer | None) -> Obs
     return replace(real_space(*shape), dtype=torch.promote_types(dtype, torch.float32))
 
 
+def numbered_for(
+    data: LoggedData, featurizer: Encoder | Featurizer | None, actions: Any = None
+) -> Numbered:
+    """The log in the actions that `featurizer` knows, if it knows any, or else in `actions`."""
+    layout = log_layout(data, featurizer)
+    if not isinstance(featurizer, ItemFeatures):
+        return numbered(data, layout, getattr(featurizer, "num_actions", None) or actions)
+    spec = numbered(data, layout).spec
+    return numbered_against(data, replace(spec, **vars(ActionSet.labelled(featurizer.labels))))
+
+
 def with_items(data: LoggedData, coded: Numbered, items: Any) -> Numbered:
     """The log, with the index of `items` as its actions."""
     require(
@@ -50,7 +61,7 @@ def with_items(data: LoggedData, coded: Numbered, items: Any) -> Numbered:
         "items needs actions that are single labels.",
     )
     labels, spec = [plain(label) for label in items.index], coded.spec
-    known = spec.labels or range(spec.first_action, spec.first_action + spec.num_actions)
+    known = ActionSet.of(spec).values()
     missing = {known[number] for number in coded.actions.unique().tolist()} - set(labels)
     require(
         not missing,
@@ -68,10 +79,15 @@ def suited_features(
     space = log.spec.observation
     if given is None:
         inputs = Identity(space)
-        return chosen_features(
-            log, inputs if items is None else _by_item(inputs, items, log), selecting
-        )
+        if items is None:
+            return chosen_features(log, inputs, selecting)
+        # A label of one item alone, such as its title, would take credit that new items must share.
+        shared, every = (_by_item(inputs, items, log, holders) for holders in (2, 1))
+        same = torch.equal(shared.items, every.items)
+        return chosen_features(log, shared, selecting, None if same else every)
     given = copy.deepcopy(given)
+    if isinstance(given, ItemFeatures):
+        given = given.of_actions(ActionSet.of(log.spec).values())
     if items is not None:
         require(isinstance(given, Encoder), "With items, featurizer must encode the state alone.")
         given = _by_item(given, items, log)  # type: ignore[arg-type]
@@ -84,14 +100,29 @@ def suited_features(
     return featurizer, selecting
 
 
-def _by_item(encoder: Encoder, items: Any, log: EpisodeLog) -> ItemFeatures:
+def _by_item(encoder: Encoder, items: Any, log: EpisodeLog, holders: int = 1) -> ItemFeatures:
     layout = column_layout(items)
     described = Identity(layout)
     table: Tensor = described(layout.batch(items.set_axis(layout.columns, axis=1)))
     # Centred numbers keep their products with the state's features apart from those features.
     centre, spread = centre_and_spread(table)
     table = table.where(((table == 0) | (table == 1)).all(0), (table - centre) / spread)
+    table = _without_rare_labels(table, layout, log, holders)
     names = [described.name(column) for column in range(described.width)]
     # An indicator of a rare item could only say that it is untried, and pessimism would bury it.
     frequent = (log.actions.bincount() >= FEWEST_ROWS).nonzero()[:, 0]
-    return ItemFeatures(encoder, table, names, frequent).to(encoder.device)
+    return ItemFeatures(encoder, table, names, frequent, log.spec.labels or ()).to(encoder.device)
+
+
+def _without_rare_labels(
+    table: Tensor, layout: ObservationSpec, log: EpisodeLog, holders: int
+) -> Tensor:
+    """A label that was seldom played, or that under `holders` items have, blends the others."""
+    plays = log.actions.bincount(minlength=len(table)).to(table)
+    widths = [len(labels or [0]) for labels in layout.labels or ()]
+    for indicators, is_labelled in zip(table.split(widths, 1), layout.categorical, strict=True):
+        if is_labelled:
+            known = plays @ indicators
+            known *= (known >= FEWEST_ROWS) & (indicators.sum(0) >= holders)
+            indicators[indicators @ known == 0] = known / known.sum().clamp(min=1)
+    return table

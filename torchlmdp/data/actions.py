@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -42,7 +43,8 @@ class ActionSet:
             )
         if isinstance(space, spaces.Discrete):
             return ActionSet(int(space.n), int(space.start))
-        if isinstance(space, list | tuple):
+        if isinstance(space, list | tuple) or getattr(space, "ndim", 0) == 1:
+            space = space.tolist() if hasattr(space, "tolist") else space
             require(0 < len(set(space)) == len(space), "The actions' labels must be distinct.")
             return ActionSet.labelled([*map(plain, space)])
         if not isinstance(space, spaces.Space):
@@ -181,7 +183,7 @@ def numbered(data: "LoggedData", observation: ObservationSpec, actions: Any = No
     given = None if actions is None else ActionSet.of(actions)
     stated = data.action_set.num_actions if data.action_set else None
     stated = stated if data.masks is None else data.masks.shape[1]
-    if given and not isinstance(actions, spaces.Space | EnvSpec) and given.num_actions == stated:
+    if given and isinstance(actions, Integral) and given.num_actions == stated:
         given = None  # A size alone says nothing of what the actions are called.
     spec = EnvSpec(observation, 1, 1, masked=data.masks is not None, mask_columns=data.mask_columns)
     if _has_terms(given) or _has_terms(data.action_set):

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from torchlmdp.data.dataset import Frames, Transitions
 from torchlmdp.data.logged import LoggedData
+from torchlmdp.data.matching import episode_hashes, row_fingerprints
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.policies.base import Policy
@@ -164,12 +165,29 @@ class Ledger:
         self.stored.append(self._joined(ready))
         return [self.stored[-1].transitions]
 
-    def log(self) -> LoggedData:
-        """Every answered decision, in episode order. An unfinished episode counts as truncated."""
+    def episode_hashes(self) -> Tensor:
+        """Those of the `stored` decisions, as a log of them would give."""
+        columns = []
+        for piece, _, episodes in self.stored:
+            seen = torch.cat([row_fingerprints(each.float()) for each in piece.frames.chunks()])
+            columns += [(seen[piece.before], piece.actions, piece.rewards, piece.steps, episodes)]
+        if not columns:
+            return torch.zeros(0, dtype=torch.long)
+        return episode_hashes(*map(torch.cat, zip(*columns, strict=True)))
+
+    def log(self, skip: int) -> LoggedData:
+        """The answered decisions in episode order, but for the episodes of the first `skip`.
+
+        An unfinished episode counts as truncated.
+        """
         parts = self.stored + ([self._joined(self.fresh)] if self.fresh else [])
         require(parts, "No decision has been answered yet, so there is no log.")
         spec, pieces = self.spec, [part.transitions for part in parts]
-        episodes, order = torch.cat([part.episodes for part in parts]).sort(stable=True)
+        answered = torch.cat([part.episodes for part in parts])
+        episodes, order = answered.sort(stable=True)
+        later = ~torch.isin(episodes, answered[:skip])
+        require(later.any(), f"Every episode has one of the first {skip:,} decisions. Skip fewer.")
+        episodes, order = episodes[later], order[later]
 
         def column(name: str) -> Tensor:
             return torch.cat([getattr(piece, name) for piece in pieces])[order]

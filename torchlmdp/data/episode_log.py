@@ -9,13 +9,12 @@ from torch.nn.functional import pad
 from torchlmdp.data.actions import Numbered
 from torchlmdp.data.dataset import Dataset, Frames, Transitions
 from torchlmdp.data.logged import LoggedData
-from torchlmdp.data.matching import first_rows, row_fingerprints, rows_of
+from torchlmdp.data.matching import episode_hashes, first_rows, row_fingerprints, rows_of
 from torchlmdp.data.recoding import recoded, shaped
 from torchlmdp.data.rows import Rows, pairs_of
 from torchlmdp.data.state_index import Numbering
 from torchlmdp.data.time_limit import time_limit
 from torchlmdp.errors import require
-from torchlmdp.features.selected import fingerprints
 
 
 class EpisodeLog:
@@ -125,16 +124,12 @@ class EpisodeLog:
         count, generator = int(self.episodes[-1]) + 1, torch.Generator().manual_seed(0)
         return (torch.randperm(count, generator=generator) >> digit & 1).bool()[self.episodes]
 
-    def episode_hashes(self, observations: Tensor) -> Tensor:
-        """A hash of each episode, whose upper half is that of its start.
-
-        `observations` [m, ...] are those of the states, as a policy reads them.
-        """
+    def episode_hashes(self, observations: Tensor | None = None) -> Tensor:
+        """`observations` [m, ...] are the states' as a policy reads them, if that differs."""
+        if observations is None:
+            observations = self.observations(torch.arange(len(self.origins)))
         seen = row_fingerprints(observations.float())[self.before]
-        outcomes = fingerprints(torch.column_stack([self.actions, self.rewards, self.steps]))
-        rows = (seen | 1) * (outcomes | 1)
-        whole = self.by_episode(rows * (rows >> 32 | 1)) >> 32 & 0xFFFFFFFF
-        return self.by_episode(seen * (self.steps == 0)) >> 32 << 32 | whole
+        return episode_hashes(seen, self.actions, self.rewards, self.steps, self.episodes)
 
     def discounted(self, amounts: Tensor) -> Tensor:
         """[n]: each row's amount, as it counts at the start of its episode."""

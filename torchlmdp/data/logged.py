@@ -261,7 +261,7 @@ def layout_of(data: LoggedData, featurizer: nn.Module) -> ObservationSpec:
     )
     if data.space is None or data.space.columns is None or any(layout.paths):
         return layout
-    return replace(layout, columns=data.space.columns, labels=data.space.labels)
+    return replace(layout, **data.space.naming)
 
 
 def collect(env: Environment, policy: Policy, episodes: int, seed: int = 0) -> LoggedData:

@@ -56,3 +56,19 @@ def earlier_equals(values: Tensor) -> Tensor:
     ordered, order = values.sort(stable=True)
     ranks = torch.arange(len(values)) - torch.searchsorted(ordered, ordered)
     return ranks[order.argsort()]
+
+
+def episode_hashes(
+    seen: Tensor, actions: Tensor, rewards: Tensor, steps: Tensor, episodes: Tensor
+) -> Tensor:
+    """A hash of each of the `episodes`, whose upper half is that of its start.
+
+    Each argument has a row for each of n transitions. `seen` holds their observations' hashes.
+    """
+    numbers, owners = episodes.unique(return_inverse=True)
+    rows = (seen | 1) * (fingerprints(torch.column_stack([actions, rewards, steps])) | 1)
+    start, whole = (
+        torch.zeros_like(numbers).index_add_(0, owners, each) >> 32
+        for each in (seen * (steps == 0), rows * (rows >> 32 | 1))
+    )
+    return start << 32 | whole & 0xFFFFFFFF

@@ -1,6 +1,7 @@
 """A log's observations, in the layout that a featurizer or a policy reads."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -44,3 +45,29 @@ def shaped(batch: Tensor, space: ObservationSpec) -> Tensor:
     """`space.batch`, but a sparse batch that has the shape already stays sparse."""
     fits = batch.is_sparse and batch.shape[1:] == tuple(space.shape)
     return batch if fits else space.batch(batch)
+
+
+def as_frame(batch: np.ndarray, space: ObservationSpec) -> Any:
+    """A batch of a space with named columns, as a DataFrame whose columns are as they were read."""
+    import pandas as pd
+
+    unknown, frame = [None] * space.size, dict[str, Any]()
+    described = zip(
+        space.names, space.labels or unknown, space.column_types or unknown, strict=True
+    )
+    for (name, labels, kind), values in zip(
+        described, batch.reshape(len(batch), -1).T, strict=True
+    ):
+        if labels is not None and kind == "ordered":
+            frame[name] = pd.Categorical.from_codes(values.astype(int), labels, ordered=True)
+        elif labels is not None:
+            frame[name] = np.array([*labels, None], object)[values.astype(int)]
+        else:
+            require(
+                not (kind == "int64" and values.dtype.kind == "f" and abs(values).max() >= 2**53),
+                f"The column {name} has whole numbers of 2⁵³ or more, which the log's floats have "
+                "rounded. Give the policy as a table, with a row for each of the log's.",
+            )
+            cast = values.astype(kind or values.dtype)  # An agent may have met fractions since.
+            frame[name] = cast if (cast == values).all() else values
+    return pd.DataFrame(frame)

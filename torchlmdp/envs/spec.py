@@ -47,7 +47,8 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
     categories, by its entry of `vocabularies`, or by its hash alone if there are none. `low`,
     `high` and `categorical` have one value for each entry; `categorical` marks those of texts, and
     of Discrete and MultiDiscrete spaces. Entries that come from a table have the names `columns`,
-    by which a DataFrame is matched. `labels` say what categories stand for.
+    by which a DataFrame is matched. `labels` say what categories stand for. `column_types` has
+    each column's dtype as it was read, or "ordered" for categories that have an order.
     """
 
     shape: Sequence[int]
@@ -62,6 +63,7 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
     labels: Sequence[Sequence[Label] | None] | None = None
     texts: Sequence[Path] = ()
     vocabularies: Sequence[Vocabulary] = ()
+    column_types: Sequence[str] | None = None
 
     @staticmethod
     def of(space: "Space") -> "ObservationSpec":
@@ -101,6 +103,11 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
                 names += [stem] if size == 1 else [f"{stem}[{index}]" for index in range(size)]
         return names
 
+    @property
+    def naming(self) -> dict[str, Any]:
+        """The fields that a table gave it."""
+        return {"columns": self.columns, "labels": self.labels, "column_types": self.column_types}
+
     def label(self, entry: int, value: int) -> Label:
         """What a value of an entry stands for."""
         for path, vocabulary in zip(self.texts, self.vocabularies, strict=False):
@@ -138,7 +145,7 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
                 "The log has columns of categories, whose codes would be read as numbers. Use "
                 "the log's space as the observation space.",
             )
-            vars(self).update(columns=source.columns, labels=source.labels)
+            vars(self).update(**source.naming)
 
     def _first_entry(self, path: Path) -> int:
         return sum(self.sizes[: self.paths.index(path)])

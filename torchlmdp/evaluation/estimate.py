@@ -8,8 +8,8 @@ from torch import Tensor
 
 from torchlmdp.algorithms.agent import Agent
 from torchlmdp.algorithms.base import Algorithm
-from torchlmdp.algorithms.offline_features import log_layout, suited_features
-from torchlmdp.data.actions import numbered, numbered_against
+from torchlmdp.algorithms.offline_features import log_layout, numbered_for, suited_features
+from torchlmdp.data.actions import numbered_against
 from torchlmdp.data.episode_log import EpisodeLog
 from torchlmdp.data.logged import (
     LoggedData,
@@ -65,8 +65,7 @@ def estimate_value(
         coded = coded._replace(spec=replace(coded.spec, observation=layout))
     else:
         require(not isinstance(policy, Agent | Algorithm), "policy is a learner. Pass its .policy.")
-        actions = getattr(featurizer, "num_actions", None) or table_width(policy, data)
-        coded = numbered(data, layout, actions)
+        coded = numbered_for(data, featurizer, table_width(policy, data))
         if callable(policy):
             policy = FunctionPolicy(policy, coded.spec, data.horizon or int(steps.max()) + 1)
         else:
@@ -118,6 +117,7 @@ def _as_policy_reads(log: EpisodeLog, policy: Policy) -> Tensor:
     require(
         fitted is None or not shares_episodes(fitted.cpu(), log.episode_hashes(seen)),
         "The policy was fitted to these very episodes, so an estimate from them would flatter it. "
-        "Use other episodes, or the fit's own estimate, which is cross-fitted.",
+        "Use other episodes: an Agent's later ones are in its log(skip=...). A fit also has an "
+        "estimate of its own, which is cross-fitted.",
     )
     return seen

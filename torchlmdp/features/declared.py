@@ -39,7 +39,7 @@ def name_entries(featurizer: nn.Module, space: ObservationSpec) -> None:
             and not declared.columns
             and declared.size == space.size
         ):
-            vars(module)["space"] = replace(declared, columns=space.columns, labels=space.labels)
+            vars(module)["space"] = replace(declared, **space.naming)
             vars(module).pop("_entry_names", None)
 
 

@@ -1,11 +1,13 @@
 """Features of a state and an action, from a table that describes each action."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchlmdp.envs.columns import Label
 from torchlmdp.features.base import Encoder, Featurizer
 
 
@@ -14,28 +16,41 @@ class ItemFeatures(Featurizer, kind="item_features"):
 
     `items` [A, k] has the columns `item_names`, and only the actions `indicated` [j] have an
     indicator, after the first `products` columns. All actions share their weights, so one that
-    was never played is valued like those that resemble it.
+    was never played is valued like those that resemble it. `labels` name the actions.
     """
 
     items: Tensor
     indicated: Tensor
 
     def __init__(
-        self, encoder: Encoder, items: Tensor, item_names: list[str], indicated: Tensor
+        self,
+        encoder: Encoder,
+        items: Tensor,
+        item_names: list[str],
+        indicated: Tensor,
+        labels: Sequence[Label],
     ) -> None:
         self.products = (encoder.width + 1) * (items.shape[1] + 1)
         super().__init__(len(items), self.products + len(indicated))
-        self.encoder, self.item_names = encoder, item_names
+        self.encoder, self.item_names, self.labels = encoder, item_names, list(labels)
         self.register_buffer("items", items)
         self.register_buffer("indicated", indicated)
 
     def _arguments(self) -> dict[str, Any]:
-        names = "encoder", "items", "item_names", "indicated"
+        names = "encoder", "items", "item_names", "indicated", "labels"
         return {name: getattr(self, name) for name in names}
+
+    def of_actions(self, labels: Sequence[Label]) -> "ItemFeatures":
+        """The same features of these actions. One that is no item here is the average item."""
+        places = {label: place for place, label in enumerate(self.labels)}
+        rows = torch.tensor([places.get(label, -1) for label in labels], device=self.device)
+        items = torch.cat([self.items, self.items.mean(0, keepdim=True)])[rows]
+        indicated = (torch.isin(rows, self.indicated) | (rows < 0)).nonzero()[:, 0]
+        return ItemFeatures(self.encoder, items, self.item_names, indicated, labels).to(self.device)
 
     def _default_name(self, column: int) -> str:
         if column >= self.products:
-            return f"item {int(self.indicated[column - self.products])}"
+            return f"item {self.labels[int(self.indicated[column - self.products])]}"
         state, item = divmod(column, self.items.shape[1] + 1)
         factors = [self.encoder.name(state - 1)] if state else []
         factors += [self.item_names[item - 1]] if item else []

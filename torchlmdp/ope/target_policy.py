@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 from torchlmdp.data.actions import ActionSet, Numbered, nearest_terms
 from torchlmdp.data.logged import LoggedData
 from torchlmdp.data.matching import rows_of
+from torchlmdp.data.recoding import as_frame
 from torchlmdp.data.rows import pairs_of
 from torchlmdp.envs.columns import is_frame, plain
 from torchlmdp.envs.spec import EnvSpec
@@ -47,11 +48,7 @@ class FunctionPolicy(Policy):
         if isinstance(self._function, torch.nn.Module):
             seen = observations.float()
         elif space.columns is not None:
-            import pandas as pd
-
-            labels = space.labels or [None] * space.size
-            columns = zip(space.columns, seen.reshape(len(seen), -1).T, labels, strict=True)
-            seen = pd.DataFrame({name: _decoded(x, known) for name, x, known in columns})
+            seen = as_frame(seen, space)
         answer = self._function(seen, step) if self._takes_step else self._function(seen)
         require(
             np.shape(answer)[:1] == (len(observations),),
@@ -89,10 +86,6 @@ class FunctionPolicy(Policy):
         return _numbers(actions, self.spec)
 
 
-def _decoded(codes: np.ndarray, labels: Any) -> np.ndarray:
-    return codes if labels is None else np.array([*labels, None], object)[codes.astype(int)]
-
-
 def _numbers(actions: list[Any], spec: EnvSpec) -> Tensor:
     known = {action: number for number, action in enumerate(ActionSet.of(spec).values())}
     if unknown := set(actions) - known.keys():
@@ -124,7 +117,8 @@ def probability_table(table: Any, spec: EnvSpec, legal: Tensor | None = None) ->
     )
     require(values.shape[1:] == (spec.num_actions,), problem)
     totals = entry_totals(values, spec.terms)
-    require(values.min() >= 0 and ((totals - 1).abs() < 0.01).all(), problem)
+    rounding = min(0.05, 0.0051 * spec.num_actions)  # As of probabilities with two decimals.
+    require(values.min() >= 0 and ((totals - 1).abs() <= rounding).all(), problem)
     require(
         legal is None or not values[~legal].any(),
         "policy gives a probability to an action that the log's mask forbids.",

@@ -55,7 +55,9 @@ class ActionValues(nn.Module):
         if self.tabular:  # One look-up, however long the horizon.
             declared = torch.arange(self.featurizer.width, device=device)
             listed = torch.cat([getattr(head, "states", declared) for head in self.heads]).unique()
-            self.register_buffer("row_of", place_among(listed, declared))
+            # The last place serves a category that was never seen, whose index is −1.
+            keys = nn.functional.pad(declared, (0, 1), value=-1)
+            self.register_buffer("row_of", place_among(listed, keys))
             tables = [head(nn.functional.pad(listed, (0, 1), value=-1)) for head in self.heads]
             if self.padded:
                 tables.append(torch.zeros_like(tables[0]))

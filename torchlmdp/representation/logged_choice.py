@@ -43,12 +43,14 @@ Features = Encoder | Featurizer
 
 
 def chosen_features(
-    log: EpisodeLog, inputs: Features, selecting: Selecting
+    log: EpisodeLog, inputs: Features, selecting: Selecting, richer: Features | None = None
 ) -> tuple[Featurizer, Selecting]:
     """The plainest candidate that no later one clearly beats, and whether to select its columns."""
     if not selecting or len(log) < 2 * _FEWEST_ROWS or log.episodes[-1] + 1 < _FEWEST_EPISODES:
-        return calibrated(inputs, log), selecting
+        return calibrated(richer or inputs, log), selecting
     contest = _Contest(log, inputs, selecting)
+    if richer is not None:
+        contest.enter(lambda _: richer)
     entries = len(log.origins) * getattr(inputs, "num_actions", 1) * inputs.width
     if inputs.width <= MOST_UNSELECTED and entries <= _MOST_ENTRIES:
         contest.enter(lambda _: inputs, selecting=False)

@@ -21,7 +21,7 @@ AFFORDABLE = 128  # Inputs that a learner can use without selecting any.
 _FEW = 4  # So few inputs are all kept: a needless one costs less than a missing one.
 DENSE = 1 / 3  # If this share of affordable inputs is found to matter, the others likely do too.
 _MOST_UNSEEN = 8  # A table may have room for this many times the states that were seen.
-_WELL_KNOWN = 30  # Visits to each state, before a table of everything replaces a selection.
+_WELL_KNOWN = 30  # Visits to each state, before a table replaces what learns across states.
 
 WHOLE, UNTESTED = Reason("whole"), Reason("affordable")
 _WORDS = {
@@ -33,7 +33,6 @@ _WORDS = {
     "few": "there are too few inputs to risk dropping one",
     "affordable": "no test has shown that it is safe to drop",
     "whole": "whole observations recur, so a table can hold them",
-    "rules": "what follows an action changes with it",
 }
 
 
@@ -46,12 +45,12 @@ def choose_inputs(episodes: Episodes, former: dict[int, Reason]) -> Relevance:
     width = episodes.inputs.shape[1]
     everything = range(width)
     tested = [column for column, why in former.items() if why not in (WHOLE, UNTESTED)]
-    if suits_table(everything, episodes, _WELL_KNOWN if tested else 1):
+    one_step, affordable = int(episodes.steps.max()) == 1, width <= AFFORDABLE
+    if suits_table(everything, episodes, well_known=one_step or bool(tested)):
         return Relevance(dict.fromkeys(everything, WHOLE), False)
     if width <= _FEW:
         return Relevance(dict.fromkeys(everything, Reason("few")), False)
     starts = episodes.starts
-    one_step, affordable = int(episodes.steps.max()) == 1, width <= AFFORDABLE
     found = Relevance({}, False)
     if not (one_step and affordable):
         found = relevant_inputs(episodes, tested)
@@ -81,17 +80,17 @@ def choose_inputs(episodes: Episodes, former: dict[int, Reason]) -> Relevance:
     return Relevance(dict.fromkeys(everything, UNTESTED) | kept, False)
 
 
-def suits_table(kept: Sequence[int], episodes: Episodes, visits: int = 1) -> bool:
+def suits_table(kept: Sequence[int], episodes: Episodes, well_known: bool = False) -> bool:
     """Whether the `kept` inputs take so few values that each can be learned on its own.
 
     Most values that an episode gives them must turn up in another too. That is not enough, as a
     simulator may replay the rows of a data set: the values must also fill the space that they span.
-    On average, each must have been seen `visits` times.
+    With `well_known`, each must have been seen often, on average.
     """
     if episodes.taken is not episodes.inputs:
         return False
     seen = recurring_values(kept, episodes)
-    if seen is None or len(episodes.steps) < visits * len(seen):
+    if seen is None or (well_known and len(episodes.rewards) < _WELL_KNOWN * len(seen)):
         return False
     return possible_values(seen) <= _MOST_UNSEEN * len(seen)
 

@@ -100,7 +100,7 @@ class SelectedInputs(Representation):
 
     def _simplest_basis(self, columns: list[int], episodes: Episodes, limit: int | None) -> str:
         """The first that the data allows. A network, once it is needed, stays."""
-        if not columns or suits_table(columns, episodes):
+        if not columns or suits_table(columns, episodes, well_known=limit == 1):
             return "table"
         if self._by_action:
             return "rows"

@@ -109,6 +109,10 @@ def column_layout(frame: Any) -> ObservationSpec:
         categorical=torch.tensor([each is not None for each in categories]),
         columns=[str(name) for name in frame.columns],
         labels=list(categories),
+        column_types=[
+            "ordered" if getattr(frame[name].dtype, "ordered", False) else np.dtype(dtype).name
+            for name, dtype in zip(frame.columns, dtypes, strict=True)
+        ],
     )
 
 
