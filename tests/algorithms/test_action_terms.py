@@ -96,9 +96,10 @@ def test_levels_span_each_entry_and_nearest_finds_them():
     assert terms.actions(terms.nearest(torch.tensor([[0.6], [-9.0]]))).tolist() == [[1], [-2]]
 
 
-def test_an_unbounded_box_is_refused_with_the_remedy():
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_an_unbounded_box_is_refused_with_the_remedy(dtype):
     with pytest.raises(InputError, match=r"unbounded.*finite bounds"):
-        GymEnvironment(Dials, {"space": spaces.Box(-1, np.inf, (2,))}, horizon=2)
+        GymEnvironment(Dials, {"space": spaces.Box(-1, np.inf, (2,), dtype)}, horizon=2)
 
 
 def test_a_learner_that_lists_actions_says_so():

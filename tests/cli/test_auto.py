@@ -65,3 +65,9 @@ def test_box_actions_are_learned_resumed_and_replayed(cli):
     config = Path("run/config.yaml")
     config.write_text(config.read_text().replace("levels: null", "levels: 7"))
     assert "levels" in cli.refusal("resume=run", "steps=600")
+
+
+def test_a_network_with_a_penalty_and_box_actions_gets_its_dashboard(cli):
+    task = "env=gym", "env.id=Pendulum-v1", "env.horizon=10", "eval_episodes=2", "steps=40"
+    cli.train(*task, "featurizer=mlp", "featurizer.penalty=group_lasso", "algo=lsvi_discounted")
+    assert {"codes/all_steps", "representation/penalty_strength"} <= cli.events("run").keys()

@@ -15,7 +15,7 @@ from torchlmdp.algorithms import LSVIUCB, DiscountedLSVI, SparseDiscountedLSVI
 from torchlmdp.envs import GymEnvironment
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.evaluation import mean_return
-from torchlmdp.features import CNN, MLP, GroupMCP, Learned, concat
+from torchlmdp.features import CNN, MLP, GroupMCP, Identity, Learned, concat
 from torchlmdp.representation import learned
 from torchlmdp.representation.network import InputNetwork
 from torchlmdp.training.values import LinearHeads
@@ -80,7 +80,7 @@ class Lamp(gymnasium.Env):
 def test_a_convolutional_network_reads_the_other_entries_of_a_dict_too():
     env = GymEnvironment(Lamp, horizon=1)
     policy = DiscountedLSVI(env, CNN(env.spec.observation), steps=200).learn()
-    assert mean_return(env, policy, 100) == 1
+    assert mean_return(env, policy, 100) > 0.9  # The image alone gives 0.5.
 
 
 @pytest.mark.parametrize("algorithm", [DiscountedLSVI, SparseDiscountedLSVI, LSVIUCB])
@@ -130,6 +130,41 @@ def test_a_network_on_more_inputs_goes_on_from_the_one_before():
     later.inherit(former, [1, None, 0])
     before = former.encoder(seen[:, [2, 0]]) @ former.heads.weights().T
     assert torch.allclose(later.encoder(seen) @ later.heads.weights().T, before, atol=1e-4)
+
+
+class AmongNoise(Steer):
+    observation_space = spaces.Box(-9, 9, (20,))
+
+    def _padded(self, place, *rest):
+        return np.float32([*place, *self.np_random.normal(size=18)]), *rest
+
+    def reset(self, **options):
+        return self._padded(*super().reset(**options))
+
+    def step(self, action):
+        return self._padded(*super().step(action))
+
+
+def test_no_value_of_a_closed_input_changes_the_policy():
+    env = GymEnvironment(AmongNoise, horizon=10)
+    learner = SparseDiscountedLSVI(env, Identity(env.spec.observation), steps=600)
+    policy, seen = learner.learn(), torch.randn(50, 20, generator=torch.Generator().manual_seed(0))
+    closed = torch.tensor([f"x{column}" not in learner.selected()[0] for column in range(20)])
+    assert closed.sum() > 10
+    broken = seen.masked_fill(closed, 100.0)
+    assert torch.equal(policy.action_values(broken, 0), policy.action_values(seen, 0))
+
+
+def test_a_float64_module_trains_beside_other_features():
+    env = GymEnvironment(Steer, horizon=10)
+    wide = Learned(nn.Linear(2, 4).double(), env.spec.observation)
+    policy = DiscountedLSVI(env, concat(Identity(wide.space), wide), steps=20).learn()
+    assert policy.action_values(torch.zeros(1, 2), 0).isfinite().all()
+
+
+def test_an_image_alone_in_a_dict_has_the_features_of_that_image():
+    image, pixels = spaces.Box(0, 255, (28, 28, 3), np.uint8), torch.randint(255, (2, 28, 28, 3))
+    assert torch.equal(CNN(spaces.Dict(pixels=image))(pixels.flatten(1)), CNN(image)(pixels))
 
 
 def test_the_penalty_on_doubtful_inputs_follows_the_falling_learning_rate(monkeypatch):

@@ -182,7 +182,7 @@ class Algorithm(ABC):
         require(
             all(part.trained for part in parts),
             f"featurizer is untrained, and {type(self).__name__} trains none. Use fixed features, "
-            "or algo=poem or an LSVI algorithm.",
+            "or an algorithm that does, such as algo=lsvi_discounted or algo=poem.",
         )
 
     def _require_room(self, frames: float, rows: float, visited_only: bool = False) -> None:

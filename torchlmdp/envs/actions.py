@@ -103,7 +103,7 @@ def _levels(space: spaces.Space, count: int | None = None) -> list[np.ndarray]:
         return [np.arange(2)] * size
     low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
     require(
-        (np.maximum(-low, high) < _HUGE).all(),
+        space.is_bounded() and (np.maximum(-low, high) < _HUGE).all(),
         f"The action space {space} is unbounded, so its entries have no levels to choose from. "
         "Give the Box finite bounds, in the environment or with an action wrapper.",
     )

@@ -78,7 +78,8 @@ class _Recorder(Onlooker):
             batch = self._observations.to(self._algorithm.featurizer.device)
             codes = self._algorithm.codes(batch, self._step)
             assert codes is not None
-            groups = actions if self._truth is None else self._truth.latent_states()
+            first_entries = actions.reshape(len(actions), -1)[:, 0]
+            groups = first_entries if self._truth is None else self._truth.latent_states()
             steps = torch.full((len(actions),), self._step)
             self._rows.append((codes.cpu().clone(), steps, groups.clone()))
         outcome = super().step(actions)

@@ -254,7 +254,7 @@ class CNN(Learned):
     ) -> None:
         layout, start, others = ObservationSpec.of(space), 0, 0
         shape = layout.shape
-        if len(layout.shapes) > 1:
+        if any(layout.paths) and layout.shapes:
             flatten, largest = Identity(layout), layout.sizes.index(max(layout.sizes))
             start = int((flatten._entries < sum(layout.sizes[:largest])).sum())
             shape, others = layout.shapes[largest], flatten.width - layout.sizes[largest]

@@ -123,7 +123,8 @@ class Convolutions(Rebuildable, nn.Module, kind="convolutions"):
         others, end = [], self.start + math.prod(self.shape)
         if self.others:
             others = [images[:, : self.start], images[:, end:]]
-            images = images[:, self.start : end].reshape(-1, *self.shape)
+            images = images[:, self.start : end]
+        images = images.reshape(-1, *self.shape)
         maps = images[:, None] if images.ndim == 3 else images
         maps = (maps.movedim(-1, -3) if self._channels_last else maps).flatten(1, -3)
         for convolution in self.convolutions:

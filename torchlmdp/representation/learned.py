@@ -103,7 +103,8 @@ class LearnedFeatures(Representation):
         entries = 1 if spec.terms is None else len(spec.terms.sizes)
         outcomes = 2 + min(self._inputs.width, _MOST_CHANGES)
         self.heads = LinearHeads(self.encoder.width, spec.num_actions, entries, outcomes)
-        self.heads.to(encoder._like.dtype).to(encoder.device)
+        widest = max((part._like for part in learned_parts(encoder)), key=Tensor.element_size)
+        self.heads.to(widest.dtype).to(encoder.device)
         self.descent = Descent(self._parts, 0, self.heads.parameters(), _SPEED, _DECAY, _FORGETTING)
         self._trained_on, self._value_loss = 0, 0.0
         self._experience: _Experience | None = None
@@ -146,6 +147,7 @@ class LearnedFeatures(Representation):
                 self.encoder, self.heads, examples, returns, batch, self._generator
             )
             self._train(objective, each)
+        self._settle()
         self._regressor = None
         regressor = self.regressor(dataset, None)
         self.starts.forget(regressor.values(regressor.prior) + self.heads.units[0])  # type: ignore[arg-type]
@@ -176,11 +178,16 @@ class LearnedFeatures(Representation):
         self.descent.run(objective, updates)
         self.scalars = objective.losses()
         self._value_loss = self.scalars["representation/value_loss"]
+        for penalty in self.descent.penalties.values():
+            self.scalars["representation/penalty_strength"] = penalty.strength
         if norms := [
             each.group_norms() for each in self.encoder.modules() if isinstance(each, Gate)
         ]:
             self.scalars["representation/open_groups"] = int(torch.cat(norms).count_nonzero())
             self.histograms = {"representation/group_norms": torch.cat(norms).cpu()}
+
+    def _settle(self) -> None:
+        """Make the trained features ready for a plan."""
 
     def _read(self, dataset: Dataset) -> _Experience:
         known, pieces = self._experience, len(dataset.pieces)

@@ -49,7 +49,8 @@ class InputNetwork(LearnedFeatures):
         None is doubted if tests vouch for none, or for so many that the others likely matter too.
         """
         sparse = 0 < doubtful.count(False) < DENSE * len(doubtful)
-        self._doubtful = torch.tensor(doubtful, device=self.device) & sparse
+        former, self._doubtful = self._doubtful, torch.tensor(doubtful, device=self.device) & sparse
+        self._first[:, self._doubtful & ~former] = 0  # The penalty has no hold on large weights.
 
     @property
     def open(self) -> Tensor:
@@ -75,9 +76,15 @@ class InputNetwork(LearnedFeatures):
         self.histograms = {"representation/group_norms": self._first.norm(dim=0).cpu()}
 
     def _standardise(self, sample: Tensor) -> None:
-        if not self._network.trained:
-            self._first[:, self._doubtful] = 0
         super()._standardise(sample)
+        self._mute_copies()
+
+    def _settle(self) -> None:
+        """A closed input may have gained small weights, which only training must see."""
+        self._network.spread[:, ~self.open] = torch.inf
+        self._mute_copies()
+
+    def _mute_copies(self) -> None:
         if self.encoder.inputs is not None:
             self.encoder.spread[~self.open] = torch.inf
 
@@ -99,6 +106,7 @@ class InputNetwork(LearnedFeatures):
                 mine.copy_(other)
         moves = [
             (self._first, former._first),
+            (self._doubtful, former._doubtful),
             (ours.centre, theirs.centre),
             (ours.spread, theirs.spread),
         ]
