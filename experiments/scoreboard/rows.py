@@ -93,9 +93,10 @@ def bandit(name, task, env, rounds, seconds, clean=None, seeds=5):
     return Row(name, task, job, measures, seconds, seeds, (peers.square_cb(env, rounds, clean),))
 
 
-def ablation(name, task, steps, part):
-    arguments = {"part": part, "task": task, "steps": steps}
-    job = Job("measures.ablations:without", arguments, {"steps": 8, "inputs": 1, "evaluations": 1})
+def ablation(name, task, steps, part, inputs=30, needs=()):
+    arguments = {"part": part, "task": task, "steps": steps, "inputs": inputs}
+    tiny = {"steps": 8, "inputs": 1, "evaluations": 1}
+    job = Job("measures.ablations:without", arguments, tiny, needs)
     name += "_whole" if part == "nothing" else f"_without_{part}"
     return Row(name, f"{task}, {PARTS[part]}", job, ("return",), 30)
 
@@ -142,10 +143,10 @@ GROUPS = {
                 ("DQN", "lunar_lander", 150)),
         control("hopper", "Hopper-v5", 100_000, 270, MUJOCO,
                 ("SAC", "mujoco", 2000, "InvertedDoublePendulum-v5")),
-        control("half_cheetah", "HalfCheetah-v5", 100_000, 400, MUJOCO, seeds=1),
+        control("half_cheetah", "HalfCheetah-v5", 100_000, 400, MUJOCO),
         Row("cluttered_hopper", "Hopper-v5 among 1,000 inputs",
             laid_out("ClutteredHopper", needs=MUJOCO, steps=100_000),
-            ("return", "clutter_kept", *RETURN[1:]), 450, seeds=1),
+            ("return", "clutter_kept", *RETURN[1:]), 450),
         Row("blended_cartpole", "Blended CartPole", laid_out("BlendedCartPole", steps=30_000),
             RETURN, 60),
         Row("stacked_cartpole", "Stacked CartPole",
@@ -156,7 +157,7 @@ GROUPS = {
                     "steps=60 env.horizon=10", steps=10_000), RETURN, 15),
         Row("noisy_grid", "MiniGrid-Empty-Random-5x5 in noisy RGB",
             auto("experiments.tasks:NoisyGrid-v0", needs=("minigrid",), steps=10_000), RETURN,
-            200, seeds=1),
+            200),
     ],
     "bandits": [
         bandit("digits", "Digits", "Digits", 3000, 5),
@@ -183,10 +184,11 @@ GROUPS = {
         for campaign in ("all", "men", "women")
     ],
     "ablations": [
-        ablation(name, task, steps, part)
-        for name, task, steps in [("pendulum", "Pendulum-v1", 4000),
-                                  ("mountain_car", "MountainCar-v0", 8000)]
-        for part in PARTS
+        *(ablation(name, task, steps, part)
+          for name, task, steps in [("pendulum", "Pendulum-v1", 4000),
+                                    ("mountain_car", "MountainCar-v0", 8000)]
+          for part in PARTS),
+        ablation("lunar_lander", "LunarLander-v3", 60_000, "prediction", 0, ("box2d",)),
     ],
     "grids": [
         grid("empty_8", "Empty-8x8", 15_000, 20),

@@ -33,9 +33,9 @@ SWITCHES = {
 }
 
 
-def without(seed, part, task, steps, inputs=30, evaluations=50):
-    """`auto` on `task` among a few clutter inputs, which selection leaves to the penalty."""
-    env = GymEnvironment(lambda: cluttered(task, layout=seed, inputs=inputs))
+def without(seed, part, task, steps, inputs, evaluations=50):
+    """`auto` on `task` among any few clutter inputs, which selection leaves to the penalty."""
+    env = GymEnvironment((lambda: cluttered(task, layout=seed, inputs=inputs)) if inputs else task)
     with SWITCHES[part]():
         policy = auto(env, steps=steps, seed=seed).learn()
     return {"return": mean_return(env, policy, evaluations, EVALUATION_SEED + seed)}
