@@ -101,6 +101,14 @@ def ablation(name, task, steps, part, inputs=30, needs=()):
     return Row(name, f"{task}, {PARTS[part]}", job, ("return",), 30)
 
 
+def guarded(name, algorithm, kind, dim, episodes):
+    arguments = {"algorithm": algorithm, "lock": kind, "dim": dim, "episodes": episodes}
+    tiny = {"dim": 64, "episodes": 300 if algorithm == "POEM" else 2}
+    job = Job("measures.memory:estimate_and_peak", arguments, tiny)
+    task, measures = f"`{algorithm}` on `{kind}({dim})`", ("estimated_megabytes", "added_megabytes")
+    return Row(f"memory_{name}", task, job, measures, 15, seeds=1)
+
+
 PARTS = {
     "nothing": "as it is",
     "closed_form": "with the trained head alone",
@@ -189,6 +197,13 @@ GROUPS = {
                                     ("mountain_car", "MountainCar-v0", 8000)]
           for part in PARTS),
         ablation("lunar_lander", "LunarLander-v3", 60_000, "prediction", 0, ("box2d",)),
+    ],
+    "memory": [
+        guarded("poem", "POEM", "SparseLock", 4096, 2000),
+        guarded("poem_long", "POEM", "SparseLock", 4096, 20_000),
+        guarded("poem_dense", "POEM", "SignedLock", 512, 12_000),
+        guarded("lsvi_ucb", "LSVIUCB", "SparseLock", 256, 1000),
+        guarded("sparse_lsvi", "SparseLSVI", "SparseLock", 4096, 500),
     ],
     "grids": [
         grid("empty_8", "Empty-8x8", 15_000, 20),

@@ -27,6 +27,8 @@ HEADINGS = {
     "observed_high": "To",
     "width_over_ips": "Width over IPS's",
     "digits": "Digits of the gap",
+    "estimated_megabytes": "Estimated MB",
+    "added_megabytes": "MB added at the peak",
     "microseconds": "µs a round",
     "seconds": "Seconds",
     "gigabytes": "GB",
