@@ -199,7 +199,8 @@ def learn(seed, settings, task, steps, laid_out, evaluations=30):
 def solve(seed, settings, task, bar, steps=np.inf, evaluations=20):
     """Learn until the return reaches `bar`, which is tried every few thousand steps.
 
-    The return that is reported comes from further episodes.
+    Among many trials one passes by luck, so two more must confirm it. The return that is reported
+    comes from further episodes.
     """
     trainer = Trainer(seed, settings, task, evaluations)
     next_trial = TRIAL_STEPS
@@ -209,7 +210,7 @@ def solve(seed, settings, task, bar, steps=np.inf, evaluations=20):
         if played < next_trial:
             return played >= steps
         next_trial += TRIAL_STEPS
-        return trainer.mean_return() >= bar
+        return all(trainer.mean_return() >= bar for _ in range(3))
 
     trainer.learn(finished)
     return {"return": trainer.mean_return(), "steps": trainer.model.num_timesteps}
