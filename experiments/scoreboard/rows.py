@@ -231,7 +231,8 @@ GROUPS = {
     ],
     "locks": [
         lock("sparse", "Sparse lock, d = 4,096", "+exp=sparse", 5000, 12, "env.dim=32"),
-        lock("sparse_lsvi", "The same, by sparse LSVI", "+exp=sparse_lsvi", 640, 24, "env.dim=32"),
+        lock("sparse_lsvi", "The same, by sparse LSVI", "+exp=sparse_lsvi", 640, 24, "env.dim=32",
+             seeds=10),
         lock("signed", "Signed lock, d = 2,048", "+exp=signed", 12_000, 57, "env.dim=32", seeds=1),
         lock("block", "Diabolical lock, H = 100", "+exp=block", 100_000, 200, BRIEF, seeds=1),
         lock("pcid", "PCID's Gaussian lock", PCID, 20_000, 26, BRIEF),
