@@ -97,8 +97,8 @@ def _restored(kind: str, arguments: dict[str, Any], state: dict[str, Any]) -> An
             return RETIRED[kind](**arguments)
         part = _KINDS[kind](**arguments)
         if isinstance(part, nn.Module):
-            # Its parts have been restored from their own recipes, so only they may be left out.
-            part.load_state_dict(state, strict=False)
+            # Its parts have been restored from their own recipes, and keep those tensors.
+            part.load_state_dict(part.state_dict() | state, strict=False)
             expected = _direct_state(part, set(_module_ids(part._arguments())))  # type: ignore[operator]
             odd = sorted(expected.keys() ^ state.keys())
             require(not odd, damaged.format(f"the tensors {odd} are missing or unknown"))

@@ -11,8 +11,9 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 import torchlmdp
+from tests.runs.store_agents import LANES, TASKS, computed, log_columns, play
 from tests.runs.store_runs import covered
-from torchlmdp import report
+from torchlmdp import files, report, serialization
 from torchlmdp.algorithms import Agent
 from torchlmdp.cli import CONF
 from torchlmdp.cli.build import built_in
@@ -28,14 +29,26 @@ STORED = Path(__file__).parents[1] / "runs" / "stored"
 
 def each(pattern):
     """The stored folders that hold `pattern`."""
-    folders = [folder for folder in sorted(STORED.glob("*/*")) if (folder / pattern).exists()]
-    return pytest.mark.parametrize("stored", folders, ids=lambda p: f"{p.parent.name}-{p.name}")
+    folders = [file.parent for file in sorted(STORED.rglob(pattern))]
+    names = ["-".join(folder.relative_to(STORED).parts) for folder in folders]
+    return pytest.mark.parametrize("stored", folders, ids=names)
 
 
 def test_the_current_format_is_stored_for_every_algorithm():
     runs = (STORED / f"format_{FORMAT_VERSION}").glob("*/finished")
     offered = {built_in("algo", file.stem).algo._target_ for file in CONF.glob("algo/*.yaml")}
     assert offered <= {read_config(run)["algo"]["_target_"] for run in runs}
+
+
+def kinds_in(value):
+    if isinstance(value, dict):
+        return {value.get("__kind__")} | kinds_in([*value.values()])
+    return set().union(*map(kinds_in, value)) if isinstance(value, list | tuple) else set()
+
+
+def test_every_kind_is_in_some_stored_file():
+    stored = kinds_in([torch.load(file, mmap=True) for file in STORED.rglob("*.pt")])
+    assert not serialization._KINDS.keys() - stored
 
 
 @each("played.json")
@@ -124,3 +137,35 @@ def test_a_stored_agent_goes_on_with_its_waiting_decision(path):
     agent.observe([1], episodes=[50])
     assert len(agent.log()) == 60
     assert agent.policy.act([[-0.7], [0.7]], 0).tolist() == ["minus", "plus"]
+
+
+@each("computed.json")
+def test_a_stored_policy_of_an_agent_or_a_fit_computes_what_it_did(stored):
+    then = json.loads((stored / "computed.json").read_text())
+    now = computed(torchlmdp.load_policy(stored), TASKS[then["task"]])
+    assert now["actions"] == then["actions"]
+    assert now["values"] == pytest.approx(then["values"], rel=1e-4, abs=1e-4)
+
+
+@each("log.npz")
+def test_a_stored_agent_keeps_its_log_and_its_skill_and_goes_on_learning(stored):
+    agent, task = Agent.load(stored / "agent.pt"), TASKS[stored.name]
+    np.testing.assert_equal(log_columns(agent), dict(np.load(stored / "log.npz")))
+    skill = json.loads((stored / "computed.json").read_text())["reward"]
+    before, rows = computed(agent.policy, task), len(agent.log())
+    assert before["reward"] >= skill - 0.1
+
+    assert agent.waiting == [f"stored{lane}" for lane in LANES]
+    seen = task.show(np.ones(len(LANES), bool), np.random.RandomState(0))
+    agent.observe([0] * len(LANES), seen, task.horizon == 1, True, episodes=agent.waiting)
+    play(agent, task, 15, "later")
+    assert len(agent.log()) == rows + 16 * len(LANES)
+    assert len(agent.policy.fitted_on) > len(torchlmdp.load_policy(stored).fitted_on)
+    assert computed(agent.policy, task)["reward"] >= skill - 0.1
+
+
+@each("modules.pt")
+def test_stored_heads_and_pruned_layers_compute_what_they_did(stored):
+    content = files.load(stored / "modules.pt", "modules")
+    outputs = [module(content["inputs"]) for module in serialization.rebuild(content["modules"])]
+    torch.testing.assert_close(outputs, content["outputs"])

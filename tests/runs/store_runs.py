@@ -1,4 +1,4 @@
-"""Write the stored files that every later release must still read: python tests/runs/store_runs.py
+"""Write the stored files that every later release must still read: python -m tests.runs.store_runs
 
 Once a format is released, its folder under stored/ never changes, so whatever is there is kept.
 A new format gets a new folder.
@@ -18,6 +18,7 @@ import torch
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
+from tests.runs.store_agents import store_agents, store_fits, store_modules
 from torchlmdp import features, load_cover, load_policy, train
 from torchlmdp.algorithms import Agent
 from torchlmdp.cli.build import build_env
@@ -164,3 +165,6 @@ if __name__ == "__main__":
         store_sb3(STORED / "sb3")
     if not (STORED / "agent.pt").exists():
         store_agent(STORED / "agent.pt")
+    store_agents(STORED)
+    store_fits(STORED)
+    store_modules(STORED)
