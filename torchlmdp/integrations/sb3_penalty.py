@@ -7,7 +7,7 @@ from stable_baselines3.dqn.policies import DQNPolicy
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from torchlmdp.errors import InputError, number, require
+from torchlmdp.errors import InputError, number, require, whole
 from torchlmdp.features.gate import Gate
 from torchlmdp.features.penalties import GroupPenalty
 
@@ -16,17 +16,20 @@ class GroupPenaltyCallback(BaseCallback):
     """Takes a proximal step of `penalty` after each optimiser step of PPO, A2C or DQN.
 
     It acts on the Gates in the features extractor. Without any, it acts on the input columns of
-    each network's first layer. The rows of the layer that comes next keep a norm of at most
-    `bound`, so that they cannot grow to undo the penalty.
+    each network's first layer. `bound` and `window` are those of the penalty's `attach`, and the
+    bound is on the layer that comes next.
     """
 
-    def __init__(self, penalty: GroupPenalty, *, bound: float = 1.0) -> None:
+    def __init__(
+        self, penalty: GroupPenalty, *, bound: float | None = None, window: int = 100
+    ) -> None:
         super().__init__()
         require(
             isinstance(penalty, GroupPenalty),
-            f"penalty must be a group penalty, such as GroupLasso(0.01), not {penalty!r}.",
+            f"penalty must be a group penalty, such as GroupMCP(), not {penalty!r}.",
         )
-        self.penalty, self._bound = penalty, number("bound", bound, above=True)
+        self.penalty, self._window = penalty, whole("window", window)
+        self._bound = None if bound is None else number("bound", bound, above=True)
         self._handles: list[RemovableHandle] = []
 
     def surviving(self) -> Tensor:
@@ -44,8 +47,10 @@ class GroupPenaltyCallback(BaseCallback):
         self._on_training_end()  # An interrupted `learn` leaves its hooks behind.
         policy = self.model.policy
         self._handles = [
-            self.penalty.attach(policy.optimizer, target, following=following, bound=self._bound)
-            for target, following in _targets(policy)
+            self.penalty.attach(
+                policy.optimizer, target, following=layers, bound=self._bound, window=self._window
+            )
+            for target, layers in _targets(policy)
         ]
 
     def _on_step(self) -> bool:
