@@ -26,7 +26,7 @@ from torchlmdp.errors import checked_seed, require, whole
 from torchlmdp.evaluation.exact import optimal_return
 from torchlmdp.evaluation.film import record
 from torchlmdp.evaluation.returns import cut_warnings, play
-from torchlmdp.policies.base import Policy, require_same_spaces
+from torchlmdp.policies.base import Policy
 from torchlmdp.runs import storage
 from torchlmdp.runs.checkpoint import Checkpoint
 from torchlmdp.runs.comparison import interval
@@ -72,7 +72,6 @@ def _replay(folder: Path, overrides: list[str], gif: Path | None) -> dict[str, A
     finished = storage.finished(folder)
     policy = _stored_policy(folder, config) if finished else _checkpoint_policy(folder, config)
     with closing(build_env(changed)) as env:
-        require_same_spaces(policy, env.spec.observation, env.spec.num_actions)
         if isinstance(env, GymEnvironment) and changed["env"] == config["env"]:
             env.require_same_task()
         asked = changed["episodes"]

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
 from torchlmdp import InputError
 from torchlmdp.algorithms import auto, collect
@@ -104,7 +105,7 @@ def episodes(env, number=6):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("id", [SharedPlace, SharedBuffer, OwnLayout, FarGoal, [Line()].pop])
+@pytest.mark.parametrize("id", [SharedPlace, SharedBuffer, [Line()].pop])
 def test_one_instance_plays_when_several_cannot(id):
     env = GymEnvironment(id, horizon=9)
     assert check_copies(env) == [] and env.max_batch == 1
@@ -113,7 +114,38 @@ def test_one_instance_plays_when_several_cannot(id):
         env.reset(2, torch.Generator())
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("id", [OwnLayout, FarGoal])
+def test_a_layout_of_one_instance_is_named_as_such(id):
+    env = GymEnvironment(id, horizon=9)
+    with pytest.warns(UserWarning, match=rf"differ in {id.__name__}\..* fit that instance alone"):
+        assert len(episodes(env)) == 6 * 9
+    assert len(check_copies(env)) == 1 and env.max_batch == 1
+
+
+class Centred(gymnasium.ObservationWrapper):
+    mean = 0.0
+
+    def observation(self, observation):
+        self.mean += (observation[0] - self.mean) / 10
+        return observation - np.float32(self.mean)
+
+
+@pytest.mark.parametrize("wrapper", [NormalizeObservation, NormalizeReward, Centred])
+def test_a_wrapper_with_running_statistics_is_refused_by_name(wrapper):
+    with pytest.raises(InputError, match=f"{wrapper.__name__} keeps running statistics"):
+        episodes(GymEnvironment(lambda: wrapper(Line()), horizon=9))
+
+
+def test_frozen_statistics_are_accepted():
+    def make():
+        env = NormalizeObservation(Line())
+        env.update_running_mean = False
+        return env
+
+    assert check_copies(GymEnvironment(make, horizon=9)) == []
+
+
+@pytest.mark.filterwarnings("ignore:.*fork", "ignore:Instances of the environment differ")
 @pytest.mark.parametrize(("alike", "workers"), [(1, 1), (20, 1), (20, 2)])
 def test_learning_and_evaluation_share_the_layout_of_one_instance(alike, workers):
     with closing(
@@ -122,6 +154,7 @@ def test_learning_and_evaluation_share_the_layout_of_one_instance(alike, workers
         assert mean_return(env, auto(env, episodes=30).learn(), 64) == 5
 
 
+@pytest.mark.filterwarnings("ignore:Instances of the environment differ")
 def test_a_layout_that_cannot_be_made_again_is_refused_only_where_it_is_needed():
     with pytest.raises(InputError, match=r"differ in FarGoal\.maze.*fixed seed"):
         GymEnvironment(FarGoal, horizon=9).require_same_task()

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from torchlmdp import InputError
 from torchlmdp.algorithms import auto, collect
 from torchlmdp.envs import GymEnvironment, ObservationSpec
+from torchlmdp.envs.matching import matched
 from torchlmdp.evaluation import mean_return
 from torchlmdp.serialization import describe, rebuild
 
@@ -89,7 +90,7 @@ def test_a_layout_that_was_stored_without_a_vocabulary_goes_by_the_hash():
     stored = replace(today, vocabularies=())
     hashed = stored.batch({"order": COLLIDING})
     assert hashed.tolist() == [[50, 15]] * 2
-    assert stored.matched(today.batch({"order": COLLIDING}), today).equal(hashed)
+    assert matched(today.batch({"order": COLLIDING}), today, stored).equal(hashed)
 
 
 def test_too_many_texts_are_refused_in_learning_but_not_in_acting():

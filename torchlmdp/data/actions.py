@@ -1,7 +1,8 @@
 """A log's actions in its user's terms, and numbered from 0 as learners need them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from enum import Enum, EnumType
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,8 +12,9 @@ from gymnasium import spaces
 from torch import Tensor
 
 from torchlmdp.data.readers import arrays
-from torchlmdp.envs.actions import ActionTerms, action_combinations, action_terms, needs_terms
-from torchlmdp.envs.columns import Label, codes, is_missing, plain, require_one_spelling
+from torchlmdp.envs.actions import ActionTerms
+from torchlmdp.envs.columns import codes, is_missing, require_one_spelling
+from torchlmdp.envs.labels import Label, plain, restored
 from torchlmdp.envs.spec import EnvSpec, ObservationSpec
 from torchlmdp.errors import InputError, require, whole
 
@@ -32,28 +34,20 @@ class ActionSet:
     labels: Sequence[Label] | None = None
     combinations: Tensor | None = None
     terms: ActionTerms | None = None
+    action_dtype: str | None = None
 
     @staticmethod
     def of(space: Any) -> "ActionSet":
         """From a Gymnasium action space, an `EnvSpec`, a number of actions or their labels."""
         if isinstance(space, ActionSet | EnvSpec):
-            labels = None if space.labels is None else list(space.labels)
-            return ActionSet(
-                space.num_actions, space.first_action, labels, space.combinations, space.terms
-            )
-        if isinstance(space, spaces.Discrete):
-            return ActionSet(int(space.n), int(space.start))
-        if isinstance(space, list | tuple) or getattr(space, "ndim", 0) == 1:
-            space = space.tolist() if hasattr(space, "tolist") else space
-            require(0 < len(set(space)) == len(space), "The actions' labels must be distinct.")
-            return ActionSet.labelled([*map(plain, space)])
-        if not isinstance(space, spaces.Space):
-            return ActionSet(whole("actions", space))
-        if needs_terms(space):
-            terms = action_terms(space)
-            return ActionSet(len(terms.values), terms=terms)
-        combinations = action_combinations(space)
-        return ActionSet(len(combinations), combinations=combinations)
+            return ActionSet(*(getattr(space, field.name) for field in fields(ActionSet)))
+        if isinstance(space, spaces.Space):
+            return ActionSet.of(EnvSpec.of(spaces.Discrete(1), space))
+        if isinstance(space, list | tuple | EnumType) or getattr(space, "ndim", 0) == 1:
+            labels = [*map(plain, space)]
+            require(0 < len(set(labels)) == len(labels), "The actions' labels must be distinct.")
+            return ActionSet.labelled(labels)
+        return ActionSet(whole("actions", space))
 
     @staticmethod
     def labelled(labels: Sequence[Label]) -> "ActionSet":
@@ -79,7 +73,7 @@ class ActionSet:
             return ActionSet.labelled(self.values() + new)
         added = self.combinations.new_tensor(new).view(-1, *self.combinations.shape[1:])
         combinations = torch.cat([self.combinations, added])
-        return ActionSet(len(combinations), combinations=combinations)
+        return replace(self, num_actions=len(combinations), combinations=combinations)
 
     def indices(self, values: list[Any]) -> Tensor:
         """The number of each of `values`, which must all be in the set."""
@@ -109,8 +103,8 @@ class Numbered(NamedTuple):
 def read_actions(actions: Any, space: Any, size: int) -> tuple[Tensor, ActionSet | None]:
     """`LoggedData.actions`, and the set of them. Whole numbers alone leave the set open."""
     known = None if space is None else ActionSet.of(space)
-    if (known is not None and known.labels is not None) or _is_text(actions):
-        values = [plain(value) for value in _cells(actions, size)]
+    if (known is not None and known.labels is not None) or are_labels(actions):
+        values = _labels(actions, size, known)
         if known is None:
             known = ActionSet.labelled(sorted(set(values), key=str))
             require_one_spelling("actions", known.values(), "Give each action one spelling.")
@@ -299,18 +293,23 @@ def _renumbered(
     return Numbered(spec, places[numbers], widened(data.masks), widened(data.next_masks))
 
 
-def _is_text(actions: Any) -> bool:
+def are_labels(actions: Any) -> bool:
     kind = getattr(getattr(actions, "dtype", None), "kind", "O")
     if isinstance(actions, Tensor) or kind in "biuf":
         return False
-    return any(isinstance(cell, str) for cell in np.asarray(actions, object).flat)
+    return any(isinstance(cell, str | Enum | tuple) for cell in np.asarray(actions, object).flat)
 
 
-def _cells(actions: Any, size: int) -> list[Any]:
-    cells = np.asarray(actions, object).ravel().tolist()
-    require(len(cells) == size, f"actions has {len(cells)} labels, for {size} observations.")
-    require(not any(map(is_missing, set(cells))), "actions has a missing value. Drop or mend it.")
-    return cells
+def _labels(actions: Any, size: int, known: ActionSet | None) -> list[Label]:
+    """A label for each row. A row of several cells is a tuple."""
+    cells = np.atleast_1d(np.asarray(actions, object))
+    rows = [*map(restored, (cells.ravel() if cells.size == size else cells).tolist())]
+    require(len(rows) == size, f"actions has {len(rows)} labels, for {size} observations.")
+    distinct = set(rows)
+    unknown = distinct.difference(known.values() if known else ())
+    require(not any(map(is_missing, unknown)), "actions has a missing value. Drop or mend it.")
+    labels = {label: plain(label) for label in distinct}
+    return [labels[row] for row in rows]
 
 
 def _tuples(combinations: Tensor) -> list[tuple[Any, ...]]:

@@ -16,13 +16,15 @@ from torchlmdp.data.readers.dataframe import paired_frames, read_frame
 from torchlmdp.data.readers.episodes import read_episodes
 from torchlmdp.data.readers.roles import Roles
 from torchlmdp.data.readers.rollouts import read_rollouts
-from torchlmdp.envs.base import Environment, spec_of
-from torchlmdp.envs.columns import Label, column_names
+from torchlmdp.envs.base import Environment
+from torchlmdp.envs.columns import column_names, is_frame
+from torchlmdp.envs.labels import Label
 from torchlmdp.envs.outcomes import observed_mask
 from torchlmdp.envs.spec import ObservationSpec, Space
 from torchlmdp.errors import InputError, number, require, whole
 from torchlmdp.features.declared import declared_space
-from torchlmdp.policies.base import Policy, require_same_spaces
+from torchlmdp.policies.base import Policy
+from torchlmdp.policies.masks import in_action_order
 
 
 class LoggedData:
@@ -62,8 +64,8 @@ class LoggedData:
         next_masks: Any = None,
         horizon: int | None = None,
     ) -> None:
-        self.space = None if space is None else ObservationSpec.of(space)
-        named = column_names(observations) is not None
+        self.space = None if space is None else ObservationSpec.of(space).named_by(observations)
+        named = is_frame(observations) and column_names(observations) is not None
         if named and (self.space is None or not any(self.space.paths)):
             next_observations, self.space = paired_frames(
                 observations, next_observations, self.space
@@ -107,6 +109,11 @@ class LoggedData:
             next_masks = observed_mask(self.space, next_observations, self.next_observations)
         self.masks = self.next_masks = None
         if masks is not None:
+            known = self.action_set.values() if self.action_set else None
+            self.mask_columns = column_names(masks)
+            masks, next_masks = (
+                in_action_order(x, known, self.mask_columns) for x in (masks, next_masks)
+            )
             self.masks = arrays.as_masks("masks", masks, size)
             self.next_masks = self._next_masks(self.masks, next_masks)
             require_legal(self)
@@ -136,7 +143,7 @@ class LoggedData:
         `observations` is [T + 1, *shape]. `actions`, `rewards` and `terminations` are [T].
         It may have `propensities` [T], and `masks` [T + 1, A] or an `action_mask` in its `infos`.
         """
-        return LoggedData(**read_episodes(episodes, space), space=space, action_space=action_space)
+        return LoggedData(**read_episodes(episodes, space), action_space=action_space)
 
     @staticmethod
     def from_frame(
@@ -186,14 +193,20 @@ class LoggedData:
         return data
 
     @staticmethod
-    def from_minari(dataset: Any) -> "LoggedData":
-        """From a data set as `minari.load_dataset` returns it."""
+    def from_minari(dataset: Any, action_space: Any = None) -> "LoggedData":
+        """From a data set as `minari.load_dataset` returns it.
+
+        Minari stores a Box's actions as they were before the environment clipped them, so they are
+        clipped here. For an environment that does not clip, give a wider `action_space`.
+        """
         require(
             hasattr(dataset, "iterate_episodes"),
             f"dataset is a {type(dataset).__name__}. Pass what minari.load_dataset returns.",
         )
-        episodes = dataset.iterate_episodes()
-        data = LoggedData.from_episodes(episodes, dataset.observation_space, dataset.action_space)
+        log = read_episodes(dataset.iterate_episodes(), dataset.observation_space)
+        if action_space is None and isinstance(action_space := dataset.action_space, spaces.Box):
+            log["actions"] = log["actions"].clip(action_space.low, action_space.high)
+        data = LoggedData(**log, action_space=action_space)
         data.horizon = getattr(dataset.env_spec, "max_episode_steps", None)
         return data
 
@@ -269,7 +282,6 @@ def collect(env: Environment, policy: Policy, episodes: int, seed: int = 0) -> L
 
     The log has any masks, and the propensities of a uniform or greedy policy.
     """
-    require_same_spaces(policy, spec_of(env).observation, env.spec.num_actions)
     log = read_rollouts(env, policy, whole("episodes", episodes), whole("seed", seed, 0))
     spec = env.spec
     return LoggedData(**log, space=spec.observation, action_space=spec, horizon=spec.horizon)

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from torchlmdp.envs.columns import UNKNOWN, codes
+from torchlmdp.envs.matching import matched
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import require
 
@@ -20,7 +21,7 @@ def recoded(batch: Tensor, source: ObservationSpec | None, target: ObservationSp
         return batch
     named = target.columns is not None or any(target.paths)
     if source.columns is None:
-        return target.matched(batch, source) if named and any(source.paths) else batch
+        return matched(batch, source, target) if named and any(source.paths) else batch
     names = target.names
     if not named or (list(source.columns), source.labels) == (names, target.labels):
         return batch

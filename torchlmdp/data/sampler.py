@@ -11,6 +11,7 @@ from torchlmdp.data.cutoff import Cutoff
 from torchlmdp.data.dataset import Frames, Transitions
 from torchlmdp.envs.base import Environment, Step, spec_of
 from torchlmdp.errors import InputError, require
+from torchlmdp.policies.adapted import adapted
 from torchlmdp.policies.base import Policy, choose
 
 _FEWEST_EPISODES = 20  # That a budget in steps allows at first, where there is no time limit.
@@ -105,7 +106,7 @@ class Sampler:
                 f"{self.limit} is too small: {self.remaining} are left, "
                 f"and the next fit needs {episodes}."
             )
-        batches, goal = [], self.episodes + episodes
+        policy, batches, goal = adapted(policy, self.spec), [], self.episodes + episodes
         while wanted := goal - self.episodes:
             if stop is None:
                 wanted, longest = self._cutoff.next_batch(wanted)
@@ -128,19 +129,18 @@ class Sampler:
         self, policy: Policy, episodes: int, stop: int, keep_from: int
     ) -> tuple[Rollout, Tensor]:
         """Play episodes side by side. Also returns every reward, in the order of the steps."""
-        env, layout, generator = self._env, self.spec.observation, self.generator
+        env, generator = self._env, self.generator
         self.episodes += episodes
         observations, legal = env.reset(episodes, generator), env.action_mask()
         _require_finite(observations, "observation", 0)
         state = policy.start(episodes, generator)
         # As in `act`, the last step's rule serves an episode that outlasts the policy's horizon.
-        matched, last_rule = policy.spec.observation.matched, policy.spec.horizon - 1
+        last_rule = policy.spec.horizon - 1
         stand_in = env.max_steps - 1 if self.spec.open_ended else None
         running, owners, rewards = torch.arange(episodes), [], []
         kept = _Recorder(max(keep_from, 0))
         for step in range(stop):
-            seen = matched(observations, layout, legal)
-            actions = choose(policy, seen, min(step, last_rule), generator, state, legal)
+            actions = choose(policy, observations, min(step, last_rule), generator, state, legal)
             if step == kept.first_step:
                 kept.add_frames(observations, legal)
             outcome, legal = env.step(actions), env.action_mask()

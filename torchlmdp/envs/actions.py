@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 import torch
@@ -30,30 +30,30 @@ class ActionTerms(Rebuildable, kind="action_terms"):
     values: Tensor
     sizes: Sequence[int]
     shape: Sequence[int]
+    if TYPE_CHECKING:
+        entries: ClassVar[Tensor]  # [A]: the entry that each term belongs to.
+        _grid: ClassVar[Tensor]  # [J, K]: each entry's terms.
+        _padding: ClassVar[Tensor]  # [J, K]: the places that only pad an entry of fewer levels.
 
-    @cached_property
-    def _grid(self) -> tuple[Tensor, Tensor]:
-        """[J, K]: each entry's terms, and which places only pad an entry of fewer levels."""
+    def __post_init__(self) -> None:
+        # Nothing is cached on first use, which may come while `torch.export` traces fake tensors.
         sizes, levels = torch.tensor(self.sizes)[:, None], torch.arange(max(self.sizes))
-        return sizes.cumsum(0) - sizes + levels.minimum(sizes - 1), levels >= sizes
+        grid = sizes.cumsum(0) - sizes + levels.minimum(sizes - 1)
+        entries = torch.repeat_interleave(sizes[:, 0])
+        vars(self).update(_grid=grid, _padding=levels >= sizes, entries=entries)
 
     def by_entry(self, scores: Tensor) -> Tensor:
         """[B, A, ...] → [B, J, K, ...], with −∞ beyond an entry's last level."""
         if min(self.sizes) == max(self.sizes):
             return scores.unflatten(1, (len(self.sizes), self.sizes[0]))
-        terms, padding = (each.to(scores.device) for each in self._grid)
+        terms, padding = self._grid.to(scores.device), self._padding.to(scores.device)
         padding = padding.view(*padding.shape, *[1] * (scores.ndim - 2))
         return scores[:, terms].masked_fill(padding, -torch.inf)
-
-    @cached_property
-    def entries(self) -> Tensor:
-        """[A]: the entry that each term belongs to."""
-        return torch.repeat_interleave(torch.tensor(self.sizes))
 
     @property
     def firsts(self) -> Tensor:
         """[J]: each entry's first term."""
-        return self._grid[0][:, 0]
+        return self._grid[:, 0]
 
     def best(self, scores: Tensor) -> Tensor:
         """[B, A] → [B, J]: each entry's term of the highest score."""
@@ -98,18 +98,21 @@ def action_combinations(space: spaces.Space) -> Tensor:
 def _levels(space: spaces.Space, count: int | None = None) -> list[np.ndarray]:
     size = math.prod(space.shape or ())
     if isinstance(space, spaces.MultiDiscrete):
-        return [*map(np.arange, space.start.ravel(), (space.start + space.nvec).ravel())]
+        pairs = zip(space.start.ravel().tolist(), space.nvec.ravel().tolist(), strict=True)
+        return [np.arange(first, first + count) for first, count in pairs]
     if not isinstance(space, spaces.Box):
         return [np.arange(2)] * size
     low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
+    is_real = np.dtype(space.dtype).kind == "f"
     require(
-        space.is_bounded() and (np.maximum(-low, high) < _HUGE).all(),
+        space.is_bounded() and (np.maximum(-low, high) < (_HUGE if is_real else 2**53)).all(),
         f"The action space {space} is unbounded, so its entries have no levels to choose from. "
-        "Give the Box finite bounds, in the environment or with an action wrapper.",
+        "Give the Box finite bounds, in the environment or with "
+        "gymnasium.wrappers.TransformAction(env, lambda action: action, bounded_box).",
     )
     count = whole("levels", count, 2) if count is not None else 5 if size <= 2 else 3
     grid = np.linspace(low, high, count).T
-    return [*map(np.unique, grid if np.dtype(space.dtype).kind == "f" else grid.round())]
+    return [*map(np.unique, grid if is_real else grid.round())]
 
 
 def storable_dtype(dtype: np.dtype) -> np.dtype:

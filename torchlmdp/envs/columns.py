@@ -2,14 +2,17 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
+from torchlmdp.envs.actions import storable_dtype
+from torchlmdp.envs.labels import Label, plain
 from torchlmdp.errors import InputError, require
 
-Label = str | int | float | bool
+__all__ = ["Label", "plain"]
 
 UNKNOWN = -1  # The code of a category that is not among a column's labels.
 CONSTANT = "(constant)"  # The only column of a log that has no context. It is always 1.
@@ -19,24 +22,72 @@ def is_frame(values: Any) -> bool:
     return hasattr(values, "iloc") and hasattr(values, "columns")
 
 
-def column_names(values: Any) -> list[str] | None:
-    """A DataFrame's column names, unless they are only positions."""
-    if not is_frame(values):
+class _Columns(Mapping[Any, Any]):
+    """The columns of a DataFrame, or of Arrow's table. Only those that are asked for are read."""
+
+    def __init__(self, frame: Any) -> None:
+        self._frame, self._keys = frame, list(getattr(frame, "column_names", frame.columns))
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._frame[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+def as_table(values: Any) -> Mapping[Any, Any] | None:
+    """The columns of anything that has keys for them, each under its key. Otherwise None.
+
+    That is a DataFrame, a mapping, a structured array, one row such as a Series or a named tuple,
+    or a list of rows. In a list, a DataFrame is one observation, with an entry for each cell.
+    """
+    if isinstance(values, Mapping):
+        return values
+    if isinstance(values, np.ndarray | np.void):
+        return {name: values[name] for name in values.dtype.names} if values.dtype.names else None
+    if hasattr(values, "columns"):
+        return _Columns(values)
+    if hasattr(values, "iloc"):  # A Series is a row if texts index it, and else the one column.
+        return dict(values.items()) if any(isinstance(x, str) for x in values.index[:1]) else None
+    if hasattr(values, "_asdict"):
+        return values._asdict()
+    if not isinstance(values, list | tuple) or not values or isinstance(values[0], list):
         return None
-    positions = len(values.columns) and not any(isinstance(name, str) for name in values.columns)
-    return None if positions else [str(name) for name in values.columns]
+    if (first := _as_row(values[0])) is None:
+        return None
+    rows = [first, *(_as_row(row) or {} for row in values[1:])]
+    return {key: [row[key] for row in rows] for key in first if all(key in row for row in rows)}
+
+
+def _as_row(row: Any) -> Mapping[Any, Any] | None:
+    if not is_frame(row):
+        return as_table(row)
+    names = [f"{name}[{place}]" for place in range(len(row)) for name in column_names(row) or ()]
+    return dict(zip(names, row.to_numpy().flat, strict=False)) or None
+
+
+def column_names(values: Any) -> list[str] | None:
+    """The names of a table's columns, unless they are only positions."""
+    table = as_table(values)
+    if table is None or (table and not any(isinstance(key, str) for key in table)):
+        return None
+    return [str(key) for key in table]
 
 
 def as_array(values: Any) -> np.ndarray:
-    """A copy of an array, a sparse matrix, or a DataFrame or Series whose types may be mixed."""
+    """A copy of an array, a tensor on any device, a sparse matrix, or a table of mixed types."""
+    values = values.detach().cpu().numpy() if isinstance(values, Tensor) else values
     array = np.array(values.toarray() if hasattr(values, "toarray") else values)
     if array.dtype == object and hasattr(values, "iloc"):
         return np.where(values.isna(), np.nan, array).astype(np.float64)
-    return array
+    return array.astype(storable_dtype(array.dtype), copy=False)
 
 
-def plain(label: Any) -> Label:
-    """A label as a stored file can hold it. An interval or a date becomes its text."""
+def category(label: Any) -> Label:
+    """An observed label as a stored file holds it. An interval or a date becomes its text."""
     label = label.item() if isinstance(label, np.generic) else label
     return label if type(label) in (str, int, float, bool) else str(label)
 
@@ -68,11 +119,11 @@ def require_one_spelling(name: str, labels: Iterable[Any], remedy: str) -> None:
 
 def codes(name: str, values: Any, labels: Sequence[Label]) -> np.ndarray:
     """Each value's index among `labels`, or `UNKNOWN` for a new category."""
-    indices = {label: index for index, label in enumerate(labels)}
+    indices = {category(label): index for index, label in enumerate(labels)}
     values = values.tolist() if hasattr(values, "tolist") else values
-    found = {value: indices.get(plain(value), UNKNOWN) for value in dict.fromkeys(values)}
+    found = {value: indices.get(category(value), UNKNOWN) for value in dict.fromkeys(values)}
     if new := [value for value, index in found.items() if index == UNKNOWN]:
-        _require_new_categories(name, new, labels)
+        _require_new_categories(name, new, list(indices))
     return np.array([found[value] for value in values], dtype=np.int64)
 
 
@@ -84,7 +135,7 @@ def _require_new_categories(name: str, values: list[Any], labels: Sequence[Label
         require(not is_missing(value), f"{name} has a missing value. Fill it.")
         known = spellings.get(spelling(value))
         require(known is None, f"{name} has {value!r}, where the log had {known!r}. Spell it so.")
-        if isinstance(plain(value), str) not in are_text:
+        if isinstance(category(value), str) not in are_text:
             raise InputError(
                 f"{name} has the {type(value).__name__} {value!r}, where the log had labels such "
                 f"as {list(labels[:5])}. Convert it to their type."
@@ -94,11 +145,20 @@ def _require_new_categories(name: str, values: list[Any], labels: Sequence[Label
 def by_name(
     table: Any, names: Sequence[str], labels: Sequence[Sequence[Label] | None] | None = None
 ) -> np.ndarray:
-    """[B, len(names)]: those columns of a DataFrame or a mapping, with labels as their codes."""
-    keys = {str(key): key for key in table.keys()}  # noqa: SIM118  A Series yields its values.
+    """[B, len(names)]: those columns of a table, with labels as their codes."""
+    given, table = table, as_table(table) or {}
+    keys = {str(key): key for key in table}
     if list(names) == [CONSTANT]:
-        lengths = [len(table[key]) for key in keys.values() if np.ndim(table[key])]
-        return np.ones((len(table) if is_frame(table) else min(lengths, default=1), 1), bool)
+        lengths = [len(column) for column in table.values() if np.ndim(column)]
+        return np.ones(
+            (
+                len(given)
+                if is_frame(given) or isinstance(given, list)
+                else min(lengths, default=1),
+                1,
+            ),
+            bool,
+        )
     missing = [name for name in names if name not in keys]
     require(not missing, f"The columns {missing[:10]} are missing. Columns are matched by name.")
     arrays = []

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from torchlmdp.envs.fingerprints import attribute_fingerprints, fingerprint
+from torchlmdp.envs.instances import RUNNING_STATISTICS, layers
 from torchlmdp.envs.outcomes import legal_actions, started, stepped
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.envs.workers import Instances, Workers
@@ -74,6 +75,8 @@ class CopyCheck:
         if self._play([0], global_seed=_REPLAYED_STEPS + 1) != alone:
             self.draws_globally = self.repeatable = self._play([0]) == alone
         self.side_by_side = self.repeatable = self.repeatable and self._forgets_episodes()
+        if not self.repeatable:
+            self._require_no_drifting_wrapper()
         for index in range(1, self._replayed):
             if self.side_by_side:
                 self.compare(self._instances, range(index, index + 1))
@@ -90,6 +93,16 @@ class CopyCheck:
         forwards = [self._play([0], seed, _SHORT_STEPS) for seed in seeds]
         backwards = [self._play([0], seed, _SHORT_STEPS) for seed in reversed(seeds)]
         return forwards == backwards[::-1]
+
+    def _require_no_drifting_wrapper(self) -> None:
+        """Refuse a wrapper whose own data changes what it makes of one and the same start."""
+        for layer in layers(self._instances[0]):
+            if isinstance(layer, gymnasium.ObservationWrapper):
+                self.resets += 2
+                with _global_generators_kept():
+                    one, other = _wrapped_start(layer), _wrapped_start(layer)
+                if one[0] == other[0] and one[1] != other[1] and one[2] != other[2]:
+                    raise InputError(RUNNING_STATISTICS.format(type(layer).__name__))
 
     def _plays_alike(self, indices: list[int], alone: list[int]) -> bool:
         try:
@@ -133,6 +146,13 @@ def first_reset(env: gymnasium.Env, _: None) -> tuple[dict[str, int], Mapping[st
     with _global_generators_kept():
         _, info = started_with_global_seed(env, 0)
     return attribute_fingerprints(env), info
+
+
+def _wrapped_start(wrapper: Any) -> tuple[int, int, int]:
+    """Fingerprints of a seeded start, of what `wrapper` makes of it, and of its data afterwards."""
+    start, _ = started_with_global_seed(wrapper.env, 0)
+    given, shown = fingerprint(start), fingerprint(wrapper.observation(start))
+    return given, shown, fingerprint(wrapper, {id(wrapper.env)})
 
 
 def started_with_global_seed(env: gymnasium.Env, seed: int) -> tuple[Any, Mapping[str, Any]]:

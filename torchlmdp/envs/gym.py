@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchlmdp.envs.base import Environment, Step
 from torchlmdp.envs.copies import CopyCheck, first_reset, started_with_global_seed
-from torchlmdp.envs.instances import make_instance, time_limit
+from torchlmdp.envs.instances import action_space, make_instance, time_limit
 from torchlmdp.envs.outcomes import legal_actions, stacked, started, stepped
 from torchlmdp.envs.spec import MASK, EnvSpec
 from torchlmdp.envs.workers import Instances, Workers
@@ -24,6 +24,11 @@ _COMPARED_FOR_A_REBUILD = 12  # A layout that is one coin's flip escapes them on
 _UNREPEATABLE = (
     "The environment plays differently from the same seed, so this run cannot be repeated. Draw "
     "all randomness from self.np_random, and let nothing of an episode survive the next reset."
+)
+_OWN_LAYOUT = (
+    "Instances of the environment differ in {}, so one of them plays every episode, and the policy "
+    "and its return fit that instance alone. To learn for all layouts, draw one in each reset, "
+    "from self.np_random."
 )
 
 
@@ -64,7 +69,7 @@ class GymEnvironment(Environment):
         self._local = Instances(self._make)
         self._workers: Workers | None = None
         first = self._local.made[0] = self._make()
-        spaces = first.observation_space, first.action_space
+        spaces = first.observation_space, action_space(first)
         spec = EnvSpec.of(
             *spaces, time_limit(first, horizon), action_mask=action_mask, levels=levels
         )
@@ -111,9 +116,10 @@ class GymEnvironment(Environment):
             self._check.compare(self._workers, range(self._copies))
             if not self._check.side_by_side:
                 self._close_workers()
-        if not self._check.repeatable and not self.warnings:
-            self.warnings.append(_UNREPEATABLE)
-            warnings.warn(_UNREPEATABLE, stacklevel=1)
+        differs = self._check.difference and _OWN_LAYOUT.format(self._check.difference)
+        if (warning := differs if self._check.repeatable else _UNREPEATABLE) and not self.warnings:
+            self.warnings.append(warning)
+            warnings.warn(warning, stacklevel=1)
         return self._check.side_by_side
 
     def require_same_task(self) -> None:

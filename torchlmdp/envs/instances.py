@@ -6,10 +6,15 @@ from importlib.metadata import entry_points
 from typing import Any, SupportsFloat
 
 import gymnasium
-from gymnasium.wrappers import TimeLimit
+from gymnasium.wrappers import ClipAction, NormalizeObservation, NormalizeReward, TimeLimit
 
 from torchlmdp.envs.spec import MASK
 from torchlmdp.errors import InputError, require
+
+RUNNING_STATISTICS = (
+    "The wrapper {} keeps running statistics, so what it gives drifts, and a policy would hold for "
+    "one instance alone. Remove it: the learners standardise inputs and rewards themselves."
+)
 
 
 def make_instance(
@@ -25,6 +30,7 @@ def make_instance(
         isinstance(env, gymnasium.Env),
         f"id made a {type(env).__name__}, not a Gymnasium environment. Subclass gymnasium.Env.",
     )
+    require_no_running_statistics(env, NormalizeObservation, NormalizeReward)
     if type(env.unwrapped).__module__ == "minatar.gym":
         env = _ForgetLastAction(env)
     if action_mask and any(callable(getattr(x, "action_masks", None)) for x in layers(env)):
@@ -35,6 +41,22 @@ def make_instance(
 def layers(env: gymnasium.Env) -> list[Any]:
     """The wrappers from the outside in, and then the environment itself."""
     return [env, *layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+
+
+def require_no_running_statistics(env: gymnasium.Env, *kinds: type) -> None:
+    """Refuse a wrapper of these `kinds`, unless its statistics are frozen."""
+    for layer in layers(env):
+        if isinstance(layer, kinds) and layer.update_running_mean:  # type: ignore[attr-defined]
+            raise InputError(RUNNING_STATISTICS.format(type(layer).__name__))
+
+
+def action_space(env: gymnasium.Env) -> gymnasium.Space:
+    """The action space, with the bounds that a `ClipAction` enforces but does not declare."""
+    space = env.action_space
+    for layer in layers(env):
+        if isinstance(layer, ClipAction) and layer.action_space == space:
+            space = layer.env.action_space
+    return space
 
 
 def time_limit(env: gymnasium.Env, horizon: int | None) -> int | None:

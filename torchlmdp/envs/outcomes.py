@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchlmdp.envs.columns import as_array, is_frame
+from torchlmdp.envs.columns import as_array, as_table, column_names, is_frame
 from torchlmdp.envs.spec import MASK, ObservationSpec
 from torchlmdp.errors import InputError, require
 
@@ -52,8 +52,10 @@ def as_reward(reward: Any) -> float:
 
 
 def stacked(space: ObservationSpec, observations: Sequence[Any], step: int) -> Tensor:
-    """[B, *shape]."""
+    """[B, *shape]. Observations with named entries, such as Series, give `space` their names."""
     try:
+        if not step:
+            space.adopt_names(space.named_by(observations))
         return space.stack(observations)
     except (LookupError, TypeError, ValueError) as error:
         require(
@@ -89,15 +91,16 @@ def observed_mask(space: ObservationSpec | None, given: Any, batch: Tensor) -> T
     paths = [] if space is None else [tuple(path) for path in space.paths]
     if space is not None and (MASK,) in paths:
         return batch.flatten(1).split(list(space.sizes), 1)[paths.index((MASK,))]
-    if isinstance(given, Mapping) and MASK in given:
-        return torch.from_numpy(as_array(given[MASK]))
-    if is_frame(given) and MASK in given:
-        return listed_mask(given[MASK])
-    if isinstance(given, list) and given and isinstance(given[0], Mapping) and MASK in given[0]:
-        return listed_mask(single[MASK] for single in given)
-    return None
+    if MASK not in (column_names(given) or ()):
+        return None
+    mask = (as_table(given) or {})[MASK]
+    return (
+        listed_mask(mask)
+        if is_frame(given) or isinstance(given, list)
+        else torch.from_numpy(as_array(mask))
+    )
 
 
 def listed_mask(rows: Iterable[Any]) -> Tensor:
     """[B, A]: a mask that comes as a list for each row, as in one column of a DataFrame."""
-    return torch.from_numpy(np.stack(list(rows)))
+    return torch.from_numpy(np.stack([*map(as_array, rows)]))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from operator import getitem
 from typing import Any
@@ -19,15 +19,8 @@ from torchlmdp.envs.actions import (
     needs_terms,
     storable_dtype,
 )
-from torchlmdp.envs.columns import (
-    CONSTANT,
-    UNKNOWN,
-    Label,
-    as_array,
-    by_name,
-    column_names,
-    is_frame,
-)
+from torchlmdp.envs.columns import CONSTANT, UNKNOWN, as_array, as_table, by_name, column_names
+from torchlmdp.envs.labels import Label, label_array, restored, stored
 from torchlmdp.envs.texts import BUCKETS, Vocabulary
 from torchlmdp.errors import InputError, require, whole
 from torchlmdp.serialization import Rebuildable
@@ -111,7 +104,7 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
     def label(self, entry: int, value: int) -> Label:
         """What a value of an entry stands for."""
         for path, vocabulary in zip(self.texts, self.vocabularies, strict=False):
-            if (position := entry - self._first_entry(path)) in (0, 1):
+            if (position := entry - self.first_entry(path)) in (0, 1):
                 return vocabulary.label(position, value) or value
         labels = self.labels[entry] if self.labels else None
         return labels[value] if labels and 0 <= value < len(labels) else value
@@ -123,6 +116,8 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
         flat = batch.reshape(-1, self.size)
         low, high, counted = (x.to(flat.device) for x in (self.low, self.high, self.categorical))
         outside = ((flat < low) | (flat > high)) & (counted | (not categories_only))
+        if flat.is_floating_point():
+            outside |= counted & (flat.frac().abs() > 0)
         if outside.any() and self.labels:
             labelled = torch.tensor([labels is not None for labels in self.labels])
             outside &= ~(labelled.to(flat.device) & (flat == UNKNOWN))
@@ -130,27 +125,41 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
             row, entry = outside.nonzero()[0].tolist()
             raise InputError(
                 f"The observation has {self.names[entry]}={flat[row, entry]:g}, but its space "
-                f"allows {low[entry]:g} to {high[entry]:g}. Correct the observation space."
+                f"allows {low[entry]:g} to {high[entry]:g}"
+                f"{', in whole numbers' if counted[entry] else ''}. Correct the observation space."
             )
 
     @cached_property
     def _has_categories(self) -> bool:
         return bool(self.categorical.any())
 
+    def named_by(self, observations: Any) -> "ObservationSpec":
+        """This layout, or for a plain array without names, a copy with those of `observations`."""
+        if self.columns is not None or any(self.paths):
+            return self
+        names = [name for name in column_names(observations) or () if name != MASK]
+        if len(names) != self.size:
+            return self
+        return replace(self, columns=self.names if {*names} == {*self.names} else names)
+
     def adopt_names(self, source: "ObservationSpec | None") -> None:
-        """Give a plain array the columns of a log, so that DataFrames are then matched by name."""
+        """Give a plain array the columns of `source`, so that tables are then matched by name."""
         if source is not None and self.columns is None and not any(self.paths):
             require(
-                not (source.labels and (source.categorical & ~self.categorical).any()),
+                not (
+                    source.columns
+                    and source.labels
+                    and (source.categorical > self.categorical).any()
+                ),
                 "The log has columns of categories, whose codes would be read as numbers. Use "
                 "the log's space as the observation space.",
             )
-            vars(self).update(**source.naming)
+            vars(self).update(columns=source.columns, labels=source.labels)
 
-    def _first_entry(self, path: Path) -> int:
+    def first_entry(self, path: Path) -> int:
         return sum(self.sizes[: self.paths.index(path)])
 
-    def _vocabulary(self, path: Path) -> Vocabulary:
+    def vocabulary(self, path: Path) -> Vocabulary:
         return self.vocabularies[self.texts.index(path)] if self.vocabularies else Vocabulary()
 
     def batch(self, observations: Any, add_texts: bool = True) -> Tensor:
@@ -161,19 +170,20 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
         if self.columns == [CONSTANT] and getattr(observations, "shape", ())[1:] == (0,):
             return torch.ones(len(observations), 1, dtype=self.dtype)
         if isinstance(observations, Tensor):
-            return self._shaped(observations)
+            batch = self._shaped(observations)
+            if not self.dtype.is_floating_point:
+                self._cast(batch)  # A tensor keeps its dtype, but must fit this one.
+            return batch
         listed = isinstance(observations, list | tuple) and len(observations) > 0
         require(
             not (listed and len(observations) == 2 and self._is_reset(*observations)),
             "observations is the pair that reset returns. Pass its first item, without the info.",
         )
-        if listed and self._lists_singles(observations):
-            if self.columns is None:
-                return self.stack(observations, add_texts)
-            return torch.cat([self.batch(single) for single in observations])
         try:
-            if self.columns is not None and self._has_names(observations):
-                return self._joined([by_name(observations, self.columns, self.labels)])
+            if (names := self._names_in(observations)) is not None:
+                return self._joined([by_name(observations, names, self.labels)])
+            if listed and self._lists_singles(observations):
+                return self.stack(observations, add_texts)
             leaves = [reduce(getitem, path, observations) for path in self.paths]
             return self._joined(leaves, add_texts)
         except (LookupError, TypeError) as error:
@@ -182,77 +192,12 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
                 f"{type(observations).__name__} ({type(error).__name__}: {error})."
             ) from error
 
-    def matched(
-        self, batch: Tensor, source: "ObservationSpec", legal: Tensor | None = None
-    ) -> Tensor:
-        """A batch [B, ...] that is laid out as `source` → [B, *shape] in this layout.
-
-        Dict entries and columns are matched by name, and other names are refused. Entries without
-        names are matched by position. `legal` [B, A] stands in for a Dict's `action_mask` that
-        only this layout holds.
-        """
-        if source is self:
-            return batch
-        return self._recoded(self._reordered(batch, source, legal), source)
-
-    def _reordered(self, batch: Tensor, source: "ObservationSpec", legal: Tensor | None) -> Tensor:
-        wanted, given = self._named_parts(), source._named_parts()
-        if (self.columns is None) != (source.columns is None) and wanted and given:
-            # Columns beside a Dict may name its entries, or else only list them in order.
-            wanted, given = dict.fromkeys(self.names, 1), dict.fromkeys(source.names, 1)
-            wanted = wanted if wanted.keys() & given.keys() else {}
-        if not wanted or not given:
-            require(
-                list(self.shape) == list(source.shape),
-                f"The observations have the shape {list(source.shape)}, but the policy was "
-                f"learned for the shape {list(self.shape)}.",
-            )
-            return batch
-        if list(wanted.items()) == list(given.items()):
-            return batch
-        parts = dict(
-            zip(given, batch.to_dense().flatten(1).split([*given.values()], 1), strict=True)
-        )
-        if MASK not in wanted:
-            parts.pop(MASK, None)
-        elif MASK not in parts and legal is not None:
-            parts[MASK] = legal.to(batch.device)
-        sizes = {name: part.shape[1] for name, part in parts.items()}
-        require(
-            sizes == wanted,
-            f"The observations have the entries {_listed(sizes, wanted)}, but the policy was "
-            f"learned for {_listed(wanted, sizes)}. Entries are matched by name.",
-        )
-        return torch.cat([parts[name] for name in wanted], 1).reshape(len(batch), *self.shape)
-
-    def _recoded(self, batch: Tensor, source: "ObservationSpec") -> Tensor:
-        """The batch, with the codes that `source` gave each text replaced by this layout's."""
-        known = dict(zip(map(tuple, source.texts), source.vocabularies, strict=False))
-        for path in self.texts:
-            if theirs := known.get(tuple(path)):
-                first, ours = self._first_entry(path), self._vocabulary(path)
-                batch = batch.clone()
-                entries = batch.view(len(batch), self.size)[:, first : first + 2]
-                pairs = [(one, two) for one, two in entries.long().tolist()]
-                codes = [ours.codes(theirs.text_of[p]) if p in theirs.text_of else p for p in pairs]
-                entries.copy_(torch.tensor(codes).view(-1, 2))
-        return batch
-
-    def _named_parts(self) -> dict[str, int]:
-        """The size of each column, or of each array under a Dict key. Empty if none has a name."""
-        if self.columns is not None:
-            return dict.fromkeys(self.columns, 1)
-        if not any(isinstance(key, str) for path in self.paths for key in path):
-            return {}
-        names = ("/".join(map(str, path)) for path in self.paths)
-        return dict(zip(names, self.sizes, strict=True))
-
-    def _has_names(self, observations: Any) -> bool:
-        if hasattr(observations, "iloc") and observations.ndim == 1:  # A row, or the one column.
-            return any(isinstance(key, str) for key in observations.index[:1])
-        if is_frame(observations) and column_names(observations) is None:
-            return {*(self.columns or ())} <= {*map(str, observations.columns)}
-        return isinstance(observations, Mapping) or is_frame(observations)
+    def _names_in(self, observations: Any) -> Sequence[str] | None:
+        """The names by which the columns of `observations` are read, if it is such a table."""
+        if any(self.paths) or (table := as_table(observations)) is None:
+            return None
+        named = self.columns is not None and column_names(table) is not None
+        return self.names if named or {*self.names} <= {*map(str, table)} else None
 
     def _is_reset(self, first: Any, second: Any) -> bool:
         if not isinstance(second, Mapping) or any(len(p) > 1 and p[0] == 1 for p in self.paths):
@@ -271,32 +216,48 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
 
     def stack(self, observations: Sequence[Any], add_texts: bool = True) -> Tensor:
         """One observation from each of B environments → [B, *shape]."""
+        if (names := self._names_in(observations)) is not None:
+            return self._joined([by_name(observations, names, self.labels)])
         leaves = [[reduce(getitem, path, single) for single in observations] for path in self.paths]
         return self._joined(leaves, add_texts)
 
     def _joined(self, leaves: list[Any], add_texts: bool = False) -> Tensor:
         for path in self.texts:
-            index, vocabulary = self.paths.index(path), self._vocabulary(path)
+            index, vocabulary = self.paths.index(path), self.vocabulary(path)
             encode = vocabulary.add if add_texts and self.vocabularies else vocabulary.codes
             leaves[index] = [encode(text) for text in leaves[index]]
-        arrays = [np.atleast_1d(as_array(leaf)) for leaf in leaves]
-        if len(arrays) > 1:
-            if any(a.size != len(arrays[0]) * n for a, n in zip(arrays, self.sizes, strict=True)):
-                raise InputError(
-                    f"Expected a batch of observations, with parts of {list(self.sizes)} entries "
-                    f"as the observation space says, not the shapes {[a.shape for a in arrays]}."
-                )
-            flat = [array.reshape(len(arrays[0]), -1) for array in arrays]
-            arrays = [np.concatenate(flat, axis=1)]
-        given = torch.from_numpy(arrays[0])
-        if given.dtype == self.dtype:
-            return self._shaped(given)
+        parts = [*map(_as_tensor, leaves)]
+        if len(parts) == 1:
+            return self._cast(self._shaped(parts[0]))
+        count, device = len(parts[0]), max((part.device for part in parts), key=_is_off_cpu)
+        if any(part.numel() != count * n for part, n in zip(parts, self.sizes, strict=True)):
+            raise InputError(
+                f"Expected a batch of observations, with parts of {list(self.sizes)} entries as "
+                f"the observation space says, not the shapes {[tuple(x.shape) for x in parts]}."
+            )
+        flat = [
+            self._cast(part.reshape(count, size), path).to(device)
+            for part, size, path in zip(parts, self.sizes, self.paths, strict=True)
+        ]
+        return self._shaped(torch.cat(flat, 1))
+
+    def _cast(self, given: Tensor, path: Path | None = None) -> Tensor:
+        """A batch, or its array at `path`, in `dtype`. Whole numbers are never cut or wrapped."""
         batch = given.to(self.dtype)
-        # A cast to integers would hide a NaN, and round a column that the log held whole.
-        lossy = given.is_floating_point() and not batch.is_floating_point()
-        if lossy and (given.isnan().any() or (self.columns and (batch != given).any())):
-            batch = given
-        return self._shaped(batch)
+        if batch.is_floating_point() or given.dtype == self.dtype or torch.compiler.is_compiling():
+            return batch
+        if not (changed := batch != given).any():
+            return batch
+        # Callers refuse a NaN. A log's 2 and 3, whose dtype nobody declared, do not rule out 2.5.
+        if given.isnan().any() or self.column_types:
+            return given
+        row, place = changed.flatten(1).nonzero()[0].tolist()
+        name = self.names[place + (0 if path is None else self.first_entry(path))]
+        raise InputError(
+            f"The observation has {name}={given.flatten(1)[row, place]:g}, which its space's dtype "
+            f"{str(self.dtype).removeprefix('torch.')} cannot hold. Declare a Box of floats, or "
+            "convert the observations."
+        )
 
     def _shaped(self, batch: Tensor) -> Tensor:
         if batch.shape[1:] == tuple(self.shape) and batch.layout == torch.strided:
@@ -322,7 +283,7 @@ class EnvSpec(Rebuildable, kind="env_spec"):
     numbers, `combinations` [A, ...] lists them. If they are too many for that, there are `terms`
     instead: `num_actions` counts those, and a batch of actions is [B, J]. A log's actions may have
     `labels`, and their mask `mask_columns`. `action_rows` says that an observation is a row of
-    features for each action.
+    features for each action. `action_dtype` names the NumPy dtype of the action space.
     """
 
     observation: ObservationSpec
@@ -337,6 +298,14 @@ class EnvSpec(Rebuildable, kind="env_spec"):
     mask_columns: Sequence[str] | None = None
     action_rows: bool = False
     terms: ActionTerms | None = None
+    action_dtype: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.labels is not None:
+            object.__setattr__(self, "labels", [*map(restored, self.labels)])
+
+    def _arguments(self) -> dict[str, Any]:
+        return super()._arguments() | {"labels": self.labels and [*map(stored, self.labels)]}
 
     @staticmethod
     def of(
@@ -377,6 +346,7 @@ class EnvSpec(Rebuildable, kind="env_spec"):
             open_ended=horizon is None,
             combinations=combinations,
             terms=terms,
+            action_dtype=np.dtype(action_space.dtype).name,
         )
 
     def best_actions(self, scores: Tensor) -> Tensor:
@@ -394,20 +364,26 @@ class EnvSpec(Rebuildable, kind="env_spec"):
     def user_actions(self, actions: Tensor, like: Any = None) -> Any:
         """`own_actions` or a log's labels, as an array, or as a tensor if `like` is one."""
         if self.labels is not None:
-            mixed = len(set(map(type, self.labels))) > 1
-            return np.array(self.labels, object if mixed else None)[actions.numpy()]
-        actions = self.own_actions(actions)
-        return actions.to(like.device) if isinstance(like, Tensor) else actions.numpy()
+            return label_array(self.labels)[actions.numpy()]
+        own = np.asarray(self.own_actions(actions).numpy(), self.action_dtype)
+        return torch.from_numpy(own).to(like.device) if isinstance(like, Tensor) else own
 
     def listed_actions(self, actions: Tensor) -> list[Any]:
         """The library's actions → what the `step` of each Gymnasium instance takes."""
         if self.combinations is None and self.terms is None:
             return [action + self.first_action for action in actions.tolist()]
-        return list(self.own_actions(actions).numpy())
+        own = self.user_actions(actions)
+        return [own[row, ...] for row in range(len(own))]
 
-    def mark_masked(self) -> None:
-        """Note a mask that first appears after a step, for all learners and policies at once."""
+    def mark_masked(self, mask: Any = None) -> None:
+        """Note a mask that first appears after a step, for all learners and policies at once.
+
+        If `mask` is the first with named columns, later ones are matched to its names.
+        """
         object.__setattr__(self, "masked", True)
+        names = column_names(mask) or ()
+        if self.mask_columns is None and len(names) == self.num_actions:
+            object.__setattr__(self, "mask_columns", names)
 
 
 def layout(space: spaces.Space, left_out: Sequence[Path] = ()) -> ObservationSpec:
@@ -449,10 +425,16 @@ def layout(space: spaces.Space, left_out: Sequence[Path] = ()) -> ObservationSpe
     )
 
 
-def _listed(sizes: Mapping[str, int], others: Mapping[str, int]) -> str:
-    """Some of the names with their sizes, those that `others` lacks first."""
-    names = sorted(sizes, key=lambda name: others.get(name) == sizes[name])[:10]
-    return ", ".join(name if sizes[name] == 1 else f"{name} ({sizes[name]})" for name in names)
+def _as_tensor(values: Any) -> Tensor:
+    """At least [B]. Tensors stay on their device."""
+    if isinstance(values, list) and values and isinstance(values[0], Tensor):
+        values = torch.stack([*map(torch.as_tensor, values)])
+    given = values if isinstance(values, Tensor) else torch.from_numpy(as_array(values))
+    return given if given.ndim else given[None]
+
+
+def _is_off_cpu(device: torch.device) -> bool:
+    return device.type != "cpu"
 
 
 def _leaves(space: spaces.Space, path: Path) -> Iterator[tuple[Path, Any]]:
@@ -472,4 +454,5 @@ def _bounds(space: Any) -> tuple[np.ndarray, np.ndarray, bool]:
     if isinstance(space, spaces.MultiBinary):
         return np.zeros(space.shape).ravel(), np.ones(space.shape).ravel(), False
     counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
-    return np.ravel(space.start), np.ravel(space.start) + np.ravel(counts) - 1, True
+    first = np.ravel(space.start).astype(np.int64)  # The space's own dtype may overflow.
+    return first, first + np.ravel(counts).astype(np.int64) - 1, True

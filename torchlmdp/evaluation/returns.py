@@ -10,7 +10,7 @@ from torchlmdp.data.sampler import Rollout, Sampler
 from torchlmdp.envs.base import Environment, GroundTruth
 from torchlmdp.errors import checked_seed, whole
 from torchlmdp.evaluation.monitor import Monitor
-from torchlmdp.policies.base import Policy, require_same_spaces
+from torchlmdp.policies.base import Policy
 
 _FEWEST_CUT = 5  # Episodes, before an evaluation gives up on the rest.
 
@@ -55,7 +55,6 @@ def play(
     Those are slow, so no more episodes start once a tenth of `episodes` were cut.
     """
     sampler = Sampler(env, episodes, generator)
-    require_same_spaces(policy, env.spec.observation, env.spec.num_actions)
     most_cut = max(_FEWEST_CUT, episodes // 10) if env.spec.open_ended else episodes
     batches, cut = [], 0
     while sampler.remaining and cut < most_cut:

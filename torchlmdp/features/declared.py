@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch import nn
 
+from torchlmdp.envs.matching import named_parts
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import require
 from torchlmdp.features.base import Crossed, FeatureMap
@@ -20,13 +21,27 @@ def declared_space(featurizer: nn.Module) -> ObservationSpec | None:
     return next(filter(None, map(declared_space, featurizer.children())), None)
 
 
-def require_reads(featurizer: nn.Module, space: ObservationSpec) -> None:
-    """Refuse a featurizer that was built for observations of another shape."""
+def reading_layout(featurizer: nn.Module, space: ObservationSpec) -> ObservationSpec:
+    """The layout in which `featurizer` needs observations of `space`: its own order of names."""
     declared = declared_space(featurizer) or space
+    same_keys = named_parts(space) and named_parts(space) == named_parts(declared)
+    return declared if same_keys and any(declared.paths) else space
+
+
+def require_reads(featurizer: nn.Module, space: ObservationSpec) -> None:
+    """Refuse a featurizer that was built for another shape, or another order of named entries."""
+    declared = declared_space(featurizer) or space
+    remedy = "Build it from that environment's observation space."
     require(
         list(declared.shape) == list(space.shape),
         f"featurizer reads observations of shape {list(declared.shape)}, but the environment's "
-        f"have the shape {list(space.shape)}. Build it from that environment's observation space.",
+        f"have the shape {list(space.shape)}. {remedy}",
+    )
+    wanted, given = list(named_parts(declared)), list(named_parts(space))
+    require(
+        wanted == given or not {*wanted} & {*given},
+        f"featurizer reads the entries {wanted[:10]}, in that order, but the environment's are "
+        f"{given[:10]}. {remedy}",
     )
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchlmdp.envs.columns import Label
+from torchlmdp.envs.labels import Label, restored, stored
 from torchlmdp.features.base import Encoder, Featurizer
 
 
@@ -32,13 +32,15 @@ class ItemFeatures(Featurizer, kind="item_features"):
     ) -> None:
         self.products = (encoder.width + 1) * (items.shape[1] + 1)
         super().__init__(len(items), self.products + len(indicated))
-        self.encoder, self.item_names, self.labels = encoder, item_names, list(labels)
+        self.encoder, self.item_names, self.labels = encoder, item_names, [*map(restored, labels)]
         self.register_buffer("items", items)
         self.register_buffer("indicated", indicated)
 
     def _arguments(self) -> dict[str, Any]:
-        names = "encoder", "items", "item_names", "indicated", "labels"
-        return {name: getattr(self, name) for name in names}
+        names = "encoder", "items", "item_names", "indicated"
+        return {name: getattr(self, name) for name in names} | {
+            "labels": [*map(stored, self.labels)]
+        }
 
     def of_actions(self, labels: Sequence[Label]) -> "ItemFeatures":
         """The same features of these actions. One that is no item here is the average item."""

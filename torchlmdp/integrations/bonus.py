@@ -19,7 +19,7 @@ from torchlmdp.features.base import (
     as_featurizer,
     require_features,
 )
-from torchlmdp.features.declared import require_reads
+from torchlmdp.features.declared import reading_layout, require_reads
 from torchlmdp.features.fourier import Fourier
 from torchlmdp.features.observed import Identity, OneHot, PerAction
 from torchlmdp.heads.base import Head
@@ -77,8 +77,12 @@ class RewardBonus(Head):
         seed: int = 0,
     ) -> None:
         super().__init__()
+        layout = ObservationSpec.of(space)
+        if featurizer is not None:
+            require_features(featurizer)
+            layout = reading_layout(featurizer, layout)
         # A bonus takes any number of texts, by their hashes: a collision only merges two counts.
-        self.space = replace(ObservationSpec.of(space), vocabularies=())
+        self.space = replace(layout, vocabularies=())
         self.num_envs = whole("num_envs", num_envs)
         self.episodic, self.normalize = bool(episodic), bool(normalize)
         self.weight = None if weight is None else number("weight", weight)
@@ -250,7 +254,6 @@ class RewardBonus(Head):
 
 
 def _first_action(featurizer: Encoder | Featurizer, actions: spaces.Space) -> int:
-    require_features(featurizer)
     if isinstance(featurizer, Encoder):
         return 0
     if not isinstance(actions, spaces.Discrete):

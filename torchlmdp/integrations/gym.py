@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from torchlmdp.envs.outcomes import as_reward
+from torchlmdp.envs.outcomes import as_reward, stacked
 from torchlmdp.errors import require
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.integrations.bonus import BonusOptions, RewardBonus
@@ -39,7 +39,7 @@ class EllipticalBonusWrapper(gymnasium.Wrapper, gymnasium.utils.RecordConstructo
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
-        self.bonus.start(self.bonus.space.stack([observation]))
+        self.bonus.start(stacked(self.bonus.space, [observation], 0))
         self._ended = False
         return observation, info
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.features.base import Encoder
-from torchlmdp.features.declared import declared_space
+from torchlmdp.features.declared import declared_space, reading_layout, require_reads
 
 
 class EncoderExtractor(BaseFeaturesExtractor):
@@ -60,7 +60,10 @@ class EncoderExtractor(BaseFeaturesExtractor):
                 f"encoder reads observations of shape {list(declared.shape)}, but the "
                 f"environment's have the shape {list(shape)}. Build it from that space."
             )
-        self._normalized = normalize_images
+        self._normalized, layout = normalize_images, reading_layout(encoder, shown)
+        if isinstance(observation_space, spaces.Dict):
+            require_reads(encoder, layout)
+        self._keys = [str(key) for path in layout.paths for key in path]
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
         # PPO's orthogonal initialisation would overwrite the encoder's weights, frozen or not.
@@ -70,7 +73,7 @@ class EncoderExtractor(BaseFeaturesExtractor):
         space = self._observation_space
         if isinstance(observations, dict):
             assert isinstance(space, spaces.Dict)
-            parts = [self._restored(observations[key], part, key) for key, part in space.items()]
+            parts = [self._restored(observations[key], space[key], key) for key in self._keys]
             return self.encoder(torch.cat([part.reshape(len(part), -1) for part in parts], 1))
         return self.encoder(self._restored(observations, space))
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchlmdp.data.actions import numbered, own_actions
 from torchlmdp.data.logged import LoggedData
+from torchlmdp.data.recoding import recoded
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import InputError, require
 
@@ -36,9 +37,14 @@ def fill_replay_buffer(model: OffPolicyAlgorithm, data: LoggedData) -> None:
     )
     moved = unwrap_vec_wrapper(env, VecTransposeImage)
     space = (moved.venv if moved else env).observation_space
-    shape, shown = list(ObservationSpec.of(space).shape), list(data.observations.shape[1:])
+    layout = ObservationSpec.of(space)
+    seen, following = (
+        recoded(each.to_dense(), data.space, layout)
+        for each in (data.observations, data.next_observations)
+    )
+    shape, shown = list(layout.shape), list(seen.shape[1:])
     require(shown == shape, f"data has observations of shape {shown}, but the model's are {shape}.")
-    coded = numbered(data, ObservationSpec.of(space), model.action_space)
+    coded = numbered(data, layout, model.action_space)
     if isinstance(model.action_space, spaces.Box):  # They are not rounded, but stored in [−1, 1].
         given = own_actions(data).reshape(len(data), *model.action_space.shape)
         actions = model.policy.scale_action(given.numpy())
@@ -47,7 +53,6 @@ def fill_replay_buffer(model: OffPolicyAlgorithm, data: LoggedData) -> None:
     transposed = moved is not None and not getattr(moved, "skip", False)
     rewards, terminated = data.rewards.numpy(), data.terminated.numpy()
     # Multi-step returns must not run on where the next row of a column is not the successor.
-    seen, following = data.observations.to_dense(), data.next_observations.to_dense()
     jumps = (following != seen.roll(-1, 0)).flatten(1).any(1)
     cut = (jumps | data.truncated).numpy()
     for place in range(length):

@@ -33,7 +33,7 @@ def q_value_actor(
     It shares `featurizer` and `head`, so refitting the head changes the actor. Ties are broken at
     random, from `seed`. If the environment has the entry `mask_key`, only its actions are played.
     """
-    reader = Reader(env, in_keys)
+    reader = Reader(env, in_keys, featurizer)
     if not isinstance(reader.action_space, spaces.Discrete):
         raise InputError(f"env must have one discrete action, not {reader.action_space}.")
     require_reads(featurizer, ObservationSpec.of(reader.space))
@@ -47,7 +47,7 @@ def q_value_actor(
     # A Composite spec has the batch size that lets the actor check an action's shape.
     spec = env.full_action_spec_unbatched
     entries = [*env.observation_spec.keys(True, True), *env.state_spec.keys(True, True)]
-    keys = [*in_keys, mask_key] if mask_key in entries else list(in_keys)
+    keys = [*reader.keys, mask_key] if mask_key in entries else reader.keys
     return QValueActor(
         values, in_keys=keys, spec=spec, action_key=env.action_key, strict_shape="auto"
     )

@@ -38,8 +38,8 @@ class EllipticalBonusTransform(Transform):
         in_reward_spec: bool = True,
         **options: Unpack[BonusOptions],
     ) -> None:
-        reader = Reader(env, in_keys)
-        super().__init__(in_keys=list(in_keys), out_keys=[out_key])
+        reader = Reader(env, in_keys, featurizer)
+        super().__init__(in_keys=reader.keys, out_keys=[out_key])
         self._reader, self.add_to_reward = reader, add_to_reward
         self._in_reward_spec = in_reward_spec
         self._action_key, self._reward_key = env.action_key, env.reward_keys[0]

@@ -6,18 +6,25 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from tensordict import NestedKey
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.data import Binary, Categorical, MultiCategorical, MultiOneHot, OneHot, TensorSpec
 from torchrl.envs import EnvBase
 
+from torchlmdp.envs.matching import named_parts
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import require
+from torchlmdp.features.declared import declared_space
 
 
 class Reader:
-    """Joins the entries `keys` of `env` in that order, and turns one-hot codes into indices."""
+    """Joins the entries `keys` of `env`, and turns one-hot codes into indices.
 
-    def __init__(self, env: EnvBase, keys: Sequence[NestedKey]) -> None:
+    They keep their order, unless `featurizer` was built for entries of those names in another.
+    """
+
+    def __init__(
+        self, env: EnvBase, keys: Sequence[NestedKey], featurizer: nn.Module | None
+    ) -> None:
         require(isinstance(env, EnvBase), f"env must be a TorchRL env, not a {type(env).__name__}.")
         observed = env.observation_spec_unbatched
         known = list(observed.keys(True, True))
@@ -25,6 +32,10 @@ class Reader:
             keys and all(key in known for key in keys),
             f"in_keys must be among the observations {known}, not {keys!r}.",
         )
+        declared = None if featurizer is None else declared_space(featurizer)
+        wanted = [] if declared is None else list(named_parts(declared))
+        by_name = {key if isinstance(key, str) else "/".join(key): key for key in keys}
+        keys = [by_name[name] for name in wanted] if by_name.keys() == {*wanted} else keys
         self.keys = list(keys)
         parts = [_space(observed[key]) for key in keys]
         self.space = ObservationSpec.of(parts[0] if len(parts) == 1 else spaces.Tuple(parts))

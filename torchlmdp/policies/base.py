@@ -223,16 +223,6 @@ class RollIn(Follower, kind="roll_in"):
         return choose(policy, observations, step, generator, None, legal)
 
 
-def require_same_spaces(policy: Policy, observation: ObservationSpec, actions: int) -> None:
-    """Refuse a policy that was learned for other observations or actions."""
-    require(
-        policy.spec.num_actions == actions,
-        f"env has {actions} actions, but the policy was learned for {policy.spec.num_actions}.",
-    )
-    blank, legal = torch.zeros(1, *observation.shape), torch.ones(1, actions, dtype=torch.bool)
-    policy.spec.observation.matched(blank, observation, legal)
-
-
 def checked_batch(layout: ObservationSpec, observations: Any, name: str = "observations") -> Tensor:
     """`layout.batch`, which is refused if it holds a NaN or an infinity."""
     batch = layout.batch(observations, add_texts=False)

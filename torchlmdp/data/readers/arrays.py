@@ -7,7 +7,7 @@ import scipy
 import torch
 from torch import Tensor
 
-from torchlmdp.envs.columns import as_array, is_frame
+from torchlmdp.envs.columns import as_array, as_table
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.matrices.checks import sparse_entries
@@ -37,7 +37,7 @@ def as_observations(name: str, values: Any, space: ObservationSpec | None) -> Te
     if space is None:
         batch = as_tensor(name, values)
         return batch[:, None] if batch.ndim == 1 else batch
-    if not any(space.paths) and not (space.columns and is_frame(values)):
+    if not any(space.paths) and as_table(values) is None:
         values = as_tensor(name, values)  # A cast to the space's integers would hide a NaN.
     try:
         batch = space.batch(values)

@@ -1,8 +1,10 @@
 """A DataFrame's columns as numbers, flags or labels. Each refusal names a row or a cell."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from decimal import Decimal
+from enum import Enum
 from numbers import Real
 from typing import Any
 
@@ -10,7 +12,8 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from torchlmdp.envs.columns import CONSTANT, Label, as_array, plain, require_one_spelling
+from torchlmdp.envs.columns import CONSTANT, as_array, category, require_one_spelling
+from torchlmdp.envs.labels import Label
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import InputError, require
 
@@ -41,9 +44,13 @@ def missing(column: Any) -> np.ndarray:
 def typed(column: Any) -> Any:
     """A column of objects that are all numbers, such as `Decimal`s, as a column of numbers."""
     column = column.infer_objects()
-    if column.dtype == object and all(isinstance(cell, Real | Decimal) for cell in column):
+    if column.dtype == object and all(map(_is_number, column)):
         return column.astype("float64")
     return column
+
+
+def _is_number(cell: Any) -> bool:
+    return isinstance(cell, Real | Decimal) and not isinstance(cell, Enum)
 
 
 def numbers(column: Any, needed: np.ndarray) -> np.ndarray:
@@ -74,16 +81,16 @@ def flags(column: Any, needed: np.ndarray) -> np.ndarray:
     return values == 1
 
 
-def labels(column: Any) -> list[Label]:
+def labels(column: Any, as_label: Callable[[Any], Label] = category) -> list[Label]:
     """The values that occur, in the order of their categories or else sorted."""
     import pandas as pd
 
     require(
-        column.dtype != object or column.map(pd.api.types.is_scalar).all(),
+        column.dtype != object or column.map(pd.api.types.is_hashable).all(),
         f"The column {column.name} holds lists or other objects, not one number or label a row.",
     )
     categories = column.astype("category").cat.remove_unused_categories().cat.categories
-    found = [plain(label) for label in categories]
+    found = [as_label(label) for label in categories]
     require_spelled_alike(column, found)
     return found
 

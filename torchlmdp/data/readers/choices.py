@@ -7,7 +7,7 @@ import numpy as np
 
 from torchlmdp.data.actions import ActionSet, are_sparse
 from torchlmdp.data.readers import cells
-from torchlmdp.envs.columns import plain
+from torchlmdp.envs.labels import plain
 from torchlmdp.errors import require
 
 
@@ -27,7 +27,7 @@ def read_choices(column: Any, mask: Any) -> tuple[np.ndarray, ActionSet | None]:
             f"mask must be a dict from each action to its column, since the actions are labels, "
             f"such as {column.iloc[0]!r}.",
         )
-    labels = cells.labels(column)
+    labels = cells.labels(column, plain)
     require(
         len(labels) <= cells.MOST_LABELS or column.dtype == "category",
         f"The column {column.name} has {len(labels):,} different actions. If they are amounts, "

@@ -1,6 +1,5 @@
 """A log as a pandas DataFrame, with a row for each decision."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +11,7 @@ from torchlmdp.data.readers import cells
 from torchlmdp.data.readers.choices import read_choices, read_masks
 from torchlmdp.data.readers.ends import read_ends
 from torchlmdp.data.readers.order import last_rows, read_order, true_steps
-from torchlmdp.data.readers.roles import Roles, listed
+from torchlmdp.data.readers.roles import Roles, listed, without_next
 from torchlmdp.envs.columns import column_names, is_frame
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import require
@@ -38,11 +37,13 @@ def read_frame(
         idle & (np.nan_to_num(rewards) != 0),
         "has a reward but no action. Put each reward in the row of the action that earned it",
     )
-    if len(chosen) == 1 and action_space is None:
+    action_set = None if action_space is None else ActionSet.of(action_space)
+    if len(chosen) == 1 and action_set is None:
         actions, action_set = read_choices(chosen[0][acted], roles.mask)
+    elif action_set is not None and action_set.labels is not None:
+        actions = np.stack([column.to_numpy(object)[acted] for column in chosen], 1)
     else:
         actions = np.stack([cells.numbers(column, acted)[acted] for column in chosen], 1)
-        action_set = None if action_space is None else ActionSet.of(action_space)
     named = set(roles.columns())
     unread = [name for name in frame.columns if name not in named]
     terminated = read_ends(frame, order, acted, roles.terminated, roles.truncated, unread)
@@ -86,8 +87,7 @@ def paired_frames(
 
     following = _named_like(observations, following)
     if space is not None:
-        unnamed = space.columns is None and space.size == observations.shape[1]
-        return following, replace(space, columns=column_names(observations)) if unnamed else space
+        return following, space
     if is_frame(following) and {*following.columns} == {*observations.columns}:
         return following, cells.column_layout(pd.concat([observations, following]))
     # The next observations may be beyond the bounds and the dtype of these.
@@ -139,9 +139,14 @@ def _observations(
 def _named_like(observations: Any, following: Any) -> Any:
     """`following` under the column names of `observations`, which may differ by a `next`."""
     names, given = column_names(observations) or [], column_names(following)
-    if given is None or set(names) <= set(given) or len(given) != len(names):
+    if (
+        not is_frame(following)
+        or given is None
+        or set(names) <= set(given)
+        or len(given) != len(names)
+    ):
         return following
-    bare = [name if name in names else re.sub("^next_?|_?next$", "", name) for name in given]
+    bare = [name if name in names else without_next(name) for name in given]
     if set(bare) != set(names):
         pairs = zip(bare, names, strict=True)
         require(

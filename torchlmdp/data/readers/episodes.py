@@ -1,43 +1,69 @@
 """A log as a list of episodes, each a mapping or an object such as Minari's."""
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from torchlmdp.data.actions import are_labels
 from torchlmdp.data.readers import arrays
+from torchlmdp.data.readers.cells import column_layout
+from torchlmdp.envs.columns import column_names, is_frame
 from torchlmdp.envs.outcomes import observed_mask
 from torchlmdp.envs.spec import MASK, ObservationSpec, Space
 from torchlmdp.errors import InputError, require
+from torchlmdp.policies.masks import in_action_order
 
 _FIELDS = "observations", "actions", "rewards", "terminations"
 
 
 def read_episodes(episodes: Iterable[Any], space: Space | None) -> dict[str, Any]:
     """The arrays that `LoggedData` takes."""
-    layout = None if space is None else ObservationSpec.of(space)
+    episodes = list(episodes)
+    require(episodes, "episodes is empty. Give at least one.")
+    layout = _layout([_field(episode, "observations") for episode in episodes], space)
+    mask_columns = column_names(_field(episodes[0], "masks"))
     parts: list[dict[str, Any]] = []
     for index, episode in enumerate(episodes):
         try:
-            parts.append(_transitions(episode, layout))
+            parts.append(_transitions(episode, layout, mask_columns))
             _require_alike(parts[-1], parts[0])
         except InputError as error:
             raise InputError(f"episodes[{index}]: {error}") from error
-    require(parts, "episodes is empty. Give at least one.")
     actions = np.concatenate([part.pop("actions") for part in parts])  # They may be labels.
-    joined = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-    return {**joined, "actions": actions}
+    joined: dict[str, Any] = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    for name in ("masks", "next_masks") if mask_columns else ():
+        joined[name] = dict(zip(mask_columns or (), joined[name].T, strict=True))
+    return {**joined, "actions": actions, "space": layout}
 
 
-def _transitions(episode: Any, layout: ObservationSpec | None) -> dict[str, Any]:
-    def read(name: str) -> Any:
-        return episode.get(name) if isinstance(episode, Mapping) else getattr(episode, name, None)
+def _field(episode: Any, name: str) -> Any:
+    return episode.get(name) if isinstance(episode, Mapping) else getattr(episode, name, None)
 
+
+def _layout(observations: list[Any], space: Space | None) -> ObservationSpec | None:
+    """The layout of every episode's observations, with the names of the first one's columns."""
+    if space is not None:
+        return ObservationSpec.of(space).named_by(observations[0])
+    if not all(is_frame(each) and column_names(each) for each in observations):
+        return None
+    import pandas as pd
+
+    return column_layout(pd.concat(observations))
+
+
+def _transitions(
+    episode: Any, layout: ObservationSpec | None, mask_columns: list[str] | None
+) -> dict[str, Any]:
+    read = partial(_field, episode)
     for name in _FIELDS:
         require(read(name) is not None, f"{name} is missing. Give {', '.join(_FIELDS)}.")
     seen = arrays.as_observations("observations", read("observations"), layout).to_dense()
     actions = read("actions")
+    if isinstance(actions, list | tuple) and are_labels(actions):
+        actions = np.fromiter(actions, object)
     actions = np.atleast_1d(actions.cpu() if isinstance(actions, torch.Tensor) else actions)
     length = len(actions)
     require(length, "actions is empty. Give at least one.")
@@ -59,7 +85,7 @@ def _transitions(episode: Any, layout: ObservationSpec | None) -> dict[str, Any]
     noted = read("infos").get(MASK) if isinstance(read("infos"), Mapping) else None
     for masks in read("masks"), observed_mask(layout, read("observations"), seen), noted:
         if masks is not None:
-            masks = arrays.as_masks("masks", masks, length + 1)
+            masks = arrays.as_masks("masks", in_action_order(masks, (), mask_columns), length + 1)
             return rows | {"masks": masks[:-1], "next_masks": masks[1:]}
     return rows
 

@@ -1,5 +1,6 @@
 """Which column of a DataFrame plays which part in a log."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -58,6 +59,10 @@ class Roles:
         unused = [role for role in ("propensity", "mask") if getattr(self, role) is False]
         roles = replace(self, **defaults, **dict.fromkeys(unused))
         roles._check(columns)
+        observed, following = listed(self.observations), listed(self.next_observations)
+        successors = {without_next(name): name for name in following if name not in observed}
+        if following and successors.keys() == {*observed}:
+            return replace(roles, next_observations=[successors[name] for name in observed])
         return roles
 
     def _check(self, columns: list[Any]) -> None:
@@ -97,6 +102,11 @@ class Roles:
             len(following) in (0, len(observed)),
             f"next_observations must name a column for each of {observed}, in that order.",
         )
+
+
+def without_next(name: Any) -> str:
+    """The column whose successor a column such as `next_speed` holds."""
+    return re.sub("^next_?|_?next$", "", str(name))
 
 
 def listed(given: Any) -> list[Any]:

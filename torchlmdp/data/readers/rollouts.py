@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs.base import Environment
+from torchlmdp.policies.adapted import adapted
 from torchlmdp.policies.base import Policy, known_probabilities
 
 _COLUMNS = (
@@ -30,7 +31,11 @@ def read_rollouts(env: Environment, policy: Policy, episodes: int, seed: int) ->
         for name, which in ("masks", "before"), ("next_masks", "after"):
             log[name] = torch.cat([p.frames.legal[getattr(p, which)] for p in pieces])  # type: ignore[index]
     actions = env.spec.own_actions(log["actions"])
-    return {**log, "actions": actions, "propensities": _propensities(policy, log)}
+    return {
+        **log,
+        "actions": actions,
+        "propensities": _propensities(adapted(policy, env.spec), log),
+    }
 
 
 @torch.no_grad()
