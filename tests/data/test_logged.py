@@ -240,12 +240,13 @@ def test_reads_what_minari_wrote(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_reads_minaris_real_valued_actions_as_they_are(tmp_path, monkeypatch):
+def test_reads_minaris_real_valued_actions_as_the_environment_took_them(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
-    random = np.random.default_rng(0)
-    seen, torques = random.uniform(-1, 1, (4, 3)), random.uniform(-2, 2, (3, 1))
+    seen, torques = np.random.default_rng(0).uniform(-1, 1, (4, 3)), [[0.3], [2.4], [-1.7]]
     columns = list(np.float32(seen)), list(np.float32(torques)), [0.0] * 3, [False] * 3, [0, 0, 1]
     episode = EpisodeBuffer(0, 0, None, *columns, {})
     minari.create_dataset_from_buffers("test/log-v0", [episode], gymnasium.make("Pendulum-v1"))
-    data = LoggedData.from_minari(minari.load_dataset("test/log-v0"))
-    assert np.allclose(data.actions, torques) and data.horizon == 200
+    dataset = minari.load_dataset("test/log-v0")
+    data = LoggedData.from_minari(dataset)
+    assert np.allclose(data.actions, [[0.3], [2], [-1.7]]) and data.horizon == 200
+    assert np.allclose(LoggedData.from_minari(dataset, spaces.Box(-3, 3, (1,))).actions, torques)

@@ -1,6 +1,7 @@
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 from torchlmdp import InputError
 from torchlmdp.algorithms import POEM
@@ -46,3 +47,27 @@ def test_a_roll_in_obeys_the_mask_that_its_cover_was_learned_with():
     watched = gymnasium.wrappers.TransformAction(taxi, watch, taxi.action_space)
     CoverStarts(watched, RollIn(UniformPolicy(spec), 50)).reset(seed=0)
     assert len(legal) == 50 and all(legal)
+
+
+@pytest.mark.parametrize(
+    "space", [spaces.MultiDiscrete([2, 3], np.uint16), spaces.MultiBinary(2), spaces.Discrete(3)]
+)
+def test_a_roll_in_plays_in_any_action_space_and_obeys_a_mask_method(walk, space):
+    played = []
+
+    class Recorded(walk):
+        def __init__(self):
+            super().__init__(99)
+            self.action_space = space
+            if isinstance(space, spaces.Discrete):
+                self.action_masks = lambda: [True, False, True]
+
+        def step(self, action):
+            played.append(action)
+            return super().step(0)
+
+    cover = RollIn(UniformPolicy(GymEnvironment(Recorded, horizon=99).spec), 60)
+    CoverStarts(Recorded(), cover).reset(seed=0)
+    assert len(played) == 60 and all(map(space.contains, played))
+    distinct = {spaces.MultiDiscrete: 6, spaces.MultiBinary: 4, spaces.Discrete: 2}
+    assert len(np.unique(played, axis=0)) == distinct[type(space)]

@@ -173,3 +173,13 @@ def test_the_export_of_a_masked_policy_takes_the_mask():
     assert module(seen, steps, mask).argmax(1).equal(policy.act(seen, steps, mask))
     with pytest.raises(InputError, match="learned with an action mask"):
         policy.export()(seen, steps)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_before_any_call_leaves_the_module_as_it_was():
+    spec, features = EnvSpec.of(BOX, spaces.Box(-1, 1, (1,)), 1), F.Crossed(F.Identity(BOX), 5)
+    weights = torch.arange(25.0).view(5, 5).sin()
+    policy = linear_policy(spec, features, [torch.arange(4)], [weights])
+    module, inputs = policy.export(), (sample(BOX, 9), torch.zeros(9, dtype=torch.long))
+    traced = torch.export.export(module, inputs).module()(*inputs)
+    assert module(*inputs).tolist() == traced.tolist() == policy.act(*inputs).tolist()

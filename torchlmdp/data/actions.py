@@ -103,12 +103,13 @@ class Numbered(NamedTuple):
 def read_actions(actions: Any, space: Any, size: int) -> tuple[Tensor, ActionSet | None]:
     """`LoggedData.actions`, and the set of them. Whole numbers alone leave the set open."""
     known = None if space is None else ActionSet.of(space)
-    if (known is not None and known.labels is not None) or are_labels(actions):
-        values = _labels(actions, size, known)
+    if are_labels(actions, known):
+        actions = _labels(actions, size, known)
         if known is None:
-            known = ActionSet.labelled(sorted(set(values), key=str))
+            known = ActionSet.labelled(sorted(set(actions), key=str))
             require_one_spelling("actions", known.values(), "Give each action one spelling.")
-        return known.indices(values), known
+        if known.terms is None:
+            return known.indices(actions) + known.first_action, known
     given = arrays.as_tensor("actions", actions)
     if known is not None and known.terms is not None:
         require(len(given) == size, f"actions has {len(given)} rows, for {size} observations.")
@@ -293,7 +294,10 @@ def _renumbered(
     return Numbered(spec, places[numbers], widened(data.masks), widened(data.next_masks))
 
 
-def are_labels(actions: Any) -> bool:
+def are_labels(actions: Any, known: ActionSet | None) -> bool:
+    """Whether `actions` are to be read as objects, and not as numbers."""
+    if known is not None and known.labels is not None:
+        return True
     kind = getattr(getattr(actions, "dtype", None), "kind", "O")
     if isinstance(actions, Tensor) or kind in "biuf":
         return False

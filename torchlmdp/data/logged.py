@@ -143,7 +143,7 @@ class LoggedData:
         `observations` is [T + 1, *shape]. `actions`, `rewards` and `terminations` are [T].
         It may have `propensities` [T], and `masks` [T + 1, A] or an `action_mask` in its `infos`.
         """
-        return LoggedData(**read_episodes(episodes, space), action_space=action_space)
+        return LoggedData(**read_episodes(episodes, space, action_space))
 
     @staticmethod
     def from_frame(
@@ -203,10 +203,11 @@ class LoggedData:
             hasattr(dataset, "iterate_episodes"),
             f"dataset is a {type(dataset).__name__}. Pass what minari.load_dataset returns.",
         )
-        log = read_episodes(dataset.iterate_episodes(), dataset.observation_space)
-        if action_space is None and isinstance(action_space := dataset.action_space, spaces.Box):
-            log["actions"] = log["actions"].clip(action_space.low, action_space.high)
-        data = LoggedData(**log, action_space=action_space)
+        actions = dataset.action_space if action_space is None else action_space
+        log = read_episodes(dataset.iterate_episodes(), dataset.observation_space, actions)
+        if action_space is None and isinstance(actions, spaces.Box):
+            log["actions"] = log["actions"].clip(actions.low, actions.high)
+        data = LoggedData(**log)
         data.horizon = getattr(dataset.env_spec, "max_episode_steps", None)
         return data
 

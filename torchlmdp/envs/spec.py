@@ -375,6 +375,17 @@ class EnvSpec(Rebuildable, kind="env_spec"):
         own = self.user_actions(actions)
         return [own[row, ...] for row in range(len(own))]
 
+    def action_meanings(self) -> list[Any]:
+        """What each action, or each term, stands for, in a form that compares across specs."""
+        if self.terms is not None:
+            levels = zip(
+                self.terms.entries.tolist(), self.terms.values.float().tolist(), strict=True
+            )
+            return [f"{level:.7g} in entry {entry}" for entry, level in levels]
+        if self.combinations is not None:
+            return [*map(tuple, self.combinations.reshape(self.num_actions, -1).tolist())]
+        return list(self.labels or range(self.first_action, self.first_action + self.num_actions))
+
     def mark_masked(self, mask: Any = None) -> None:
         """Note a mask that first appears after a step, for all learners and policies at once.
 

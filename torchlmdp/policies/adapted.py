@@ -1,7 +1,6 @@
 """A policy in an environment whose spaces are laid out in another way than its own."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,21 +57,12 @@ def _places(own: EnvSpec, other: EnvSpec) -> Tensor:
         own.num_actions == other.num_actions,
         f"env has {other.num_actions} actions, but the policy was learned for {own.num_actions}.",
     )
-    places = {action: place for place, action in enumerate(_actions(other))}
-    foreign = [action for action in _actions(own) if action not in places]
+    places = {action: place for place, action in enumerate(other.action_meanings())}
+    foreign = [action for action in own.action_meanings() if action not in places]
     require(
         not foreign,
         f"The policy was learned for the actions {foreign[:5]}, which are not among the "
         f"environment's: {list(places)[:10]}. Give the environment the policy's action space, or "
         "call policy.act in a loop of your own.",
     )
-    return torch.tensor([places[action] for action in _actions(own)])
-
-
-def _actions(spec: EnvSpec) -> list[Any]:
-    if spec.terms is not None:
-        levels = zip(spec.terms.entries.tolist(), spec.terms.values.float().tolist(), strict=True)
-        return [f"{level:.7g} in entry {entry}" for entry, level in levels]
-    if spec.combinations is not None:
-        return [*map(tuple, spec.combinations.reshape(spec.num_actions, -1).tolist())]
-    return list(spec.labels or range(spec.first_action, spec.first_action + spec.num_actions))
+    return torch.tensor([places[action] for action in own.action_meanings()])

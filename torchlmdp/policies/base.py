@@ -139,6 +139,13 @@ class Mixture(Policy, kind="mixture"):
             "members must be a list of one or more policies.",
         )
         super().__init__(members[0].spec)
+        specs = {id(member.spec): member.spec for member in members}.values()
+        meanings = [(spec.observation.names, spec.action_meanings()) for spec in specs]
+        require(
+            all(each == meanings[0] for each in meanings),
+            "members must have the same entries in their observations, and the same actions, in "
+            "the same order. Learn them for one space.",
+        )
         self.members: Any = nn.ModuleList(members)
         weights = torch.ones(len(members)) if weights is None else torch.as_tensor(weights)
         require(

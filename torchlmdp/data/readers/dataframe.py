@@ -26,9 +26,12 @@ def read_frame(
     order = read_order(frame, listed(roles.episode), roles.step)
     frame, episodes = frame.iloc[order.rows], order.episodes
 
+    action_set = None if action_space is None else ActionSet.of(action_space)
+
     # A last row without an action only shows where its episode arrived.
     chosen = [frame[name] for name in listed(roles.action)]
     idle = np.all([*map(cells.missing, chosen)], 0) & last_rows(episodes)
+    idle &= action_set is None or None not in (action_set.labels or ())
     acted = ~idle
     require(acted.any(), f"The column {roles.action} holds no action.")
     rewards = cells.numbers(frame[roles.reward], acted)
@@ -37,7 +40,6 @@ def read_frame(
         idle & (np.nan_to_num(rewards) != 0),
         "has a reward but no action. Put each reward in the row of the action that earned it",
     )
-    action_set = None if action_space is None else ActionSet.of(action_space)
     if len(chosen) == 1 and action_set is None:
         actions, action_set = read_choices(chosen[0][acted], roles.mask)
     elif action_set is not None and action_set.labels is not None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchlmdp.data.actions import are_labels
+from torchlmdp.data.actions import ActionSet, are_labels
 from torchlmdp.data.readers import arrays
 from torchlmdp.data.readers.cells import column_layout
 from torchlmdp.envs.columns import column_names, is_frame
@@ -19,8 +19,11 @@ from torchlmdp.policies.masks import in_action_order
 _FIELDS = "observations", "actions", "rewards", "terminations"
 
 
-def read_episodes(episodes: Iterable[Any], space: Space | None) -> dict[str, Any]:
-    """The arrays that `LoggedData` takes."""
+def read_episodes(
+    episodes: Iterable[Any], space: Space | None, action_space: Any
+) -> dict[str, Any]:
+    """The arguments of `LoggedData`."""
+    known = None if action_space is None else ActionSet.of(action_space)
     episodes = list(episodes)
     require(episodes, "episodes is empty. Give at least one.")
     layout = _layout([_field(episode, "observations") for episode in episodes], space)
@@ -28,7 +31,7 @@ def read_episodes(episodes: Iterable[Any], space: Space | None) -> dict[str, Any
     parts: list[dict[str, Any]] = []
     for index, episode in enumerate(episodes):
         try:
-            parts.append(_transitions(episode, layout, mask_columns))
+            parts.append(_transitions(episode, layout, known, mask_columns))
             _require_alike(parts[-1], parts[0])
         except InputError as error:
             raise InputError(f"episodes[{index}]: {error}") from error
@@ -36,7 +39,7 @@ def read_episodes(episodes: Iterable[Any], space: Space | None) -> dict[str, Any
     joined: dict[str, Any] = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     for name in ("masks", "next_masks") if mask_columns else ():
         joined[name] = dict(zip(mask_columns or (), joined[name].T, strict=True))
-    return {**joined, "actions": actions, "space": layout}
+    return {**joined, "actions": actions, "space": layout, "action_space": known}
 
 
 def _field(episode: Any, name: str) -> Any:
@@ -55,14 +58,17 @@ def _layout(observations: list[Any], space: Space | None) -> ObservationSpec | N
 
 
 def _transitions(
-    episode: Any, layout: ObservationSpec | None, mask_columns: list[str] | None
+    episode: Any,
+    layout: ObservationSpec | None,
+    known: ActionSet | None,
+    mask_columns: list[str] | None,
 ) -> dict[str, Any]:
     read = partial(_field, episode)
     for name in _FIELDS:
         require(read(name) is not None, f"{name} is missing. Give {', '.join(_FIELDS)}.")
     seen = arrays.as_observations("observations", read("observations"), layout).to_dense()
     actions = read("actions")
-    if isinstance(actions, list | tuple) and are_labels(actions):
+    if isinstance(actions, list | tuple) and are_labels(actions, known):
         actions = np.fromiter(actions, object)
     actions = np.atleast_1d(actions.cpu() if isinstance(actions, torch.Tensor) else actions)
     length = len(actions)
