@@ -1,9 +1,11 @@
+import gymnasium
 import pytest
 import torch
 
 from torchlmdp import InputError
 from torchlmdp.algorithms import collect
 from torchlmdp.envs import FiniteLinearMDP, SignedLock, SparseLock
+from torchlmdp.features import RadialBasis
 from torchlmdp.heads import Emulator
 from torchlmdp.policies import UniformPolicy
 
@@ -49,10 +51,25 @@ def test_the_report_describes_the_fitted_vectors():
     quality = emulator.fit(features, arrivals)
     scale = emulator.embed(features).abs().amax(0)
     assert quality.mass == pytest.approx(float((emulator.vectors * scale).abs().sum()), rel=1e-4)
-    assert quality.worst_negative == pytest.approx(
-        max(0, -float(emulator(features).min())), abs=1e-5
-    )
+    linear = emulator.embed(features) @ emulator.vectors.T
+    assert quality.worst_negative == pytest.approx(max(0, -float(linear.min())), abs=1e-5)
+    assert quality.worst_total == pytest.approx(float(linear.sum(1).max()))
     assert quality.worst_negative < 0.02 and 0 < quality.worst_error < 0.1
+
+
+def test_continuous_states_get_probabilities_though_they_are_not_linear():
+    states = torch.rand(1000, 1, generator=torch.Generator().manual_seed(0))
+    actions, encoder = torch.arange(1000) % 2, RadialBasis(gymnasium.spaces.Box(0, 1, (1,)), 8)
+    features, after = encoder(states), encoder((states + 0.2 * actions[:, None] - 0.1).clamp(0, 1))
+    emulator = Emulator(8, blocks=2)
+    assert emulator.fit(features[:500], after[:500], actions[:500]).worst_total > 1.1
+    held_out = emulator(features[500:], actions[500:])
+    far_off = emulator(9 * features - 3, actions)
+    for probabilities in held_out, far_off:
+        assert probabilities.min() >= 0 and probabilities.sum(1).max() <= 1 + 1e-6
+    assert held_out.sum(1).min() > 0.95
+    errors = emulator.predict(features[500:], actions[500:]) - after[500:]
+    assert errors.square().mean() < 0.1 * after.var(0).mean()
 
 
 def test_ended_transitions_arrive_nowhere():
@@ -78,4 +95,8 @@ def test_indicators_given_by_index_are_emulated_by_their_frequencies():
     quality = emulator.fit_indicators(states, next_states, actions, counts, torch.tensor([2, 0]))
     predicted = emulator.predict(torch.eye(3)[[0, 1, 0]], torch.tensor([1, 0, 0]))
     torch.testing.assert_close(predicted, torch.tensor([[0, 0, 0.6], [1, 0, 0], [0, 0, 0]]))
-    assert quality.mass == pytest.approx(1.6)
+    assert quality.mass == pytest.approx(1.6) and quality.worst_total == pytest.approx(1)
+    # State 1 is no anchor, so five of the seven transitions are off by its frequency of 0.2.
+    assert quality.worst_error == pytest.approx(0.2 * (5 / 7) ** 0.5)
+    every = emulator.fit_indicators(states, next_states, actions, counts, torch.arange(3))
+    assert every.worst_error == 0

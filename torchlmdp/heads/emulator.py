@@ -24,8 +24,9 @@ _SPARE_MASS = 1.25
 class EmulatorQuality:
     """The fit on its samples, with every feature scaled to a largest magnitude of 1.
 
-    `mass` is Σ‖μ̂ʲ‖₁. `worst_negative` is the size of the most negative ⟨φᵢ, μ̂ʲ⟩. `worst_error` is
-    the largest root mean square gap between the emulator's and the regression's prediction of a
+    `mass` is Σ‖μ̂ʲ‖₁. `worst_negative` is the size of the most negative ⟨φᵢ, μ̂ʲ⟩, and `worst_total`
+    is the largest Σⱼ⟨φᵢ, μ̂ʲ⟩. Both stay near 0 and 1 if the transitions are linear in the features.
+    `worst_error` is the largest root mean square gap between `predict` and the regression of a
     next-step coordinate. `widening` above 1 says that the program's bounds had to be widened.
     """
 
@@ -34,6 +35,7 @@ class EmulatorQuality:
     worst_error: float
     widening: float
     converged: bool
+    worst_total: float
 
 
 class Emulator(Head):
@@ -74,8 +76,11 @@ class Emulator(Head):
         return in_blocks(rows, self._blocks_of(actions), self.blocks)
 
     def forward(self, features: Tensor, actions: Tensor | None = None) -> Tensor:
-        """[..., dim] → [..., m]: the probability of arriving at each anchor."""
-        return (self.embed(features, actions) @ self.vectors.T).to(self.anchors.dtype)
+        """[..., dim] → [..., m]: the probability of arriving at each anchor.
+
+        These are the ⟨φ, μ̂ʲ⟩, projected onto p ≥ 0 and Σp ≤ 1. The rest is the chance of an end.
+        """
+        return _onto_simplex(self.embed(features, actions) @ self.vectors.T).to(self.anchors.dtype)
 
     def predict(self, features: Tensor, actions: Tensor | None = None) -> Tensor:
         """[..., dim] → [..., next_dim]: the expected next-step features."""
@@ -127,7 +132,21 @@ class Emulator(Head):
         vectors.index_put_((places[next_states], pairs), counts / totals[pairs], accumulate=True)
         self.columns, self.vectors = torch.arange(self.dim, device=anchors.device), vectors[:-1]
         self.anchors = torch.nn.functional.one_hot(anchors, next_dim).to(self.anchors)
-        return EmulatorQuality(float(self.vectors.sum()), 0.0, 0.0, 1.0, True)
+
+        # The regression predicts the frequency of a next state that is no anchor, and this gives 0.
+        missed = (next_states >= 0) & (places[next_states] == len(anchors))
+        cells, cell_of = (pairs * next_dim + next_states)[missed].unique(return_inverse=True)
+        squares = cell_of.bincount(counts[missed]).square() / totals[cells // next_dim]
+        errors = (cells % next_dim).bincount(squares, 1) / totals.sum()
+        arriving = self.vectors.sum(0)
+        return EmulatorQuality(
+            mass=float(arriving.sum()),
+            worst_negative=max(0.0, -float(vectors.min())),
+            worst_error=math.sqrt(errors.max()),
+            widening=1.0,
+            converged=True,
+            worst_total=float(arriving.max()),
+        )
 
     @torch.no_grad()
     def emulate(
@@ -182,7 +201,8 @@ class Emulator(Head):
 
         # A regression on k columns is itself off by about k/n of the noise variance.
         count, size = design.shape
-        noise = (design @ weights - targets / target_scale).square().mean(0)
+        regression = design @ weights
+        noise = (regression - targets / target_scale).square().mean(0)
         tolerances = (noise + 1 / count) * (size + 3 * math.sqrt(2 * size)) / count
         fit = emulator_program(
             design,
@@ -195,13 +215,15 @@ class Emulator(Head):
             backend=self.backend,
         )
         self.vectors = fit.vectors / scale
-        report = fit.report
+        report, linear = fit.report, design @ fit.vectors.T
+        gaps = _onto_simplex(linear) @ (anchors / target_scale).to(linear) - regression
         return EmulatorQuality(
-            report.mass,
-            report.worst_negative,
-            math.sqrt(report.worst_error),
-            report.widening,
-            report.converged,
+            mass=report.mass,
+            worst_negative=report.worst_negative,
+            worst_error=math.sqrt(max(gaps.square().mean(0).tolist(), default=0.0)),
+            widening=report.widening,
+            converged=report.converged,
+            worst_total=float(linear.sum(1).max()),
         )
 
     def _blocks_of(self, actions: Tensor | None) -> Tensor | None:
@@ -209,3 +231,13 @@ class Emulator(Head):
             return None
         require(actions is not None, "actions are needed when there is a block for each action.")
         return actions
+
+
+def _onto_simplex(values: Tensor) -> Tensor:
+    """The nearest point with p ≥ 0 and Σp ≤ 1, along the last axis.
+
+    It is max(v − θ, 0), where θ is the largest of 0 and of (Σ of the k largest v − 1) / k.
+    """
+    excess = values.sort(descending=True).values.cumsum(-1) - 1
+    shifts = excess / torch.arange(1, values.shape[-1] + 1, device=values.device)
+    return (values - torch.nn.functional.pad(shifts, (1, 0)).amax(-1, keepdim=True)).clamp(min=0)
