@@ -37,7 +37,7 @@ def main(steps=40_000, seed=0):
     actions, (rewards, going) = torch.empty(steps, dtype=torch.long), torch.empty(2, steps)
     state, returns = noisy(env.reset(seed=seed)[0]), [0.0]
     for step in range(steps):
-        explore = rng.random() < max(0.02, 1 - step / 2000)
+        explore = rng.random() < max(0.02, 1 - 20 * step / steps)
         action = int(rng.integers(3) if explore else network(state).argmax())
         observation, reward, terminated, truncated, _ = env.step(action)
         states[step], successors[step], actions[step] = state, noisy(observation), action

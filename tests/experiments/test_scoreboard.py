@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -49,7 +50,21 @@ def test_row_gives_its_figures(row):
 
 @pytest.mark.parametrize("peer", PEERS.values(), ids=PEERS)
 def test_peer_gives_its_score(peer):
-    assert peer.score in tiny_figures(peer.job)
+    score = tiny_figures(peer.job)[peer.score]
+    if peer.score == "digits":  # A tiny problem is solved as exactly as a large one.
+        assert score >= peer.bar
+    elif peer.score == "return":  # It has not learned yet, so a bar that it passed would be idle.
+        assert -np.inf < score < peer.bar
+    else:
+        assert 0 <= score <= 1
+
+
+@pytest.mark.parametrize(
+    ("row", "size", "least"), [("wine", {"rounds": 200}, 0.8), ("banded", {"rows": 600}, 0.5)]
+)
+def test_the_quick_peers_learn(row, size, least):
+    peer = PEERS[row]
+    assert tiny_figures(replace(peer.job, tiny=size))[peer.score] > least
 
 
 def test_peers_get_floats_and_the_published_schedule():
