@@ -17,7 +17,7 @@ resume: null         # The folder of a run or a sweep to go on with.
 hydra:
   output_subdir: null  # The run writes its own resolved config.yaml.
   run:
-    dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}
+    dir: outputs/${run_name:}_${now:%Y-%m-%d_%H-%M-%S_%f}
   sweep:
     dir: ${hydra.run.dir}
   job_logging:  # No log file, but the warnings of your own code still show.

@@ -1,5 +1,6 @@
 import re
 import signal
+from contextlib import closing
 from pathlib import Path
 
 import gymnasium
@@ -14,8 +15,10 @@ from tensorboard.plugins.hparams.metadata import (
     parse_session_end_info_plugin_data,
     parse_session_start_info_plugin_data,
 )
+from werkzeug import Client, Response
 
 import torchlmdp
+from torchlmdp import dashboard
 from torchlmdp.envs import SparseLock
 from torchlmdp.features import Gate
 from torchlmdp.runs import figures
@@ -41,11 +44,11 @@ def test_the_summary_the_result_and_the_dashboard_agree(cli):
     assert result["return"] == pytest.approx(result["optimal_return"])
     assert result["episodes"] == 600 and 600 <= result["steps"] <= 1800
     assert 1000 < result["eval_episodes"] <= 2000 and result["seconds"] > 0
-    assert "600/600" in cli.err
+    assert re.search(r"600/600 .*, return 0.9]\s*$", cli.err)
     short = [episodes for episodes, value in result["return_curve"] if value < 0.95 * 0.9]
     reached = min(episodes for episodes, _ in result["return_curve"] if episodes > max(short))
     assert result["episodes_to_optimum"] == reached and f"reached by episode {reached}" in cli.out
-    assert f"tensorboard --logdir {Path('run').resolve()}" in cli.out
+    assert f"torchlmdp.dashboard {Path('run').resolve()}" in cli.out
     assert f"step 1: {', '.join(result['selected_features']['1'])}" in cli.out
 
     events = cli.events("run")
@@ -165,10 +168,15 @@ def test_the_legend_and_the_labels_cover_nothing(monkeypatch):
         figures, "_pixels", lambda figure: figure.draw_without_rendering() or figure
     )
     result = {"return": 1, "optimal_return": 1, "uniform_return": 0, "episodes": 900}
+    result |= {"reward_threshold": 0.9, "warnings": ["It costs $1, or $2. " * 5, "Another"]}
     result |= {"episodes_to_optimum": 900, "return_curve": [[20, 0], [900, 1]]}
     summary = figures.summary_figure(result, [1, 0.5])
     legend = summary.legends[0].get_window_extent()
-    assert not any(legend.overlaps(axes.get_tightbbox()) for axes in summary.axes)
+    (warnings,) = summary.texts
+    assert "It costs $1" in warnings.get_text() and "Another" in warnings.get_text()
+    for box in legend, warnings.get_window_extent():
+        assert 0 <= box.x0 < box.x1 <= summary.bbox.x1
+        assert not any(box.overlaps(axes.get_tightbbox()) for axes in summary.axes)
 
     gates = figures.gates_figure({f"a long array's name[{n}]": n % 2 * n for n in range(500)})
     labels = gates.axes[0].get_yticklabels()
@@ -180,7 +188,7 @@ def test_the_legend_and_the_labels_cover_nothing(monkeypatch):
 def test_a_stopped_run_printed_a_live_view_and_is_marked_as_unfinished(cli, fuse):
     settings = *cli.corridor, "algo=lsvi_ucb", "episodes=60", fuse(40, int(signal.SIGINT))
     assert cli.attempt(*settings, "hydra.run.dir=run") == 130
-    assert f"--logdir {Path('run').resolve()}" in cli.out and "#timeseries" in cli.out
+    assert f"torchlmdp.dashboard {Path('run').resolve()}" in cli.out
     events = cli.events("run")
     assert "_hparams_/session_end_info" not in events
     assert [value.simple_value for _, value in events["run/finished"]] == [0]
@@ -195,7 +203,7 @@ def test_a_stopped_run_printed_a_live_view_and_is_marked_as_unfinished(cli, fuse
 def test_the_curve_of_long_episodes_costs_less_than_learning(cli, monkeypatch):
     monkeypatch.setattr("torchlmdp.runs.curves._CHEAP_STEPS", 6)  # Two of the corridor's episodes.
     result = cli.train(*cli.corridor, "algo=lsvi_ucb", "episodes=32", "eval_episodes=300")
-    on_the_curve = result["eval_episodes"] - result["check_episodes"] - 300 - 30
+    on_the_curve = result["eval_episodes"] - result["check_episodes"] - 300 - 30 - 1
     assert on_the_curve == 2 * (len(result["return_curve"]) - 1) > 0
 
 
@@ -224,15 +232,59 @@ def test_what_a_sweep_varies_comes_first(cli):
     content = cli.events("sweep/0")["_hparams_/experiment"][0][1].metadata.plugin_data.content
     columns = parse_experiment_plugin_data(content).hparam_infos
     assert [column.name for column in columns if column.differs] == ["seed"]
+    assert len(columns) == 4  # One more would push the return off the screen.
+    folders = {file.parent.as_posix() for file in Path("sweep").rglob("*tfevents*")}
+    assert folders == {"sweep/0/MyEnv-v0-POEM-seed3", "sweep/1/MyEnv-v0-POEM-seed4"}
+
+
+def test_a_run_is_named_by_its_task_its_algorithm_and_its_seed(cli):
+    assert cli.attempt("+exp=auto", *cli.corridor[1:3], "episodes=5", "eval_episodes=1") == 0
+    (folder,) = Path("outputs").iterdir()
+    stored = cli.events(folder)["_hparams_/session_start_info"][0][1].metadata.plugin_data.content
+    row = parse_session_start_info_plugin_data(stored).group_name
+    assert all(name.startswith("MyEnv-v0-auto-seed0") for name in (folder.name, row))
+
+
+def test_a_network_behind_a_selection_shows_its_codes_and_an_episode(cli, monkeypatch):
+    drawn, draw = {}, figures.episode_figure
+    monkeypatch.setattr(figures, "episode_figure", lambda each: drawn.update(each) or draw(each))
+    task = "env.id=Pendulum-v1", "env.horizon=50", "steps=300", "eval_episodes=1"
+    cli.train("+exp=auto", *task)
+    assert {"codes/all_steps", "summary/episode"} <= cli.events("run").keys()
+    assert np.loadtxt("run/projector/all_steps_codes.tsv").shape[1] > 3
+    assert list(drawn) == ["x0", "x1", "x2", "Action", "Reward"]
+    # Each reward follows from the inputs and the action that are drawn above it.
+    cos, sin, speed, torque, reward = (values.double() for values in drawn.values())
+    cost = sin.atan2(cos) ** 2 + 0.1 * speed**2 + 0.001 * torque**2
+    assert reward.shape == (50, 1) and torch.allclose(reward, -cost, atol=1e-4)
+
+
+@pytest.mark.usefixtures("undrawn_figures")
+def test_only_whole_episodes_are_plotted_and_against_the_budgets_unit(cli):
+    # Each step costs 1 and no episode reaches the goal, so a whole one returns −20.
+    cli.train("+exp=mountain_car", "env.horizon=20", "steps=110", "eval_episodes=1")
+    events = cli.events("run")
+    for tag in "train/return", "charts/episodic_return":
+        points = [(step, value.simple_value) for step, value in events[tag]]
+        assert points == [(step, -20) for step in range(20, 101, 20)]
+    assert all(chart.title.endswith("by environment steps") for chart in charts(events))
+
+
+def test_the_dashboard_command_serves_tensorboard_with_nothing_hidden(tmp_path):
+    board = dashboard.configured([str(tmp_path), "--port=0", "--load_fast=false"])
+    server = board.server_class(Response("TensorBoard"), board.flags)
+    with closing(server.socket):
+        client = Client(server.app)
+        assert "ignoreOutliers: false" in client.get("/").text
+        assert {client.get(path).text for path in ("/?smoothing=0", "/data")} == {"TensorBoard"}
 
 
 def test_a_larger_budget_replaces_the_settings_that_are_shown(cli):
-    settings = *cli.corridor, "algo=lsvi_ucb", "episodes=20", "algo.beta=0.5,1"
+    settings = *cli.corridor, "algo=lsvi_ucb", "episodes=20", "seed=0,1"
     assert cli.attempt("-m", *settings, "hydra.sweep.dir=sweep") == 0
     assert cli.attempt("resume=sweep/0", "episodes=30") == 0, cli.err
     events = cli.events("sweep/0")
-    assert hparams(events)["episodes"].number_value == 30
-    assert hparams(events)["algo.beta"].number_value == 0.5
+    assert hparams(events)["settings"].string_value.startswith("episodes=30 ")
     assert len(events["settings/text_summary"]) == 1 and "episodes: 30" in text(events, "settings")
 
 

@@ -76,7 +76,7 @@ def test_sweepers_get_the_final_return(cli, monkeypatch):
     monkeypatch.setattr(sweep.SweepNotices, "on_job_end", note)
     assert cli.attempt("-m", *cli.corridor, "+env.kwargs.prize=2,5", "hydra.sweep.dir=sweep") == 0
     assert returned == pytest.approx([2, 5])
-    assert b"env.kwargs.prize" in min(Path("sweep/0").glob("*tfevents*")).read_bytes()
+    assert b"env.kwargs.prize" in min(Path("sweep/0").rglob("*tfevents*")).read_bytes()
 
 
 def test_a_refused_sweep_frees_its_folder_and_a_finished_one_needs_no_checkpoints(cli):

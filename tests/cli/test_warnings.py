@@ -1,8 +1,13 @@
 """What a run says about a result that should not be trusted."""
 
+import importlib
+
+import gymnasium
 import pytest
 
 from torchlmdp.evaluation.returns import Measurement, beats_uniform
+
+pytestmark = pytest.mark.usefixtures("undrawn_figures")
 
 LAKE = "env=gym env.id=FrozenLake-v1 featurizer=one_hot algo=lsvi_ucb episodes=40"
 
@@ -35,6 +40,15 @@ def test_a_policy_that_is_no_better_than_uniform_play(cli, typed, warns):
 )
 def test_what_counts_as_better(policy, uniform, optimal, expected):
     assert beats_uniform(Measurement(*policy, 0), Measurement(*uniform, 0), optimal) == expected
+
+
+@pytest.mark.parametrize(("threshold", "warns"), [(1, False), (1.5, True)])
+def test_a_return_under_the_reward_threshold(cli, monkeypatch, threshold, warns):
+    importlib.import_module("my_module")
+    monkeypatch.setattr(gymnasium.spec("MyEnv-v0"), "reward_threshold", threshold)
+    result = cli.train(*cli.corridor)
+    assert result["return"] == 1 and result["reward_threshold"] == threshold
+    assert (f"reward_threshold of {threshold}" in cli.out) == warns == bool(result["warnings"])
 
 
 def test_every_episode_is_accounted_for(cli):

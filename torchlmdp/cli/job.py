@@ -15,12 +15,12 @@ from torchlmdp.cli.build import build_algorithm, build_env, checked_config, with
 from torchlmdp.cli.refusals import plain_refusals
 from torchlmdp.cli.resume import repeats, resumed_config
 from torchlmdp.cli.sources import episodes_were_given
-from torchlmdp.cli.sweep import varied_keys
+from torchlmdp.cli.sweep import swept_values
 from torchlmdp.errors import InputError, whole
 from torchlmdp.evaluation.monitor import Monitor
 from torchlmdp.runs.checkpoint import Checkpoint
 from torchlmdp.runs.run import Run
-from torchlmdp.runs.storage import BUDGETS, FREE_ON_RESUME, GROUPS, finished, flat
+from torchlmdp.runs.storage import BUDGETS, FREE_ON_RESUME, finished
 from torchlmdp.runs.summary import closing_summary, resume_command, return_text
 
 
@@ -75,8 +75,7 @@ def _run(composed: DictConfig, folder: Path, sweeping: bool) -> dict[str, Any]:
     threads = config["threads"] if config["threads"] is not None else share
     config["threads"] = torch.get_num_threads() if threads is None else whole("threads", threads)
     torch.set_num_threads(config["threads"])
-    values = {key: flat(config).get(key) for key in varied_keys(folder)}
-    swept = {k: v for k, v in values.items() if k in GROUPS or isinstance(v, str | int | float)}
+    swept = swept_values(folder, config)
     with closing(build_env(config)) as env:
         if config.get("auto") is True:
             config = with_choice(config, env)

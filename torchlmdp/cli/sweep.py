@@ -14,8 +14,8 @@ from torchlmdp import files
 from torchlmdp.cli.arguments import escaped, key_of, quoted
 from torchlmdp.errors import require
 from torchlmdp.runs.signals import STOP_SIGNALS
-from torchlmdp.runs.storage import FREE_ON_RESUME, GROUPS, read_text_file
-from torchlmdp.runs.summary import dashboard_lines, live_dashboard_lines, resume_command, shell_word
+from torchlmdp.runs.storage import FREE_ON_RESUME, GROUPS, flat, read_text_file
+from torchlmdp.runs.summary import dashboard_lines, resume_command, shell_word
 
 RECORD = "multirun.yaml"  # Hydra's.
 _SETTINGS = ".conf"  # The config files as they were when the sweep started.
@@ -51,7 +51,7 @@ class SweepNotices(Callback):
 
         for number in STOP_SIGNALS:
             signal.signal(number, stop)
-        print(live_dashboard_lines(folder))
+        print(dashboard_lines(folder))
         print(f"If this sweep is cut short, go on with: {command}", flush=True)
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
@@ -98,7 +98,15 @@ def resumed_sweep(overrides: list[str], options: list[str]) -> tuple[list[str], 
     )
 
 
-def varied_keys(run: Path) -> list[str]:
+def swept_values(run: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """The run's values of the keys that its sweep varies. A group's value is its class."""
+    values = flat(config)
+    values |= {key: values.get(f"{key}._target_", "").rpartition(".")[2] for key in GROUPS}
+    varied = {key: values.get(key) for key in _varied_keys(run)}
+    return {key: value for key, value in varied.items() if isinstance(value, str | int | float)}
+
+
+def _varied_keys(run: Path) -> list[str]:
     """The keys that take several values in the sweep that holds `run`."""
     for folder in run.parents:
         if (folder / RECORD).is_file():

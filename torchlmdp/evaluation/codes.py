@@ -1,6 +1,8 @@
 """Learned state features, or codes, on episodes that no learner sees."""
 
 import math
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -10,7 +12,9 @@ from torchlmdp.algorithms.base import Algorithm
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs.base import Environment, GroundTruth, Step
 from torchlmdp.evaluation.monitor import Onlooker
+from torchlmdp.features.learned import learned_parts
 from torchlmdp.policies.base import Policy, RollIn
+from torchlmdp.policies.greedy import ValuePolicy
 
 _EPISODES_PER_POLICY = 20
 _MOST_EPISODES = 140
@@ -29,20 +33,30 @@ class CodeSample(NamedTuple):
     steps: Tensor
     groups: Tensor
 
+    @property
+    def name(self) -> str:
+        return "all_steps" if self.step is None else f"step_{self.step}"
+
 
 @torch.no_grad()
 def sample_codes(
     env: Environment, algorithm: Algorithm, policy: Policy, seed: int
 ) -> tuple[list[CodeSample], int]:
-    """Samples of the algorithm's codes, if it learns any, and the episodes that they took.
+    """Samples of the policy's codes, or else the algorithm's, and the episodes that they took.
 
     Where latent states are known, the samples are of an early, a middle and a late step.
     Otherwise there is one, of whole episodes of `policy`.
     """
+
+    def encode(observations: Tensor, step: int) -> Tensor | None:
+        codes = _network_outputs(policy, observations, step)
+        batch = observations.to(algorithm.featurizer.device)
+        return algorithm.codes(batch, step) if codes is None else codes
+
     blank = torch.zeros(1, *env.spec.observation.shape, dtype=env.spec.observation.dtype)
-    if algorithm.codes(blank.to(algorithm.featurizer.device), env.spec.horizon - 1) is None:
+    if encode(blank, env.spec.horizon - 1) is None:
         return [], 0
-    recorder = _Recorder(env, algorithm)
+    recorder = _Recorder(env, encode)
     sampler = Sampler(recorder, _MOST_EPISODES, torch.Generator().manual_seed(seed))
     if not isinstance(env, GroundTruth):
         length = max(algorithm.sampler.steps, 1) / max(algorithm.sampler.episodes, 1)
@@ -60,13 +74,25 @@ def sample_codes(
     return [recorder.sample(step) for step in steps], sampler.episodes
 
 
+def _network_outputs(policy: Policy, observations: Tensor, step: int) -> Tensor | None:
+    """What the policy's learned encoders give. Hooks reach them behind any selection of inputs."""
+    if not (parts := learned_parts(policy)) or not isinstance(policy, ValuePolicy):
+        return None
+    outputs: list[Tensor] = []
+    with ExitStack() as hooks:
+        for part in parts:
+            hooks.enter_context(part.register_forward_hook(lambda _, __, out: outputs.append(out)))
+        policy.featurizer.rows(observations.to(policy.featurizer.device), step)
+    return torch.cat(outputs, -1) if outputs else None
+
+
 class _Recorder(Onlooker):
     """Keeps the code and the group of each observation that is acted on."""
 
-    def __init__(self, env: Environment, algorithm: Algorithm) -> None:
+    def __init__(self, env: Environment, encode: Callable[[Tensor, int], Tensor | None]) -> None:
         super().__init__(env)
         self.only_step: int | None = None
-        self._algorithm = algorithm
+        self._encode = encode
         self._rows: list[tuple[Tensor, Tensor, Tensor]] = []
 
     def reset(self, episodes: int, generator: torch.Generator) -> Tensor:
@@ -75,8 +101,7 @@ class _Recorder(Onlooker):
 
     def step(self, actions: Tensor) -> Step:
         if self.only_step in (None, self._step):
-            batch = self._observations.to(self._algorithm.featurizer.device)
-            codes = self._algorithm.codes(batch, self._step)
+            codes = self._encode(self._observations, self._step)
             assert codes is not None
             first_entries = actions.reshape(len(actions), -1)[:, 0]
             groups = first_entries if self._truth is None else self._truth.latent_states()

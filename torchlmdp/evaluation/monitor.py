@@ -40,15 +40,17 @@ class Onlooker(Environment):
 
 
 class Monitor(Onlooker):
-    """Records the episodes' latent states, and what their actions gave up."""
+    """Records which episodes end, their latent states, and what their actions gave up."""
 
     def __init__(self, env: Environment) -> None:
         super().__init__(env)
         self._best_reach: Tensor | None = None
         self._visits: dict[int, list[Tensor]] = {}
-        self._started, self._given_up = 0, 0.0
+        self.clear()
 
     def reset(self, episodes: int, generator: torch.Generator) -> Tensor:
+        self._cut.append(self._running)
+        self._running = torch.arange(self._started, self._started + episodes)
         self._started += episodes
         return super().reset(episodes, generator)
 
@@ -57,10 +59,20 @@ class Monitor(Onlooker):
             self._visits.setdefault(self._step, []).append(self._truth.latent_states())
             values = self._truth.optimal_action_values()
             self._given_up += float(values.amax(1).sum() - values.gather(1, actions[:, None]).sum())
-        return super().step(actions)
+        outcome = super().step(actions)
+        if (ended := outcome.terminated | outcome.truncated).any():
+            self._running = self._running[~ended]
+        return outcome
 
     def clear(self) -> None:
         self._visits, self._started, self._given_up = {}, 0, 0.0
+        self._running = torch.arange(0)
+        self._cut: list[Tensor] = []
+
+    def whole(self, episodes: int) -> Tensor:
+        """Whether each of the latest `episodes` reached its end, and was not cut before."""
+        latest = torch.arange(self._started - episodes, self._started)
+        return ~torch.isin(latest, torch.cat([*self._cut, self._running]))
 
     def regret(self) -> float | None:
         """The sum of V*(x) − Q*(x, a) over the steps since `clear`, where Q* is known.

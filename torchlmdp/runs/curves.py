@@ -46,15 +46,18 @@ class Curves:
     def log(self, progress: Progress) -> None:
         """Record a learner's report, and evaluate its policy if a point is due."""
         sampler, tally, dashboard = self._algorithm.sampler, self._tally, self._dashboard
-        dashboard.scalars(progress.scalars, sampler.episodes)
-        dashboard.histograms(progress.histograms, sampler.episodes)
-        if progress.whole_episodes is not None:
-            dashboard.episodes(progress.whole_episodes, sampler)
+        spent = dashboard.position(sampler.episodes, sampler.steps)
+        dashboard.scalars(progress.scalars, spent, dashboard.unit)
+        dashboard.histograms(progress.histograms, spent)
+        if (rollout := progress.whole_episodes) is not None:
+            whole = self._monitor.whole(len(rollout.returns))
+            dashboard.episodes(rollout, whole, sampler)
             regret = self._monitor.regret()
             if regret is None and self.optimal is not None:
-                regret = float((self.optimal - progress.whole_episodes.returns).sum())
+                regret = float((self.optimal - rollout.returns[whole]).sum())
             if regret is not None:
                 self._add_regret(regret)
+                dashboard.scalars({"train/regret": tally.regret}, spent, dashboard.unit)
         if progress.step is not None:
             reached = self._monitor.coverage(progress.step)
             tally.coverage += [] if reached is None else [reached]
@@ -119,7 +122,6 @@ class Curves:
     def _add_regret(self, regret: float) -> None:
         sampler, tally = self._algorithm.sampler, self._tally
         tally.regret += regret
-        self._dashboard.scalars({"train/regret": tally.regret}, sampler.episodes)
         curve = tally.regret_curve
         if len(curve) > 1 and curve[-1][0] - curve[-2][0] < sampler.budget / _REGRET_POINTS:
             curve.pop()

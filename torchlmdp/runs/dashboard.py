@@ -3,6 +3,7 @@
 import textwrap
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,21 +21,27 @@ from torchlmdp.evaluation.codes import CodeSample
 from torchlmdp.runs import storage
 from torchlmdp.runs.events import EventLog
 from torchlmdp.runs.layout import layout
+from torchlmdp.runs.names import dashboard_folder, labels, run_name
 from torchlmdp.runs.summary import kept_lines, printable, result_lines, selected_lines
 
 EPISODES, HORIZON, ENV_STEPS = "episodes", "step", "environment steps"
 _FINISHED = "run/finished"
 _POINTS_PER_RUN = 100
 _TEXT_WIDTH = 110
+_COLUMNS = 4  # Of HParams. The return follows them, and one more would push it off the screen.
 
 
 class Dashboard:
-    """Logs into `folder`, going on from an earlier dashboard's `state`."""
+    """Logs a `run` folder, going on from an earlier dashboard's `state`.
+
+    Learning is plotted against `unit`, which is that of the run's first budget.
+    """
 
     def __init__(
-        self, folder: Path, state: dict[str, Any], config: dict[str, Any], swept: Mapping[str, Any]
+        self, run: Path, state: dict[str, Any], config: dict[str, Any], swept: Mapping[str, Any]
     ) -> None:
-        self._folder = folder
+        self._folder = folder = dashboard_folder(run, config)
+        folder.mkdir(exist_ok=True)
         lines = yaml.safe_dump(config, sort_keys=False, allow_unicode=True).splitlines()
         # HParams counts a run as a success once it has the last of these.
         *hparams, self._success = _hparams(folder, config, swept)
@@ -43,10 +50,15 @@ class Dashboard:
             self._events.add(_scalar(_FINISHED, 0))
         self._axes: dict[str, str] = dict(state.get("axes", {}))
         self._charted = len(self._axes)
+        by_steps = config["steps"] is not None and not self._axes
+        self.unit: str = state.get("unit", ENV_STEPS if by_steps else EPISODES)
+
+    def position(self, episodes: int, steps: int) -> int:
+        return steps if self.unit == ENV_STEPS else episodes
 
     def state(self) -> dict[str, Any]:
         self.flush()
-        return self._events.state() | {"axes": dict(self._axes)}
+        return self._events.state() | {"axes": dict(self._axes), "unit": self.unit}
 
     def flush(self) -> None:
         if len(self._axes) > self._charted:  # TensorBoard shows the latest layout.
@@ -65,17 +77,18 @@ class Dashboard:
                 self._axes.setdefault(tag, axis)
                 self._events.add(_scalar(tag, value), position)
 
-    def episodes(self, rollout: Rollout, sampler: Sampler) -> None:
-        """Log the learning episodes that `sampler` ran last, averaged so that the line reads."""
+    def episodes(self, rollout: Rollout, whole: Tensor, sampler: Sampler) -> None:
+        """Log the `whole` ones of the episodes that `sampler` ran last, averaged in groups."""
         count = len(rollout.returns)
         episodes, steps = sampler.episodes - count, sampler.steps - int(rollout.lengths.sum())
         points = min(count, max(1, _POINTS_PER_RUN * count // sampler.budget))
         for group in torch.arange(count).tensor_split(points):
             episodes += len(group)
             steps += int(rollout.lengths[group].sum())
-            mean = float(rollout.returns[group].mean())
-            self.scalars({"train/return": mean}, episodes)
-            self.scalars({"charts/episodic_return": mean}, steps, ENV_STEPS)  # As in CleanRL.
+            if len(returns := rollout.returns[group[whole[group]]]):
+                mean = float(returns.mean())
+                self.scalars({"train/return": mean}, self.position(episodes, steps), self.unit)
+                self.scalars({"charts/episodic_return": mean}, steps, ENV_STEPS)  # As in CleanRL.
 
     def histograms(self, values: Mapping[str, Tensor], position: int) -> None:
         for tag, entries in values.items():
@@ -88,7 +101,12 @@ class Dashboard:
             self._events.add(_text(tag, lines), position)
 
     def finish(
-        self, result: Mapping[str, Any], coverage: Sequence[float], gates: Mapping[str, float]
+        self,
+        result: Mapping[str, Any],
+        coverage: Sequence[float],
+        gates: Mapping[str, float],
+        samples: Sequence[CodeSample],
+        episode: Sequence[tuple[str, Tensor]],
     ) -> None:
         """Show the result in words and figures, and mark the run as finished."""
         from torchlmdp.runs import figures  # Matplotlib is slow to import.
@@ -100,7 +118,13 @@ class Dashboard:
         if inputs := kept_lines(result):
             total = f"{len(inputs):,}{f' of {len(gates):,}' if gates else ''} inputs were kept"
             self.text("features/kept_inputs", [total, *inputs], episodes)
-        self._image("summary", figures.summary_figure(result, coverage), episodes)
+        by_steps = self.unit == ENV_STEPS
+        self._image("summary", figures.summary_figure(result, coverage, by_steps), episodes)
+        self._image("summary/episode", figures.episode_figure(episode), episodes)
+        for sample in samples:
+            self._image(f"codes/{sample.name}", figures.codes_figure(sample), episodes)
+        if samples:
+            self._project(samples)
         if gates:
             self._image("summary/inputs", figures.gates_figure(gates), episodes)
         self.text("choices", map(printable, result["choices"]), episodes)
@@ -113,16 +137,12 @@ class Dashboard:
     def _image(self, tag: str, pixels: Any, position: int) -> None:
         self._events.add(summary.image(tag, pixels, dataformats="HWC"), position)
 
-    def codes(self, samples: Sequence[CodeSample], position: int) -> None:
-        """Learned codes: a figure of each sample, and the embedding projector."""
-        if not samples:
-            return
-        from torchlmdp.runs.figures import codes_figure  # Matplotlib is slow to import.
-
+    def _project(self, samples: Sequence[CodeSample]) -> None:
+        """Write the files of the embedding projector."""
         (self._folder / "projector").mkdir(exist_ok=True)
         embeddings = []
         for sample in samples:
-            name = "all_steps" if sample.step is None else f"step_{sample.step}"
+            name = sample.name
             embedding = EmbeddingInfo(tensor_name=f"codes at {name.replace('_', ' ')}")
             rows = ("\t".join(f"{value:.5g}" for value in row) for row in sample.codes.tolist())
             embedding.tensor_path = self._write_lines(f"projector/{name}_codes.tsv", rows)
@@ -131,7 +151,6 @@ class Dashboard:
             pairs = zip(sample.groups.tolist(), sample.steps.tolist(), strict=True)
             labels = [f"{column}\tstep", *(f"{group} {number}\t{step}" for number, step in pairs)]
             embedding.metadata_path = self._write_lines(f"projector/{name}_{group}s.tsv", labels)
-            self._image(f"codes/{name}", codes_figure(sample), position)
             embeddings.append(embedding)
         self._write_lines("projector_config.pbtxt", [str(ProjectorConfig(embeddings=embeddings))])
 
@@ -141,30 +160,19 @@ class Dashboard:
 
 
 def _hparams(folder: Path, config: dict[str, Any], swept: Mapping[str, Any]) -> Iterator[Summary]:
-    """Every run has the same keys, since one run sets the table's columns.
-
-    The runs of a sweep add the keys that it varies. The table opens on five columns, and
-    starts with those that are marked as differing.
-    """
-    values = {**swept, "seed": config["seed"]}
-    values |= {key: config.get(key) or 0 for key in storage.BUDGETS}  # 0 is no limit.
-    for group in storage.GROUPS:
-        settings = dict(config[group])
-        target = settings.pop("_target_").rsplit(".", 1)[-1]
-        values[group] = settings.pop("id", target)
-        values[f"settings_of_{group}"] = textwrap.shorten(
-            " ".join(f"{key}={value}" for key, value in settings.items()), 200
-        )
-    for part in summary.hparams(values, {_FINISHED: 0, "eval/return": 0}):
+    """A row of the HParams table. The keys that a sweep varies come first, marked as differing."""
+    settings = {key: config[key] for key in (*storage.BUDGETS, "featurizer", "algo", "env")}
+    words = (f"{key}={value}" for key, value in storage.flat(settings).items() if value is not None)
+    columns = {**swept, **labels(config), "settings": " ".join(words)}
+    values = dict(islice(columns.items(), max(_COLUMNS, len(swept))))
+    for part in summary.hparams(values, {"eval/return": 0, _FINISHED: 0}):
         stored = part.value[0].metadata.plugin_data
         content = HParamsPluginData.FromString(stored.content)
         for column in content.experiment.hparam_infos:
             column.differs = column.name in swept
-        if swept and content.HasField("session_start_info"):
-            # A row named 3 would pass for a seed, and rows of one name would be averaged.
-            name = "/".join(folder.parts[-2:])
-            mark = zlib.crc32(bytes(folder.parent)) % 16**4
-            content.session_start_info.group_name = f"{name} ({mark:04x})"
+        if content.HasField("session_start_info"):
+            mark = zlib.crc32(bytes(folder)) % 16**4  # Rows of one name would be averaged.
+            content.session_start_info.group_name = f"{run_name(config)} ({mark:04x})"
         stored.content = content.SerializeToString()
         yield part
 

@@ -3,6 +3,7 @@
 TensorBoard shows an image about 330 pixels wide, so the figures are small and their type large.
 """
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,12 +12,19 @@ from matplotlib import rc_context
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from torch import Tensor
 
 from torchlmdp.evaluation.codes import CodeSample
 from torchlmdp.runs.summary import printable
 
+_LEVELS = (
+    ("optimal_return", "optimal", "--"),
+    ("reward_threshold", "solved", "-."),
+    ("uniform_return", "uniform", ":"),
+)
 _MOST_LABELS = 12
 _LONGEST_NAME = 18
+plain_text = rc_context({"text.parse_math": False})  # A dollar sign in a name is not mathematics.
 
 
 def codes_figure(sample: CodeSample) -> np.ndarray:
@@ -45,7 +53,22 @@ def codes_figure(sample: CodeSample) -> np.ndarray:
     return _pixels(figure)
 
 
-@rc_context({"text.parse_math": False})  # A dollar sign in a user's name is not mathematics.
+@plain_text
+def episode_figure(series: Sequence[tuple[str, Tensor]]) -> np.ndarray:
+    """Each series over the steps of an episode, in a strip of its own."""
+    figure = _figure(0.9 + 0.65 * len(series))
+    strips = figure.subplots(len(series), sharex=True)
+    for axes, (name, values) in zip(strips, series, strict=True):
+        axes.plot(values.double().numpy(), lw=1, marker="." * (len(values) < 50))
+        axes.set_title(_shortened(name), loc="left", size="medium", pad=2)
+        axes.yaxis.set_major_locator(MaxNLocator(2))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.set_xlabel("Step")
+    figure.suptitle(f"One episode, with a return of {series[-1][1].sum():.4g}")
+    return _pixels(figure)
+
+
+@plain_text
 def gates_figure(sizes: Mapping[str, float]) -> np.ndarray:
     """A named bar for each of the largest open gates."""
     kept = sorted(filter(sizes.get, sizes), key=lambda name: -sizes[name])
@@ -61,23 +84,35 @@ def gates_figure(sizes: Mapping[str, float]) -> np.ndarray:
     return _pixels(figure)
 
 
-def summary_figure(result: Mapping[str, Any], coverage: Sequence[float]) -> np.ndarray:
-    """The curves whose extremes matter, which TensorBoard's charts hide as outliers."""
-    figure = _figure(5 if coverage else 3.4)
+@plain_text
+def summary_figure(
+    result: Mapping[str, Any], coverage: Sequence[float], by_steps: bool = False
+) -> np.ndarray:
+    """The return beside the levels that give it meaning, the coverage, and the warnings."""
+    warnings = [
+        line
+        for warning in result["warnings"]
+        for line in textwrap.wrap(f"Warning: {printable(warning)}", 48, max_lines=6)
+    ]
+    figure = _figure((5 if coverage else 3.4) + 0.17 * len(warnings))
     returns, *rest = figure.subplots(1 + bool(coverage), squeeze=False)[:, 0]
-    returns.plot(*zip(*result["return_curve"], strict=True), marker=".", label="policy")
-    for name, dashes in ("optimal", "--"), ("uniform", ":"):
-        if (level := result[f"{name}_return"]) is not None:
-            returns.axhline(level, color="black", linestyle=dashes, lw=1, label=name)
+    curve = result["return_curve_by_steps" if by_steps else "return_curve"]
+    returns.plot(*zip(*curve, strict=True), marker=".", label="policy")
+    for key, name, dashes in _LEVELS:
+        if result[key] is not None:
+            returns.axhline(result[key], color="black", linestyle=dashes, lw=1, label=name)
     title = f"Final return: {result['return']:.4g}"
     if (reached := result["episodes_to_optimum"]) is not None:
         title += f"\nAt the optimum by episode {reached:,}"
-    returns.set(xlabel="Episodes", ylabel="Return", title=title)
+    returns.set(xlabel="Steps" if by_steps else "Episodes", ylabel="Return", title=title)
     returns.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-    if result["episodes"] > 32 * result["return_curve"][0][0] > 0:
+    if curve[-1][0] > 32 * curve[0][0] > 0:
         returns.set_xscale("log")
         returns.xaxis.set_major_formatter("{x:,.0f}")  # Powers of ten would load a TeX parser.
-    figure.legend(loc="outside upper center", ncols=3, frameon=False, columnspacing=1)
+    figure.legend(
+        loc="outside upper center", ncols=4, frameon=False, columnspacing=0.6, handlelength=1
+    )
+    figure.supxlabel("\n".join(warnings), x=0.02, ha="left", size="medium", color="firebrick")
     for axes in rest:
         axes.bar(range(len(coverage)), coverage)
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))

@@ -41,7 +41,7 @@ _CHARTS = (
     (_DETAILS, "Emulator's bounds widened (1 is not)", "emulator/widening"),
     (_DETAILS, "Strength of the sparsity penalty", "representation/penalty_strength"),
     (_DETAILS, "Optimal return", "eval/optimal_return"),
-    (_DETAILS, "Return while exploring", "charts/episodic_return"),
+    (_DETAILS, "Return while exploring, as in CleanRL", "charts/episodic_return"),
 )
 
 
@@ -58,7 +58,7 @@ def layout(axes: Mapping[str, str]) -> dict[str, dict[str, list[object]]]:
     others = [_untitled(tag) for tag in axes if tag not in titled]
     categories: dict[str, dict[str, list[object]]] = {name: {} for name in _CATEGORIES}
     for category, title, tag in (*_CHARTS, *others):
-        if tag in axes:
+        if tag in axes and f"{tag}_by_steps" not in axes:
             categories[category][f"{title}, by {axes[tag]}"] = [
                 "Multiline",
                 [f"^{re.escape(tag)}$"],

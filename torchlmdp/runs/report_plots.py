@@ -5,14 +5,14 @@ import textwrap
 from collections.abc import Sequence
 
 import numpy as np
-from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from torchlmdp.runs.comparison import Group, interval
+from torchlmdp.runs.figures import plain_text
 
 
-@rc_context({"text.parse_math": False})  # A dollar sign in a user's name is not mathematics.
+@plain_text
 def report_plots(groups: Sequence[Group]) -> dict[str, bytes]:
     """PNG files by name."""
     by_steps = all(group.settings["steps"] for group in groups)

@@ -9,6 +9,7 @@ from torchlmdp.algorithms.base import Algorithm
 from torchlmdp.envs.base import Environment
 from torchlmdp.envs.gym import GymEnvironment
 from torchlmdp.evaluation.codes import sample_codes
+from torchlmdp.evaluation.episode import trace_episode
 from torchlmdp.evaluation.gates import input_gates
 from torchlmdp.evaluation.returns import Measurement, beats_uniform, cut_warnings
 from torchlmdp.policies.base import Policy
@@ -34,36 +35,39 @@ def final_result(
     gates = input_gates(algorithm.featurizer)
     ranked = sorted(filter(gates.get, gates), key=lambda name: -gates[name])
     kept = {name: f"the penalty left its gate open, at {gates[name]:.2g}" for name in ranked}
+    kept |= algorithm.kept_inputs()
+    episode = trace_episode(env, policy, kept, curves.evaluation_seed())
+    threshold = _reward_threshold(env, curves.optimal)
     curves.count_checks()
     result: dict[str, Any] = {
         "format_version": files.FORMAT_VERSION,
         "return": final.value,
         "optimal_return": curves.optimal,
         "uniform_return": uniform.value,
+        "reward_threshold": threshold,
         "episodes_to_optimum": episodes_to_optimum(
             tally.return_curve, curves.optimal, uniform.value
         ),
         "episodes": sampler.episodes,
         "steps": sampler.steps,
-        "eval_episodes": tally.eval_episodes + code_episodes,
+        "eval_episodes": tally.eval_episodes + code_episodes + 1,
         "check_episodes": tally.check_episodes,
         "seconds": tally.seconds + time.perf_counter() - started,
         "warnings": [
             *tally.warnings,
             *algorithm.warnings(),
-            *_evaluation_warnings(env, final, uniform, curves.optimal),
+            *_evaluation_warnings(env, final, uniform, curves.optimal, threshold),
         ],
         "covers": len(algorithm.covers()),
         "selected_features": {str(step): names for step, names in algorithm.selected().items()},
-        "kept_inputs": kept | algorithm.kept_inputs(),
+        "kept_inputs": kept,
         "choices": [*filter(None, [auto_reason]), *algorithm.choices()],
         "rules": algorithm.rules(),
         "return_curve": tally.return_curve,
         "return_curve_by_steps": tally.steps_curve,
         "regret_curve": tally.regret_curve,
     }
-    dashboard.codes(samples, sampler.episodes)
-    dashboard.finish(result, tally.coverage, gates)
+    dashboard.finish(result, tally.coverage, gates, samples, episode)
     return result
 
 
@@ -86,14 +90,32 @@ def episodes_to_optimum(
     return reached
 
 
+def _reward_threshold(env: Environment, optimal: float | None) -> float | None:
+    """The return at which Gymnasium counts the task as solved, unless it is out of reach."""
+    registered = env.instance(0).spec if isinstance(env, GymEnvironment) else None
+    if registered is None or registered.reward_threshold is None:
+        return None
+    threshold = float(registered.reward_threshold)
+    return threshold if optimal is None or optimal >= threshold else None
+
+
 def _evaluation_warnings(
-    env: Environment, final: Measurement, uniform: Measurement, optimal: float | None
+    env: Environment,
+    final: Measurement,
+    uniform: Measurement,
+    optimal: float | None,
+    threshold: float | None,
 ) -> list[str]:
     found = []
     if env.spec.num_actions > 1 and not beats_uniform(final, uniform, optimal):
         found.append(
             f"The policy is no better than uniform play, which earns {uniform.value:.4g}. "
             "Raise the budget, or choose another featurizer or algorithm."
+        )
+    if threshold is not None and final.value < threshold:
+        found.append(
+            f"The task is not solved: the return is under the environment's reward_threshold of "
+            f"{threshold:.4g}. Raise the budget, unless your settings put that out of reach."
         )
     from_env = env.warnings if isinstance(env, GymEnvironment) else []
     return [*found, *from_env, *cut_warnings(env, final.cut)]

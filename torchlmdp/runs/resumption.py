@@ -15,6 +15,7 @@ from torchlmdp.algorithms.lsvi import LSVI
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.runs import storage
+from torchlmdp.runs.names import dashboard_folder
 
 # A later error is a failure, and undoing the run would lose more than a crash does.
 _UNDO_SECONDS = 300
@@ -85,14 +86,19 @@ def keep_finished(folder: Path, config: Mapping[str, Any], episodes: int) -> Non
 
 
 @contextmanager
-def undone_if_refused(folder: Path) -> Iterator[None]:
+def undone_if_refused(folder: Path, config: Mapping[str, Any]) -> Iterator[None]:
     """Put the run's files back as they are now, if an `InputError` soon follows.
 
     Some refusals need a first batch of episodes, and by then the run has written to its folder.
     """
-    started, before = time.monotonic(), _run_paths(folder)
+    dashboard = dashboard_folder(folder, config)
+    started, before = time.monotonic(), _run_paths(folder, dashboard)
     # Experience is only ever added, and earlier outcomes never change.
-    rewritten = [folder / storage.CHECKPOINT / storage.STATE, *folder.glob("*")]
+    rewritten = [
+        folder / storage.CHECKPOINT / storage.STATE,
+        *folder.glob("*"),
+        *dashboard.glob("*"),
+    ]
     contents = {path: path.read_bytes() for path in rewritten if path in before and path.is_file()}
     try:
         yield
@@ -101,15 +107,16 @@ def undone_if_refused(folder: Path) -> Iterator[None]:
             for path, content in contents.items():
                 if not path.exists() or path.read_bytes() != content:
                     files.write(path, content)
-            for path in sorted(_run_paths(folder) - before, reverse=True):
+            for path in sorted(_run_paths(folder, dashboard) - before, reverse=True):
                 with suppress(OSError):
                     path.rmdir() if path.is_dir() else path.unlink()
         raise
 
 
-def _run_paths(folder: Path) -> set[Path]:
+def _run_paths(folder: Path, dashboard: Path) -> set[Path]:
     """The files and folders that a run writes. The user's may lie beside them."""
     names = storage.CONFIG, storage.RESULT, storage.POLICY, storage.COVERS, storage.UNFINISHED
     subfolders = storage.CHECKPOINT, storage.EARLIER
-    patterns = *names, storage.EVENTS.format("*"), *subfolders, *(f"{s}/**/*" for s in subfolders)
-    return {path for pattern in patterns for path in folder.glob(pattern)}
+    patterns = *names, *subfolders, *(f"{s}/**/*" for s in subfolders)
+    events = dashboard.glob(storage.EVENTS.format("*"))
+    return {*events, *(path for pattern in patterns for path in folder.glob(pattern))}

@@ -26,7 +26,7 @@ from torchlmdp.runs.dashboard import Dashboard
 from torchlmdp.runs.lock import exclusive
 from torchlmdp.runs.result import final_result
 from torchlmdp.runs.signals import StopSignals
-from torchlmdp.runs.summary import live_dashboard_lines, resume_command
+from torchlmdp.runs.summary import dashboard_lines, resume_command
 from torchlmdp.runs.tally import Tally
 
 _CHECKPOINT_SHARE = 0.02  # Of the run's time.
@@ -58,7 +58,7 @@ class Run:
         with exclusive(folder), self._signals:
             if resume and (result := self._result_if_done()) is not None:
                 return result
-            with resumption.undone_if_refused(folder) if resume else nullcontext():
+            with resumption.undone_if_refused(folder, config) if resume else nullcontext():
                 if resume:
                     earlier = self._restore()
                 else:
@@ -79,9 +79,12 @@ class Run:
                     if resume and self._changed_budgets():
                         self._adopt_budget(earlier)
                     if show_address:
-                        print(live_dashboard_lines(folder), flush=True)
-                    self._learn(show_bar)
-                    return self._finish()
+                        print(dashboard_lines(folder), flush=True)
+                    with self._bar(show_bar) as bar:
+                        self._learn(bar)
+                        result = self._finish()
+                        self._show(bar)
+                    return result
 
     def _start(self) -> None:
         folder, env, tally = self._folder, self._env, self._tally
@@ -152,30 +155,37 @@ class Run:
             self._curves.add_return(earlier["return"])
         self._save()
 
-    def _learn(self, show_bar: bool) -> None:
-        sampler, (shortest, longest) = self._algorithm.sampler, _CHECKPOINT_SECONDS
-        due = time.perf_counter() + shortest
+    def _bar(self, shown: bool) -> tqdm:
+        sampler = self._algorithm.sampler
         # The default lock is a semaphore, which a killed worker would leak, with a warning.
         tqdm.set_lock(threading.RLock())
         unit = "episodes" if sampler.most_steps is None else "steps"
-        with tqdm(
+        return tqdm(
             total=sampler.most_steps or sampler.budget,
             initial=getattr(sampler, unit),
             unit=f" {unit}",
             mininterval=0.2 if sys.stderr.isatty() else 10,
-            disable=not show_bar,
-        ) as bar:
-            for progress in self._algorithm.run():
-                self._log(progress)
-                if curve := self._tally.return_curve:
-                    bar.set_postfix_str(f"return {curve[-1][1]:.3g}", refresh=False)
-                bar.update(getattr(sampler, unit) - bar.n)
-                if self._signals.pending or time.perf_counter() > due:
-                    wait = self._save() / _CHECKPOINT_SHARE
-                    due = time.perf_counter() + min(max(wait, shortest), longest)
-                if self._signals.pending:
-                    bar.close()
-                    self._signals.act()
+            disable=not shown,
+        )
+
+    def _show(self, bar: tqdm) -> None:
+        sampler = self._algorithm.sampler
+        if curve := self._tally.return_curve:
+            bar.set_postfix_str(f"return {curve[-1][1]:.3g}", refresh=False)
+        bar.update((sampler.episodes if sampler.most_steps is None else sampler.steps) - bar.n)
+
+    def _learn(self, bar: tqdm) -> None:
+        shortest, longest = _CHECKPOINT_SECONDS
+        due = time.perf_counter() + shortest
+        for progress in self._algorithm.run():
+            self._log(progress)
+            self._show(bar)
+            if self._signals.pending or time.perf_counter() > due:
+                wait = self._save() / _CHECKPOINT_SHARE
+                due = time.perf_counter() + min(max(wait, shortest), longest)
+            if self._signals.pending:
+                bar.close()
+                self._signals.act()
         self._save()
         self._signals.deferring = False  # Nothing that follows changes the checkpoint.
         self._signals.act()

@@ -74,22 +74,11 @@ def closing_summary(result: dict[str, Any], folder: Path) -> str:
     )
 
 
-def live_dashboard_lines(folder: Path) -> str:
-    """Time Series rescales its charts as points arrive, which Custom Scalars does not."""
-    return (
-        f"Watch       tensorboard --logdir {shell_word(str(folder))}\n"
-        "            then open http://localhost:6006/?smoothing=0"
-        "&tagFilter=/return%7Ccoverage%7Crepresentation#timeseries\n"
-        '            and tick "Reload data" under the gear icon'
-    )
-
-
 def dashboard_lines(folder: Path) -> str:
-    # With so few points, TensorBoard's default smoothing would draw a return of 0.9 as 0.6.
+    word = shell_word(str(folder))
     return (
-        f"Dashboard   tensorboard --logdir {shell_word(str(folder))}\n"
-        "            then open http://localhost:6006/#custom_scalars&_smoothingWeight=0\n"
-        '            and untick "Ignore outliers in chart scaling", which hides the extremes'
+        f"Dashboard   python -m torchlmdp.dashboard {word}\n"
+        f"            or, smoothed and with its extremes hidden: tensorboard --logdir {word}"
     )
 
 
