@@ -35,7 +35,7 @@ class EmulatorQuality:
     worst_error: float
     widening: float
     converged: bool
-    worst_total: float
+    worst_total: float = math.nan
 
 
 class Emulator(Head):

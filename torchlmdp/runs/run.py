@@ -84,6 +84,7 @@ class Run:
                         self._learn(bar)
                         result = self._finish()
                         self._show(bar)
+                        bar.leave = True
                     return result
 
     def _start(self) -> None:
@@ -166,6 +167,7 @@ class Run:
             unit=f" {unit}",
             mininterval=0.2 if sys.stderr.isatty() else 10,
             disable=not shown,
+            leave=False,  # Or it would be drawn again below the message of a stop.
         )
 
     def _show(self, bar: tqdm) -> None:
@@ -183,8 +185,6 @@ class Run:
             if self._signals.pending or time.perf_counter() > due:
                 wait = self._save() / _CHECKPOINT_SHARE
                 due = time.perf_counter() + min(max(wait, shortest), longest)
-            if self._signals.pending:
-                bar.close()
                 self._signals.act()
         self._save()
         self._signals.deferring = False  # Nothing that follows changes the checkpoint.
