@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import nn
 
 from torchlmdp.errors import InputError, require
@@ -36,6 +38,21 @@ class Rebuildable:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
 
+def plain_scalar(value: Any) -> Any:
+    """A NumPy scalar, a path or a member of a `StrEnum`, say, as the built-in value behind it."""
+    if type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, np.floating):
+        return float(value)
+    if isinstance(value, np.generic) and value.dtype.kind not in "mM":
+        return value.item()
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def describe(value: Any) -> Any:
     """Replace each module in `value` by its recipe. Shared modules stay shared."""
     recipes: dict[int, dict[str, Any]] = {}
@@ -44,7 +61,8 @@ def describe(value: Any) -> Any:
         if isinstance(item, dict):
             return {key: walk(entry, parts) for key, entry in item.items()}
         if isinstance(item, list | tuple):
-            return [walk(entry, parts) for entry in item]
+            entries = [walk(entry, parts) for entry in item]
+            return tuple(entries) if type(item) is tuple else entries
         if not isinstance(item, Rebuildable | nn.Module):
             return item
         parts.add(id(item))
@@ -66,12 +84,12 @@ def describe(value: Any) -> Any:
 
 
 def rebuild(value: Any, user_module: nn.Module | None = None) -> Any:
-    """The inverse of `describe`. The user's modules are copied from `own` or its submodules."""
+    """The inverse of `describe`. The user's modules are copied from within `user_module`."""
     built: dict[int, Any] = {}
 
     def walk(item: Any) -> Any:
-        if isinstance(item, list):
-            return [walk(entry) for entry in item]
+        if type(item) in (list, tuple):
+            return type(item)(map(walk, item))
         if not isinstance(item, dict):
             return item
         if "__kind__" not in item:

@@ -47,7 +47,7 @@ def kinds_in(value):
 
 
 def test_every_kind_is_in_some_stored_file():
-    stored = kinds_in([torch.load(file, mmap=True) for file in STORED.rglob("*.pt")])
+    stored = kinds_in([files.load(file, "format_version") for file in STORED.rglob("*.pt")])
     assert not serialization._KINDS.keys() - stored
 
 

@@ -1,5 +1,6 @@
 """Agents, fitted policies and modules for store_runs.py to store, each with what it computed."""
 
+import enum
 import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -99,6 +100,8 @@ def pixels(bits, random):
 
 
 SIGN = Box(-1, 1, (2,))
+Key = enum.StrEnum("Key", ["size"])
+ODD_KEYS = Dict({Key.size: Box(-1, 1), np.str_("word"): Text(4)})
 WIDE = Box(-1, 1, (11,))  # Too wide for Fourier features, whose Gram matrices make files large.
 TASKS = {
     "discrete": Task(Discrete(4), state, Discrete(3, start=-1)),
@@ -112,6 +115,7 @@ TASKS = {
     "integer_box": Task(Discrete(4), state, Box(0, 2, (1,), np.int32)),
     "frame": Task(None, table, ["left", "right"], "right"),
     "text": Task(Dict(size=Box(-1, 1), word=Text(4)), words),
+    "odd_keys": Task(ODD_KEYS, words),
     "tuple": Task(
         Tuple([Discrete(4), SIGN]), lambda *given: (state(*given), sign(*given)), horizon=2
     ),

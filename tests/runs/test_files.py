@@ -25,7 +25,7 @@ def test_loading_runs_no_pickled_code(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    files.save(tmp_path / "file.pt", {"policy": Trap()})
+    torch.save({"format_version": 1, "policy": {"spec": Trap()}}, tmp_path / "file.pt")
     with pytest.raises(InputError, match="not a torchlmdp file"):
         files.load(tmp_path / "file.pt", "policy")
     assert not (tmp_path / "ran").exists()

@@ -14,7 +14,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder / storage.CHECKPOINT
         self._state = self._folder / storage.STATE
-        self._files = self._pieces = 0
+        self._files = self._chunks = 0
 
     def exists(self) -> bool:
         return self._state.exists()
@@ -33,10 +33,10 @@ class Checkpoint:
     def save(self, config: dict[str, Any], run: dict[str, Any], algorithm: dict[str, Any]) -> None:
         self._folder.mkdir(exist_ok=True)
         algorithm = dict(algorithm)
-        pieces = algorithm.pop("experience")
-        if len(pieces) > self._pieces:
-            files.save(self._experience(self._files), {"pieces": pieces[self._pieces :]})
-            self._files, self._pieces = self._files + 1, len(pieces)
+        chunks = algorithm.pop("experience")
+        if len(chunks) > self._chunks:
+            files.save(self._experience(self._files), {"pieces": chunks[self._chunks :]})
+            self._files, self._chunks = self._files + 1, len(chunks)
         content = {"config": config, "run": run, "algorithm": algorithm, "files": self._files}
         files.save(self._state, content)
 
@@ -44,9 +44,9 @@ class Checkpoint:
         """The `run` and `algorithm` that were last saved."""
         content = files.load(self._state, "algorithm")
         stored = [files.load(self._experience(i), "pieces") for i in range(content["files"])]
-        pieces = [piece for file in stored for piece in file["pieces"]]
-        self._files, self._pieces = len(stored), len(pieces)
-        return content["run"], content["algorithm"] | {"experience": pieces}
+        chunks = [chunk for file in stored for chunk in file["pieces"]]
+        self._files, self._chunks = len(stored), len(chunks)
+        return content["run"], content["algorithm"] | {"experience": chunks}
 
     def _experience(self, index: int) -> Path:
         return self._folder / f"experience-{index:05d}.pt"

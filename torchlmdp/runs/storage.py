@@ -10,7 +10,7 @@ import yaml
 from torch import nn
 
 from torchlmdp.errors import InputError, require
-from torchlmdp.files import DAMAGED, load, require_file, require_known_format, save, write
+from torchlmdp.files import DAMAGED, load, require_file, require_known_format, save, storable, write
 from torchlmdp.policies.base import Policy
 from torchlmdp.runs.summary import resume_command
 from torchlmdp.serialization import describe, rebuild
@@ -40,6 +40,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def write_config(folder: Path, config: Mapping[str, Any]) -> None:
+    config = storable(config, folder / CONFIG)
     write(folder / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode())
 
 
