@@ -51,12 +51,14 @@ class Frozen(Encoder, kind="frozen"):
         known, rows = self._known, observations.cpu().contiguous().numpy()
         digests = (hashlib.sha1(row.tobytes(), usedforsecurity=False).digest() for row in rows)
         keys = [(step if self._by_step else 0, digest) for digest in digests]
-        if new := {key: row for row, key in enumerate(keys) if key not in known}:
+        found: dict[Any, Any] = {key: known.get(key) for key in keys}  # Threads share `known`.
+        if new := {key: row for row, key in enumerate(keys) if found[key] is None}:
             features = self.encoder(observations[[*new.values()]], step)
-            known.update(zip(new, map(torch.clone, features), strict=True))
-        features = torch.stack([known[key] for key in keys])
+            found.update(zip(new, map(torch.clone, features), strict=True))
+            known.update(found)
+        features = torch.stack([found[key] for key in keys])
         for key in [*itertools.islice(known, max(0, len(known) - _MOST_ENTRIES // self.width))]:
-            del known[key]
+            known.pop(key, None)
         return features
 
 

@@ -14,13 +14,44 @@ from torchlmdp.features.base import Crossed, Encoder, FeatureMap, Featurizer, ro
 
 _MOST_STATES = 10_000_000
 _FAR = 1024  # An entry that is this many times its range from 0 would lose ten bits as a float.
+_QUANTILE_ROWS = 4096
+
+
+def distinct_quantiles(values: Tensor, tail: float) -> tuple[Tensor, Tensor, Tensor]:
+    """[n, c] → of each column's distinct values, the `tail` quantile from each end, and the median.
+
+    A sentinel counts once, however often it occurs, and among four or more it is never one of them.
+    """
+    ordered = values[:: 1 + len(values) // _QUANTILE_ROWS].sort(0).values
+    ranks = torch.nn.functional.pad(ordered.diff(dim=0) != 0, (0, 0, 1, 0)).cumsum(0)
+    last = ranks[-1]
+    edge = torch.where(last < 3, 0, (tail * last).long().clamp(min=1))
+    places = torch.stack([edge, last - edge, last // 2], 1)
+    return ordered.T.gather(1, torch.searchsorted(ranks.T.contiguous(), places)).unbind(1)  # type: ignore[return-value]
+
+
+def may_lose_digits(space: ObservationSpec) -> bool:
+    """Whether an entry may need an origin, to keep its variation as a float32."""
+    large = (torch.maximum(space.low.abs(), space.high.abs()) > _FAR) & ~space.categorical
+    return space.dtype in (torch.float64, torch.int32, torch.int64) and bool(large.any())
+
+
+def origins(values: Tensor, present: Tensor | None = None) -> Tensor:
+    """[n, c] → [c]: the `present` origins, or 0, but for columns that vary far from theirs.
+
+    A column of one value shows nothing, since it may as well be a sentinel as a timestamp.
+    """
+    low, high, middle = distinct_quantiles(values.double().cpu(), 0.25)
+    present = torch.zeros(len(low)) if present is None else present.cpu()
+    far = (high > low) & ((middle - present).abs() > _FAR * (high - low).clamp(min=1))
+    return torch.where(far, middle, present).float()
 
 
 class _ReadsEntries(FeatureMap):
     """Casts an observation's entries to floats, less an `origin` where those would lose digits.
 
     Only an entry of a wide dtype whose variation is tiny beside its size, as a timestamp's is, has
-    an origin other than 0. It is taken from the first observations that `calibrate` is given.
+    an origin other than 0. `calibrate` sets it, and `rescale` moves it if later data is far off.
     """
 
     space: ObservationSpec
@@ -32,21 +63,25 @@ class _ReadsEntries(FeatureMap):
 
     @cached_property
     def _may_lose_digits(self) -> bool:
-        space = self.space
-        large = (torch.maximum(space.low.abs(), space.high.abs()) > _FAR) & ~space.categorical
-        return space.dtype in (torch.float64, torch.int32, torch.int64) and bool(large.any())
+        return may_lose_digits(self.space)
 
     @property
     def calibrated(self) -> bool:
         return self.origin is not None or not self._may_lose_digits
 
     def calibrate(self, observations: Tensor) -> None:
-        if self.calibrated:
-            return
-        low, high = self._by_entry(observations).double().aminmax(dim=0)
-        far = torch.minimum(low.abs(), high.abs()) > _FAR * (high - low).clamp(min=1)
-        far &= ~self.space.categorical[: len(far)].to(far.device)
-        self.register_buffer("_origin", torch.where(far, low, 0).float().to(self._like.device))
+        if not self.calibrated:
+            self.rescale(observations)
+
+    def rescale(self, observations: Tensor) -> bool:
+        """Move any origin that `observations` lie far from, and say whether features changed."""
+        if not self._may_lose_digits:
+            return False
+        before = self.origin
+        origin = origins(self._by_entry(observations), before)
+        origin = origin.masked_fill(self.space.categorical[: len(origin)], 0).to(self._like.device)
+        self.register_buffer("_origin", origin)
+        return bool((origin != (0 if before is None else before)).any())
 
     def _by_entry(self, observations: Tensor) -> Tensor:
         return observations.reshape(-1, self.space.size)

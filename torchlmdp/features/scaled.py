@@ -6,11 +6,12 @@ from torch import Tensor
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import require
 from torchlmdp.features.base import Encoder
-from torchlmdp.features.observed import Identity
+from torchlmdp.features.observed import Identity, distinct_quantiles
 
 # Bounds beyond this, such as the largest float32, only stand in for infinity.
 _HUGE = 1e6
-# Bounds that are this many times wider than the data say nothing about its scale.
+# Bounds that are this many times wider than the data say nothing about its scale, and nor does
+# a value that lies so many times the spread of the others away from them, as a sentinel does.
 _LOOSE = 20
 # A range is chosen again when the data calls for one that is this many times as wide, or that.
 _OUTGROWN, _SHRUNK = 1.3, 0.5
@@ -40,7 +41,7 @@ class ScaledEncoder(Encoder):
 
     def _bounds(self) -> tuple[Tensor, Tensor, Tensor]:
         entries, indicator = self.inputs._entries.cpu(), self.inputs._indicator.cpu()
-        # Indicators keep their 0 and 1, so that the unlit ones add nothing to a projection.
+        # Indicators keep their 0 and 1, so that those at 0 add nothing to a projection.
         origin = 0 if self.inputs.origin is None else self.inputs.origin.cpu()
         low = torch.where(indicator, -0.5, (self.space.low - origin)[entries])
         high = torch.where(indicator, 0.5, (self.space.high - origin)[entries])
@@ -64,9 +65,10 @@ class ScaledEncoder(Encoder):
 
         Unlike `calibrate`, this changes features that may be in use, and overrules loose bounds.
         """
+        calibrated, shifted = self.calibrated, self.inputs.rescale(observations)
         centre, radius = self._ranges(observations)
         ratio = radius / self.radius.cpu()
-        if self.calibrated and ((ratio < _OUTGROWN) & (ratio > _SHRUNK)).all():
+        if calibrated and not shifted and ((ratio < _OUTGROWN) & (ratio > _SHRUNK)).all():
             return False
         self._adopt(centre, radius, ~self.inputs._indicator.cpu())
         return True
@@ -82,6 +84,11 @@ class ScaledEncoder(Encoder):
         """The centre and the radius that `observations` suggest for each entry."""
         seen = self.inputs(observations).reshape(-1, self.inputs.width).double().cpu()
         require(len(seen) and seen.isfinite().all(), "observations must be finite, and not none.")
+        low, high, _ = distinct_quantiles(seen, 0.01)
+        margin = torch.where(high > low, _LOOSE * (high - low), torch.inf)
+        seen = torch.where(
+            (seen < low - margin) | (seen > high + margin), seen.clamp(low, high), seen
+        )
         low, high, bounded = self._bounds()
         least, most = seen.amin(0), seen.amax(0)
         # An entry that has not moved shows no scale. Its size is the best guess at one.

@@ -1,0 +1,34 @@
+"""Values such as 999,999,999 for "never", which must not set an input's scale or origin."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from torchlmdp.algorithms import LoggedData, fit_offline
+from torchlmdp.features import Fourier, Identity, Polynomial, RadialBasis, Tiles
+
+SPACE = spaces.Box(0, np.inf, (1,), np.float64)
+KERNELS = [Tiles, lambda s: Fourier(s, 32), lambda s: RadialBasis(s, 8)]
+
+
+@pytest.mark.parametrize("encoder", KERNELS)
+@pytest.mark.parametrize(("start", "sentinel"), [(0, 999_999_999), (0, 2**63), (1.7e9, 0)])
+def test_a_fit_sees_the_input_beside_a_sentinel(encoder, start, sentinel):
+    random = np.random.default_rng(0)
+    seen, actions = start + random.uniform(0, 30, (400, 1)), random.integers(2, size=400)
+    seen[0] = sentinel
+    best = seen[:, 0] > start + 15
+    log = LoggedData(seen, actions, actions == best, seen, np.ones(400, bool))
+    assert np.mean(fit_offline(log, encoder(SPACE)).policy.act(seen, 0) == best) > 0.9
+
+
+@pytest.mark.parametrize("encoder", [Identity, Polynomial, *KERNELS])
+@pytest.mark.parametrize(("start", "first"), [(0, 999_999_999), (1.7e9, 0), (1.7e9, 1.7e9)])
+def test_rescaling_leaves_no_trace_of_a_first_row(encoder, start, first):
+    seen = start + torch.linspace(0, 30, 50, dtype=torch.float64)[:, None]
+    misled, spared = encoder(SPACE), encoder(SPACE)
+    misled.calibrate(torch.tensor([[first]], dtype=torch.float64))
+    for each in misled, spared:
+        each.rescale(seen)
+    assert torch.equal(misled(seen), spared(seen)) and not misled.rescale(seen)
