@@ -1,11 +1,18 @@
 """The learner in a loop that its user owns."""
 
+import copy
+import itertools
+import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import gymnasium
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from torchlmdp import InputError
 from torchlmdp.algorithms import Agent, LoggedData
@@ -379,3 +386,209 @@ def test_its_policy_is_judged_only_on_decisions_that_it_has_not_learned_from(tmp
     assert estimate.low < (policy.act(seen, 0) == best).mean() < estimate.high
     with pytest.raises(InputError, match="Skip fewer"):
         agent.log(skip=600)
+
+
+def test_threads_share_an_agent_and_its_policies(tmp_path):
+    agent, (seen, best) = bandit(), contexts(240)
+
+    def serve(rows):
+        for row in rows:
+            agent.observe(agent.act(seen[[row]], episodes=row) == best[row], episodes=row)
+            if row % 40 == 0:
+                agent.save(tmp_path / "agent.pt")
+                assert len(agent.log()) >= len(Agent.load(tmp_path / "agent.pt").log())
+                assert len(agent.policy.act(seen, 0)) == 240 and len(agent.waiting) < 4
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(serve, np.split(np.arange(240), 4)))
+            policy = agent.policy
+            shared = list(pool.map(lambda rows: policy.act(rows, 0), np.split(seen, 8)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert sorted(agent.log().observations.tolist()) == sorted(seen.astype("f4").tolist())
+    assert np.array_equal(np.concatenate(shared), policy.act(seen, 0)) and accuracy(policy) > 0.7
+
+
+def chat(words):
+    return {"word": list(words), "size": np.linspace(0, 1, len(words))[:, None]}
+
+
+@pytest.fixture(scope="module")
+def busy():
+    """An agent with episodes in every state, for which an update is due."""
+    space = spaces.Dict(word=spaces.Text(1), size=spaces.Box(0, 1))
+    agent = Agent(space, ["no", "yes"], horizon=2, most_waiting=70)
+    for ids in range(64), range(64):
+        paid = agent.act(chat("ab" * 32), episodes=ids) == ["no", "yes"] * 32
+        agent.observe(paid, chat("ba" * 32), False, episodes=ids)
+    agent.act(chat("ab" * 34), episodes=range(68))
+    agent.observe([0, 1], chat("ab"), False, episodes=[1, 0])
+    return agent
+
+
+def future(agent):
+    """What it holds, and what it does from here on."""
+    seen = [agent.waiting, agent.dropped, agent.log().rewards.tolist()]
+    ids = agent.waiting
+    agent.observe(np.arange(len(ids)) % 2, chat("c" * len(ids)), True, episodes=ids)
+    agent.act(chat("abz"), episodes=["x", "y", "z"], mask=[1, 1] if agent.spec.masked else None)
+    agent.observe([0, 0, 0], chat("abz"), True, episodes=["x", "y", "z"])
+    log = agent.log()
+    return [*seen, log.masks is None, log.propensities.tolist(), log.observations.tolist()]
+
+
+def interrupted(call, line, interrupt):
+    """Call `interrupt` before that line of the package, as a signal would. Return the lines run."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == line:
+            interrupt()
+        return trace if frame.f_globals["__name__"].startswith("torchlmdp") else None
+
+    tracer, gradients = sys.gettrace(), torch.is_grad_enabled()
+    sys.settrace(trace)
+    try:
+        call()
+    finally:
+        sys.settrace(tracer)
+        torch.set_grad_enabled(gradients)
+    return next(lines)
+
+
+CALLS = {
+    "act": lambda a: a.act(chat("defg"), episodes=[0, 80, 81, 82], mask=[1, 1]) is None,
+    "observe": lambda a: a.observe([1] * 60, chat("de" * 30), True, episodes=range(2, 62)),
+    "learn_from": lambda a: a.learn_from(a.log()),
+    "policy": lambda a: a.policy,
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_an_interrupted_call_takes_effect_whole_or_not_at_all(busy, name, tmp_path):
+    done, call, errors = copy.deepcopy(busy), CALLS[name], [KeyboardInterrupt, MemoryError]
+    lines = interrupted(lambda: call(done), -1, None)
+    outcomes = future(copy.deepcopy(busy)), future(done)
+    for turn, line in enumerate(np.linspace(0, lines, 7)[1:].astype(int) - 12):
+        agent = copy.deepcopy(busy)
+
+        def save_and_stop(agent=agent, error=errors[turn % 2]):
+            agent.save(tmp_path / "agent.pt")
+            raise error
+
+        with pytest.raises(errors[turn % 2]):
+            interrupted(lambda agent=agent: call(agent), line, save_and_stop)
+        assert future(agent) in outcomes
+        assert future(Agent.load(tmp_path / "agent.pt")) in outcomes
+
+
+def test_a_signal_handler_may_read_but_not_change_an_agent_inside_a_call(busy):
+    agent, spared = pickle.loads(pickle.dumps(busy)), copy.deepcopy(busy)
+
+    def handler():
+        assert agent.waiting == busy.waiting
+        with pytest.raises(InputError, match="signal handler"):
+            agent.act(chat("a"), episodes=["new"])
+
+    lines = interrupted(lambda: CALLS["observe"](spared), -1, None)
+    interrupted(lambda: CALLS["observe"](agent), lines // 2, handler)
+    assert future(agent) == future(spared)
+
+
+class Counted(gymnasium.Wrapper):
+    """Counts its real steps. With `sparse`, only an episode's last step pays."""
+
+    def __init__(self, task, sparse=False, **options):
+        super().__init__(gymnasium.make(task, **options))
+        self.sparse, self.steps = sparse, 0
+
+    def step(self, action):
+        seen, reward, terminated, truncated, info = self.env.step(action)
+        self.steps += 1
+        return seen, float(terminated) if self.sparse else reward, terminated, truncated, info
+
+
+def vector_loop(task, mode, lanes=3, rounds=60, new_ids=False, told=False, seed=0):
+    """The lengths of an agent's log and of the real experience, after the plain loop."""
+    envs = SyncVectorEnv([lambda: Counted(**task)] * lanes, autoreset_mode=mode)
+    spaces_ = envs.single_observation_space, envs.single_action_space
+    agent = Agent(*spaces_, task.get("max_episode_steps"), autoreset_mode=mode if told else None)
+    seen, ids = envs.reset(seed=seed)[0], np.arange(lanes)
+    for _ in range(rounds):
+        seen, rewards, terminated, truncated, _ = envs.step(agent.act(seen, episodes=ids))
+        agent.observe(rewards, seen, terminated, truncated, episodes=ids)
+        ended = terminated | truncated
+        ids = ids + lanes * ended * new_ids
+        if mode is AutoresetMode.DISABLED and ended.any():
+            seen = envs.reset(options={"reset_mask": ended})[0]
+    return len(agent.log()), sum(env.steps for env in envs.envs)
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize(
+    ("task", "loop"),
+    [
+        ({"task": "CartPole-v1"}, {}),
+        ({"task": "CartPole-v1", "sparse": True}, {"new_ids": True}),
+        ({"task": "Pendulum-v1", "max_episode_steps": 12}, {"lanes": 1}),
+        ({"task": "FrozenLake-v1"}, {}),
+        ({"task": "FrozenLake-v1", "max_episode_steps": 1}, {"told": True, "rounds": 10}),
+    ],
+)
+def test_a_vector_loop_logs_every_real_step_and_no_reset(task, loop, mode):
+    logged, real = vector_loop(task, mode, **loop)
+    assert logged == real
+
+
+def test_a_step_that_was_taken_for_a_reset_comes_back_when_the_loop_proves_to_have_none():
+    agent = Agent(spaces.Discrete(9), spaces.Discrete(2))
+    steps = [(0, 1, False), (1, 1, True), (2, 0, False), (3, 1, True), (4, 1, False)]
+    for seen, reward, cut in steps:
+        agent.act([seen], episodes=[0])
+        agent.observe([reward], [seen + 1], False, cut, episodes=[0])
+    assert sorted(agent.log().observations.flatten().tolist()) == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("start", "first", "count"),
+    [(0, 999_999_999, 1), (0, 2**31 - 1, 40), (1.7e9, 0, 1), (1.7e9, 1.7e9, 40)],
+    ids=["a sentinel", "a batch of them", "0 before timestamps", "a batch at one time"],
+)
+def test_the_first_rows_do_not_blind_it_to_an_input(start, first, count):
+    agent = Agent(spaces.Box(0, np.inf, (1,), np.float64), spaces.Discrete(2), horizon=1)
+    later = start + np.random.default_rng(0).uniform(0, 30, (20, 100, 1))
+    for seen in np.full((count, 1), float(first)), *later:
+        actions = agent.act(seen, episodes=range(len(seen)))
+        agent.observe(actions == (seen[:, 0] > start + 15), episodes=range(len(seen)))
+    assert np.mean(agent.policy.act(seen, 0) == (seen[:, 0] > start + 15)) > 0.9
+
+
+def test_columns_keep_the_names_that_they_had_at_first_sight(tmp_path):
+    agent, (seen, best) = bandit(), contexts(400)
+    rows = pd.DataFrame(seen, columns=["a", "b", "c"])
+    with pytest.raises(InputError, match="400 rows"):
+        agent.act(rows.add_prefix("refused "), episodes=[0])
+    for ids, order in zip(np.split(np.arange(400), 4), ["abc", "cab", "bca", "cba"], strict=True):
+        served = rows.loc[ids, [*order]]
+        paid = agent.act(served, episodes=ids) == best[ids]
+        agent.observe(paid, served.iloc[:, ::-1], episodes=ids)
+        agent.save(tmp_path / "agent.pt")
+        agent = Agent.load(tmp_path / "agent.pt")
+    log = agent.log()
+    assert log.observations.tolist() == log.next_observations.tolist() == seen.astype("f4").tolist()
+    successor = bandit()
+    successor.act(rows[[*"cba"]], episodes=rows.index)
+    successor.learn_from(log)
+    for policy in agent.policy, successor.policy:
+        assert np.mean(policy.act(rows[[*"bac"]], 0) == best) > 0.8
+    with pytest.raises(InputError, match="missing"):
+        agent.act(rows.rename(columns={"a": "z"}), episodes=rows.index)
+
+
+def test_a_masks_columns_keep_their_names_too():
+    agent, mask = bandit(), pd.DataFrame({"x": [1], "y": [0], "z": [0]})
+    for name, order in enumerate(["xyz", "zyx"]):
+        assert agent.act(np.ones((1, 3)), episodes=name, mask=mask[[*order]]) == [1]

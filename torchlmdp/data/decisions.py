@@ -5,18 +5,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from torchlmdp.data.dataset import Frames, Transitions
+from torchlmdp.data.journal import Journal
 from torchlmdp.data.logged import LoggedData
 from torchlmdp.data.matching import episode_hashes, row_fingerprints
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.policies.base import Policy
-from torchlmdp.serialization import Rebuildable
+from torchlmdp.serialization import Rebuildable, plain_scalar
 
 EpisodeId = str | int
 
@@ -43,12 +43,14 @@ class OpenEpisode(Rebuildable, kind="open_episode"):
     """An episode's `latest` decision, what it has `earned`, and any `candidate` that plays it.
 
     The last two start afresh after each `spec.horizon` steps of an episode that has no time limit.
-    Such a stretch is scored as an episode would be, since the end may never come.
+    Such a stretch is scored as an episode would be, since the end may never come. `used` orders
+    episodes by their latest decision or reward.
     """
 
     latest: Decision
     earned: float = 0.0
     candidate: Policy | None = None
+    used: int = 0
 
 
 class Answered(NamedTuple):
@@ -64,15 +66,41 @@ class Ledger:
 
     At most `limit` episodes are `open`. Beyond that, the one that has been idle longest is
     `dropped`, with any decision that it waits on. Its answered decisions stay.
+    After `begin`, the `journal` can undo every change.
     """
 
-    def __init__(self, spec: EnvSpec, limit: int) -> None:
-        self.spec, self.limit = spec, limit
+    def __init__(self, spec: EnvSpec, limit: int, journal: Journal) -> None:
+        self.spec, self.limit, self._journal = spec, limit, journal
         self.open: OrderedDict[EpisodeId, OpenEpisode] = OrderedDict()
-        self.started = self.dropped = 0
+        self.started = self.dropped = self._uses = 0
         self.fresh: list[Decision] = []  # Answered, and not yet `stored`.
         self.held_back = 0  # How many of those `store` has passed over, for want of a next mask.
         self.stored: list[Answered] = []
+
+    def begin(self) -> None:
+        self._before: dict[EpisodeId, OpenEpisode | None] = {}
+        self._journal.note(Ledger._reopen, self, self._before)
+        self._journal.keep_attributes(self)
+        self._journal.keep_lengths(self.fresh, self.stored)
+
+    def _reopen(self, before: dict[EpisodeId, OpenEpisode | None]) -> None:
+        """Give ids the episodes that they had `before`, in the order of that time."""
+        if before:
+            episodes = [(name, each) for name, each in {**self.open, **before}.items() if each]
+            self.open = OrderedDict(sorted(episodes, key=lambda pair: pair[1].used))
+
+    def close(self, name: EpisodeId) -> OpenEpisode | None:
+        """Take out the episode of an id, if it has one. The journal keeps it as it is now."""
+        self._before.setdefault(name, episode := self.open.get(name))
+        if episode is not None:
+            self._journal.keep_attributes(episode, episode.latest)
+            del self.open[name]
+        return episode
+
+    def append(self, name: EpisodeId, episode: OpenEpisode) -> None:
+        """Open an episode, as the one that was used last."""
+        self._uses += 1
+        self.open[name], episode.used = episode, self._uses
 
     def require_free(self, ids: Sequence[EpisodeId]) -> None:
         """Refuse ids that cannot take a decision now."""
@@ -113,10 +141,10 @@ class Ledger:
         candidate: Policy | None,
     ) -> None:
         """Note a decision. A `candidate` counts only if this starts an episode or a stretch."""
-        if (episode := self.open.get(name)) is None:
+        if (episode := self.close(name)) is None:
             first = Decision(self.started, 0, observation, legal, action, propensity)
-            self.open[name], self.started = OpenEpisode(first, 0.0, candidate), self.started + 1
-            return
+            self.started += 1
+            return self.append(name, OpenEpisode(first, 0.0, candidate))
         last = episode.latest
         last.arrival_legal = legal
         if (last.step + 1) % self.spec.horizon == 0:
@@ -124,11 +152,11 @@ class Ledger:
         episode.latest = Decision(
             last.episode, last.step + 1, observation, legal, action, propensity
         )
-        self.open.move_to_end(name)
+        self.append(name, episode)
 
     def drop_surplus(self) -> None:
         while len(self.open) > self.limit:
-            self.open.popitem(last=False)
+            self.close(next(iter(self.open)))
             self.dropped += 1
 
     def answer(
@@ -142,19 +170,19 @@ class Ledger:
     ) -> OpenEpisode:
         """Note what followed a waiting decision, and return its episode."""
         episode = self.open[name]
+        self.close(name)
         decision, episode.earned = episode.latest, episode.earned + reward
         cut |= not self.spec.open_ended and decision.step + 1 == self.spec.horizon
         decision.reward, decision.arrival_legal = reward, arrival_legal
         decision.arrival = decision.observation if arrival is None else arrival
         decision.terminated, decision.truncated = terminated, cut and not terminated
         self.fresh.append(decision)
-        if terminated or cut:
-            return self.open.pop(name)
-        self.open.move_to_end(name)
+        if not (terminated or cut):
+            self.append(name, episode)
         return episode
 
     def store(self) -> list[Transitions]:
-        """The fresh decisions as a piece of a dataset, but those whose next mask is yet to come."""
+        """The fresh decisions as a chunk of a dataset, but those whose next mask is yet to come."""
         latest = (each.latest for each in self.open.values()) if self.spec.masked else ()
         unknown = {each for each in latest if each.arrival_legal is None}
         ready = [each for each in self.fresh if each not in unknown]
@@ -168,9 +196,9 @@ class Ledger:
     def episode_hashes(self) -> Tensor:
         """Those of the `stored` decisions, as a log of them would give."""
         columns = []
-        for piece, _, episodes in self.stored:
-            seen = torch.cat([row_fingerprints(each.float()) for each in piece.frames.chunks()])
-            columns += [(seen[piece.before], piece.actions, piece.rewards, piece.steps, episodes)]
+        for chunk, _, episodes in self.stored:
+            seen = torch.cat([row_fingerprints(each.float()) for each in chunk.frames.chunks()])
+            columns += [(seen[chunk.before], chunk.actions, chunk.rewards, chunk.steps, episodes)]
         if not columns:
             return torch.zeros(0, dtype=torch.long)
         return episode_hashes(*map(torch.cat, zip(*columns, strict=True)))
@@ -182,7 +210,7 @@ class Ledger:
         """
         parts = self.stored + ([self._joined(self.fresh)] if self.fresh else [])
         require(parts, "No decision has been answered yet, so there is no log.")
-        spec, pieces = self.spec, [part.transitions for part in parts]
+        spec, chunks = self.spec, [part.transitions for part in parts]
         answered = torch.cat([part.episodes for part in parts])
         episodes, order = answered.sort(stable=True)
         later = ~torch.isin(episodes, answered[:skip])
@@ -190,11 +218,11 @@ class Ledger:
         episodes, order = episodes[later], order[later]
 
         def column(name: str) -> Tensor:
-            return torch.cat([getattr(piece, name) for piece in pieces])[order]
+            return torch.cat([getattr(chunk, name) for chunk in chunks])[order]
 
         def masks(frames: str) -> Tensor | None:
             legal = (
-                piece.frames.legal_at(getattr(piece, frames), spec.num_actions) for piece in pieces
+                chunk.frames.legal_at(getattr(chunk, frames), spec.num_actions) for chunk in chunks
             )
             return torch.cat(list(legal))[order] if spec.masked else None
 
@@ -252,7 +280,7 @@ def checked_ids(episodes: Any) -> list[EpisodeId]:
     """Distinct ids as plain strings and integers, from one id or any sequence of them."""
     ids = episodes.tolist() if hasattr(episodes, "tolist") else episodes
     ids = [ids] if isinstance(ids, str | bytes) or not isinstance(ids, Iterable) else ids
-    ids = [each.item() if isinstance(each, np.generic | Tensor) else each for each in ids]
+    ids = [each.item() if isinstance(each, Tensor) else plain_scalar(each) for each in ids]
     for name in ids:
         if type(name) not in (str, int):
             raise InputError(f"episodes must hold strings or integers as ids, not {name!r}.")
