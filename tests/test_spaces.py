@@ -1,6 +1,7 @@
 """Over Gymnasium's spaces and dtypes: actions lie in their space, and names beat positions."""
 
 import enum
+import io
 from collections import namedtuple
 from datetime import date
 
@@ -124,6 +125,12 @@ def test_enum_members_in_a_frame_are_its_actions():
     frame = pd.DataFrame({"action": [*Trade] * 15, "reward": [0, 1] * 15})
     policy = fit_offline(LoggedData.from_frame(frame, None, observations=[])).policy
     assert policy.act(frame[:1], 0)[0] is Trade.BUY
+
+
+def test_a_single_decision_without_an_action_is_not_dropped_in_silence():
+    frame = pd.read_csv(io.StringIO("action,reward\ncall,1\nNone,0\n"))
+    with pytest.raises(InputError, match="row 1 has no action"):
+        LoggedData.from_frame(frame, None, observations=[])
 
 
 def test_members_of_an_int_enum_may_stand_for_numbers():

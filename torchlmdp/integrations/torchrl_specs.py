@@ -34,7 +34,7 @@ class Reader:
         )
         declared = None if featurizer is None else declared_space(featurizer)
         wanted = [] if declared is None else list(named_parts(declared))
-        by_name = {key if isinstance(key, str) else "/".join(key): key for key in keys}
+        by_name = {key if isinstance(key, str) else "/".join(map(str, key)): key for key in keys}
         keys = [by_name[name] for name in wanted] if by_name.keys() == {*wanted} else keys
         self.keys = list(keys)
         parts = [_space(observed[key]) for key in keys]

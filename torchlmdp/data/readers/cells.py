@@ -98,7 +98,9 @@ def labels(column: Any, as_label: Callable[[Any], Label] = category) -> list[Lab
 def require_spelled_alike(column: Any, values: Any) -> None:
     """Refuse a column of text whose distinct `values` are spellings of one another."""
     if column.dtype.kind == "O" and column.dtype != "category":
-        remedy = f"Make them one, as with .str.strip().str.lower(). {_AS_LABELS}"
+        remedy = (
+            f"Make them one, as with .str.normalize('NFKC').str.strip().str.lower(). {_AS_LABELS}"
+        )
         require_one_spelling(f"The column {column.name}", values, remedy)
 
 

@@ -13,7 +13,7 @@ from torchlmdp.errors import require
 
 def read_choices(column: Any, mask: Any) -> tuple[np.ndarray, ActionSet | None]:
     """The actions that were taken, and the set of them unless they are plain whole numbers."""
-    problem = f"has no {column.name}, but is not a last row"
+    problem = f"has no {column.name}, but is not the last row of a longer episode"
     cells.refuse_rows(column, cells.missing(column), problem)
     column = cells.typed(column)
     is_whole = column.dtype.kind in "iuf" and (column % 1 == 0).all()
@@ -27,7 +27,7 @@ def read_choices(column: Any, mask: Any) -> tuple[np.ndarray, ActionSet | None]:
             f"mask must be a dict from each action to its column, since the actions are labels, "
             f"such as {column.iloc[0]!r}.",
         )
-    labels = cells.labels(column, plain)
+    labels: list[Any] = cells.labels(column, plain)
     require(
         len(labels) <= cells.MOST_LABELS or column.dtype == "category",
         f"The column {column.name} has {len(labels):,} different actions. If they are amounts, "

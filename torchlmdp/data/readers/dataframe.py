@@ -31,7 +31,7 @@ def read_frame(
     # A last row without an action only shows where its episode arrived.
     chosen = [frame[name] for name in listed(roles.action)]
     idle = np.all([*map(cells.missing, chosen)], 0) & last_rows(episodes)
-    idle &= action_set is None or None not in (action_set.labels or ())
+    idle &= roles.episode is not None and None not in (getattr(action_set, "labels", None) or ())
     acted = ~idle
     require(acted.any(), f"The column {roles.action} holds no action.")
     rewards = cells.numbers(frame[roles.reward], acted)
