@@ -24,8 +24,10 @@ def test_replay_on_the_same_and_on_another_lock(cli):
     assert replay(cli, "run", "env.seed=1")["return"] < result["return"] / 2
     assert replay(cli, "run", "env.horizon=5")["steps"] == 5000
     signed = "env.dim=32", "env=signed_lock", "env.actions=4", "env.horizon=3"
-    assert replay(cli, "run", *signed)["optimal_return"] != result["optimal_return"]
+    shorter = "env.dim=32", "env=sparse_lock", "env.actions=4", "env.horizon=2"
+    assert replay(cli, "run", *shorter)["optimal_return"] != result["optimal_return"]
     for arguments, reason in [
+        (("run", *signed), "dtype bool cannot hold"),
         (("run", "env.dim=64"), "learned for the shape [4, 32]"),
         (("run", "env.dimm=64"), "Did you mean env.dim?"),
         (("run", "algo.share=1"), "algo is not a setting"),

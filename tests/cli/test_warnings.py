@@ -62,4 +62,5 @@ def test_every_episode_is_accounted_for(cli):
 
 def test_instances_with_layouts_of_their_own_leave_one_to_play(cli):
     result = cli.train(*cli.corridor, "env.id=my_module:Unseeded-v0")
-    assert result["return"] > 0 and not result["warnings"]
+    assert result["return"] > 0 and "fit that instance alone" in cli.out
+    assert ["differ in Corridor.scales" in each for each in result["warnings"]] == [True]
