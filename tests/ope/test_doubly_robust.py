@@ -7,11 +7,12 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from experiments.tasks.hard_logs import banner_log, confounded_log, joint_log, joint_reward
 from torchlmdp import InputError
 from torchlmdp.algorithms import LoggedData, fit_offline
 from torchlmdp.envs import EnvSpec, ObservationSpec
 from torchlmdp.evaluation import estimate_value
-from torchlmdp.features import Identity
+from torchlmdp.features import Identity, OneHot
 from torchlmdp.policies import Policy
 
 LINE = spaces.Box(-1, 1, (1,))
@@ -143,3 +144,63 @@ def test_the_log_of_a_learner_that_came_to_avoid_an_action_gives_intervals_that_
     found = [estimate_value(policy, adaptive_log(seed), Identity(LINE)) for seed in range(40)]
     assert sum(each.low < 0.4 < each.high for each in found) >= 36
     assert np.median([each.high - each.low for each in found]) < 0.7
+
+
+def test_rare_rewards_or_costs_of_an_action_that_an_agent_avoids_are_allowed_for():
+    logs = [banner_log(4000, 0.01, seed, batch=400) for seed in range(12)]
+    for truth in 0.01, -0.01:
+        found = [estimate_value([0, 1, 0], log, OneHot(log.space)) for log in logs]
+        assert sum(each.low < truth < each.high for each in found) >= 11
+        assert np.median([each.high - each.low for each in found]) < 0.1
+        for log in logs:
+            log.rewards *= -1
+
+
+@pytest.mark.parametrize("logged", [True, False])
+def test_rare_clicks_that_missed_the_few_heavy_rows_are_allowed_for(logged):
+    """Action 1 has 20 rows and no click in one segment, and 1,600 rows and 16 in the other."""
+    segments, rows = np.arange(4000) // 2000, np.arange(4000) % 2000
+    shares = np.array([0.01, 0.8])[segments]
+    taken = rows < 2000 * shares
+    given = np.where(taken, shares, 1 - shares) if logged else None
+    clicks = rows % 100 == 50
+    data = LoggedData(segments, taken, clicks, segments, np.ones(4000), propensities=given)
+    found = estimate_value([0, 1], data, OneHot(spaces.Discrete(2)))
+    assert found.low < 0.005 and (0.01 + 0.05) / 2 < found.high < 0.15
+
+
+@pytest.mark.parametrize(
+    ("rows", "actions", "skill"), [(2000, 20, 0.5), (500, 20, 0.5), (200, 20, 0.5), (2000, 2, 1)]
+)
+def test_a_line_gets_no_interval_where_the_log_chose_by_stripes(rows, actions, skill):
+    for seed in range(3):
+        log = confounded_log(rows, seed, actions, skill)
+        found = estimate_value({0: 1}, log, Identity(log.space))
+        assert math.isnan(found.low) and found.warnings
+
+
+def test_a_log_that_chose_by_a_threshold_on_the_features_keeps_its_interval():
+    random = np.random.default_rng(0)
+    x = random.uniform(-1, 1, 3000)
+    taken = (x > 0) == (random.random(3000) < 0.9)
+    data = LoggedData(x, taken, random.normal(0.5 + x * taken), x, np.ones(3000))
+    found = estimate_value([0, 1], data, Identity(LINE))
+    assert found.low < 0.5 < found.high < found.low + 0.3
+
+
+def test_a_fits_interval_is_that_of_the_policy_that_it_returns():
+    """Its halves often choose other corners of the Box than the whole log does."""
+    for seed in range(12):
+        log = joint_log(1000, seed)
+        fit = fit_offline(log, Identity(spaces.Box(-9, 9, (2,))), allow_worse=True)
+        worth = joint_reward(fit.policy.act(log.observations, 0)).mean()
+        assert fit.estimate.low < worth < fit.estimate.high
+
+
+def test_tables_of_states_by_actions_that_cannot_fit_are_refused():
+    x, actions = np.linspace(-1, 1, 100_000), 200_000
+    space = spaces.Discrete(actions)
+    data = LoggedData(x, np.arange(100_000), x, x, np.ones(100_000), action_space=space)
+    for call in fit_offline, lambda log: estimate_value({0: 1}, log):
+        with pytest.raises(InputError, match=r"200,000 actions at each of 100,000 .* GB"):
+            call(data)

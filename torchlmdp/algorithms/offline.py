@@ -28,7 +28,7 @@ from torchlmdp.data.rows import NextActions
 from torchlmdp.errors import InputError, number, require
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.heads.values import Confidence
-from torchlmdp.ope.diagnostics import SIGNIFICANT
+from torchlmdp.ope.diagnostics import SIGNIFICANT, ratio_warnings
 from torchlmdp.ope.doubly_robust import ValueEstimate, doubly_robust, supported
 from torchlmdp.ope.importance import advantage_score, importance_ratios, logging_propensities
 from torchlmdp.planning.bonuses import Estimate, ScaledBonus
@@ -38,6 +38,7 @@ from torchlmdp.planning.reward_scale import RewardScale
 from torchlmdp.policies.base import greedy_probabilities
 from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.representation.logged import LoggedRegressions, logged_regressions
+from torchlmdp.representation.logged_columns import require_tables
 
 _FEWEST_EPISODES = 4  # In each half, for an estimate.
 _EXACT_STEPS = 16  # So many pooled steps before the time limit each keep their own head.
@@ -47,7 +48,7 @@ _EXACT_STEPS = 16  # So many pooled steps before the time limit each keep their 
 class OfflineFit:
     """The greedy `policy`, and the names of the features `selected` at each step.
 
-    `estimate` is the value of the same fit to half of the episodes, judged on the other half.
+    `estimate` is its value, cross-fitted so that the episodes it learned from do not flatter it.
     `policy.action_values(observations, step)` gives its Q-values, less the penalty.
     """
 
@@ -94,6 +95,7 @@ def fit_offline(
     restricted = not (unlogged or items is not None or played.all())
     log = EpisodeLog(data, coded, steps, rate)
     if restricted:
+        require_tables(len(log.states_at(None)), coded.spec.num_actions)
         legal = played.expand(len(log.origins), -1) if log.legal is None else log.legal
         possible = best_values((legal & played).float(), NextActions(terms=log.spec.terms)) == 1
         log.legal = torch.where(possible[:, None], legal & played, legal)
@@ -180,9 +182,9 @@ def _planned(
 
 
 def _greedy(
-    regressions: LoggedRegressions, penalty: tuple[float, float], rows: Tensor
+    regressions: LoggedRegressions, penalty: tuple[float, float], rows: Tensor | None
 ) -> list[Tensor]:
-    """The policy that is fitted to `rows`, as probabilities at each step's states."""
+    """The policy that is fitted to `rows` or to all, as probabilities at each step's states."""
     plan, terms = _planned(regressions, penalty, rows)[1], regressions.spec.terms
     keys = [*map(id, plan)] * (len(regressions) // len(plan))
     distinct = {id(each): (each.action_values, each.fit.regressor.next_actions) for each in plan}
@@ -197,9 +199,11 @@ def _greedy(
 def _cross_fitted(
     regressions: LoggedRegressions, penalty: tuple[float, float], ordered: bool
 ) -> tuple[ValueEstimate, bool]:
-    """Each half of the episodes judges the policy of the other. Also, whether the log's is better.
+    """The value of the policy that is fitted to the whole log, and whether the log's is better.
 
-    The halves' errors are not independent, so the interval is as wide as that of one half.
+    Judged on its own episodes it is flattered, which leaves the interval's upper end valid. For the
+    lower end, each half of the episodes also judges the policy of the other, and the lower result
+    counts. The halves' errors are not independent, so their ends are averaged, not narrowed.
     """
     log = regressions.log
     half = log.half()
@@ -209,23 +213,31 @@ def _cross_fitted(
     if min(int((log.steps[rows] == 0).sum()) for rows in (half, ~half)) < _FEWEST_EPISODES:
         reason = "There are too few episodes to hold any out."
         return ValueEstimate(math.nan, math.nan, math.nan, log.mean_return(), [reason]), False
-    estimates, single = [], torch.zeros_like(log.rewards)
     propensities = logging_propensities(regressions)
-    for judged in half, ~half:
-        probabilities = _greedy(regressions, penalty, ~judged)
+
+    def judge(training: Tensor | None, judged: Tensor) -> tuple[ValueEstimate, Tensor]:
+        probabilities = _greedy(regressions, penalty, training)
         ratios = importance_ratios(regressions, probabilities, propensities, judged)
-        estimates.append(doubly_robust(regressions, probabilities, ratios, judged))
-        single[judged] = ratios.single[judged]
-        del probabilities  # With many actions, two policies' would be the peak of memory.
-    one, other = estimates
-    names = "value", "low", "high", "ips", "snips", "direct"
+        rows = None if training is None else judged
+        return doubly_robust(regressions, probabilities, ratios, rows), ratios.single
+
+    everything = torch.ones_like(half)
+    (one, first), (other, second) = judge(~half, half), judge(half, ~half)
+    own, single = judge(None, everything)[0], first.where(half, second)
+    names = "value", "low", "ips", "snips", "direct"
     figures = {name: (getattr(one, name) + getattr(other, name)) / 2 for name in names}
-    estimate = replace(one, warnings=one.warnings or other.warnings, **figures)
+    crossed = replace(own, **figures)
+    warnings = one.warnings or other.warnings or own.warnings
+    estimate = replace(
+        min(crossed, own, key=lambda each: each.value),
+        low=min(crossed.low, own.low),
+        warnings=[*warnings, *ratio_warnings(log, single, everything)],
+    )
 
     # Long episodes make an interval too wide to show harm that each step shows plainly.
     harmful = log.propensities is not None and advantage_score(log, single) < -SIGNIFICANT
-    rounding = 1e-3 * float(log.rewards.std(correction=0)) + 1e-6 * abs(estimate.logged)
-    return estimate, estimate.logged - (estimate.value if harmful else estimate.high) > rounding
+    rounding = 1e-3 * float(log.rewards.std(correction=0)) + 1e-6 * abs(own.logged)
+    return estimate, own.logged - (own.value if harmful else own.high) > rounding
 
 
 def _steps(data: LoggedData, discount: float | None) -> tuple[Tensor, bool]:

@@ -20,7 +20,7 @@ from torchlmdp.errors import require
 class EpisodeLog:
     """The n `transitions` of `data`, by episode and then by step, laid out as `numbered.spec` says.
 
-    They are the one piece of `dataset`. `before` and `after` number their m distinct states.
+    They are the one chunk of `dataset`. `before` and `after` number their m distinct states.
     A state is an observation, its `legal` actions and any of the `tags` [n] that the caller gives
     the rows of `data`. `origins` [m] holds a row of `data` for each state. `limit` is the time
     limit, if there is one.
@@ -151,11 +151,11 @@ class EpisodeLog:
             return (self.truncated & (self.steps + 1 != (self.limit or 0))).double()
         return self.discounted(self.truncated.double()) * self.discount
 
-    def possible_returns(self, reach: float) -> tuple[float, float]:
-        """The bounds on a sum of `reach` logged rewards, of which only the last ends an episode."""
+    def possible_returns(self, steps: float) -> tuple[float, float]:
+        """The bounds on a sum of `steps` logged rewards, of which only the last ends an episode."""
         (low, high), (last_low, last_high) = self._reward_ranges
-        least = max(reach * low + last_low, reach * min(low, last_low))
-        return least, min(reach * high + last_high, reach * max(high, last_high))
+        least = max(steps * low + last_low, steps * min(low, last_low))
+        return least, min(steps * high + last_high, steps * max(high, last_high))
 
     @cached_property
     def _reward_ranges(self) -> list[list[float]]:

@@ -22,7 +22,7 @@ from torchlmdp.data.matching import row_fingerprints
 from torchlmdp.data.recoding import recoded, shaped
 from torchlmdp.errors import require
 from torchlmdp.features.base import Encoder, Featurizer
-from torchlmdp.ope.diagnostics import shares_episodes
+from torchlmdp.ope.diagnostics import ratio_warnings, shares_episodes
 from torchlmdp.ope.doubly_robust import ValueEstimate, doubly_robust, supported
 from torchlmdp.ope.fqe import PolicyBackup
 from torchlmdp.ope.importance import importance_ratios, logging_propensities
@@ -70,9 +70,8 @@ def estimate_value(
             policy = FunctionPolicy(policy, coded.spec, data.horizon or int(steps.max()) + 1)
         else:
             table = by_transition(policy, data, coded)
-    log = EpisodeLog(
-        data, coded, steps, discount, None if table is None else row_fingerprints(table)
-    )
+    tags = None if table is None or len(table) == 1 else row_fingerprints(table)
+    log = EpisodeLog(data, coded, steps, discount, tags)
     seen = _as_policy_reads(log, policy) if table is None else table
 
     def backup_for(regressions: LoggedRegressions) -> PolicyBackup:
@@ -87,6 +86,7 @@ def estimate_value(
     probabilities, rows = backup.probabilities, torch.ones_like(log.terminated)
     ratios = importance_ratios(regressions, probabilities, logging_propensities(regressions), rows)
     estimate = doubly_robust(regressions, probabilities, ratios)
+    estimate.warnings.extend(ratio_warnings(log, ratios.single, rows))
     if isinstance(policy, FunctionPolicy) and policy.rounded:
         estimate.warnings.append("The policy was judged as if it played the nearest levels.")
     return supported(estimate)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.data.episode_log import EpisodeLog
-from torchlmdp.ope.diagnostics import NOTABLE, model_doubts, ratio_doubts
+from torchlmdp.ope.diagnostics import NOTABLE, model_warnings
 from torchlmdp.ope.fqe import ROUNDING, held_out_residuals, influence
 from torchlmdp.ope.importance import Ratios, mean_ratio
 from torchlmdp.representation.logged import LoggedRegressions
@@ -18,6 +18,7 @@ from torchlmdp.selection.sequential import SHORT_HORIZON
 _ALWAYS_WEIGHTED = 5  # Steps. Up to this, logged propensities are used however wild their ratios.
 _FEWEST_WEIGHTED = 10  # Episodes that the policy could have played, where actions have terms.
 _Z = 1.96
+_UNSEEN = 1.6  # Outcomes. Where so many are expected, none shows in one log of five.
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class ValueEstimate:
 
 
 def supported(estimate: ValueEstimate) -> ValueEstimate:
-    """The estimate, without its interval if there is a reason to doubt that."""
+    """The estimate, without its interval if it has a warning."""
     return replace(estimate, low=math.nan, high=math.nan) if estimate.warnings else estimate
 
 
@@ -63,7 +64,7 @@ def doubly_robust(
 
     It is V̂ at the starts plus a weighted sum of Bellman residuals. Where logged propensities can
     weight whole episodes, that is the textbook estimate, which assumes nothing of the features.
-    Otherwise it rests on them. Its interval is then in doubt if it has `warnings`.
+    Otherwise it rests on them. Its interval then holds only if it has no `warnings`.
     """
     log = regressions.log
     judged = torch.ones_like(log.terminated) if rows is None else rows
@@ -80,20 +81,11 @@ def doubly_robust(
         estimate = fallback(regressions, probabilities, rows, ratios)
         if estimate.warnings and weighable and mean > 0 and log.longest <= SHORT_HORIZON:
             estimate = _textbook(regressions, probabilities, rows, ratios)
-    doubts = [*estimate.warnings, *ratio_doubts(log, ratios.single, judged)]
     least, most = _feasible(log, len(regressions))
     value, low, high = (
         min(max(x, least), most) for x in (estimate.value, estimate.low, estimate.high)
     )
-    return replace(
-        estimate,
-        value=value,
-        low=low,
-        high=high,
-        warnings=doubts,
-        ips=ratios.ips,
-        snips=ratios.snips,
-    )
+    return replace(estimate, value=value, low=low, high=high, ips=ratios.ips, snips=ratios.snips)
 
 
 def _textbook(
@@ -140,25 +132,40 @@ def _textbook(
     shortfall = max(1 - mean + error, 0)
     heaviest = max(ratios.heaviest, float(final.max())) / len(judged)
     variance += noise**2 * shortfall * min(heaviest, shortfall)
-    # With rare rewards the variance grows with the value, as in Wilson's interval for a rate.
     skew = float(deviations.pow(3).sum()) / variance if variance else 0.0
-    below, above = (
-        _Z**2 * jump / 2 + _Z * math.sqrt(variance + (_Z * jump / 2) ** 2)
-        for jump in (max(-skew, 0), max(skew, 0))
-    )
+    below, above = (_wilson(_Z * math.sqrt(variance), max(jump, 0)) for jump in (-skew, skew))
     # Outcomes too rare to have shown in the weighted episodes: the rule of three, more or less.
     rare = _Z**2 / (int(final.count_nonzero()) + _Z**2)
     worst, best = _extreme_returns(log)
     down, up = max(value - worst, 0), max(best - value, 0)
-    below, above = max(below, rare * down), max(above, rare * up)
+    earned = log.by_episode(log.discounted(log.rewards))[judged]
+    below = max(below, down * max(rare, _unseen_share(final, earned < value)))
+    above = max(above, up * max(rare, _unseen_share(final, earned > value)))
     if uncovered:  # What the log cannot show may have any return. Weighting bounds the rest.
-        earned = log.by_episode(log.discounted(log.rewards))[judged]
         below = max(below, down - _least_mean(final * (earned - worst)))
         above = max(above, up - _least_mean(final * (best - earned)))
     low, high = value - below - cut * down, value + above + cut * up
     if rows is not None:  # The other rows may have chosen the policy, so their Q̂ flatters it.
         direct = log.by_episode(held_out_residuals(regressions, probabilities, rows)[0])[judged]
     return ValueEstimate(value, low, high, log.mean_return(), direct=float(direct.mean()))
+
+
+def _unseen_share(ratios: Tensor, shown: Tensor) -> float:
+    """The share of the policy's episodes that may have an outcome which only light ones have shown.
+
+    A log's policy seldom plays what it thinks poor, so a few episodes with large `ratios` stand for
+    much of the value. If a rare outcome missed them all, no sample variance shows what it adds. So
+    bound its rate among the k episodes heavier than any `shown`: a rate p leaves no trace with
+    probability (1 − p)ᵏ. A ratio is fixed before its outcome, so that holds if the log's policy
+    adapts. Episodes count by the roots of their ratios, which evens out their variances.
+    """
+    heavy = ratios > (ratios * shown).max()
+    if not heavy.any():
+        return 0.0
+    # Ratios average 1, so one that is a notable part of their sum has shown only by chance.
+    share = min(float((ratios * heavy).mean()), max(1 - float((ratios * ~heavy).mean()), 0))
+    roots = ratios[heavy].clamp(max=NOTABLE * len(ratios)).sqrt()
+    return share * (1 - math.exp(-_UNSEEN * float(roots.square().sum() / roots.sum().square())))
 
 
 def _model_based(
@@ -193,10 +200,13 @@ def _model_based(
     mean, error = mean_ratio(log, ratios.single, rows)
     untried = min(max(found.untried, (1 - mean) * (1 - mean > 2 * NOTABLE + 3 * error)), 1)
     guess = min(max(found.guess, worst), best) if found.untried else value
-    low = value - width - untried * (max(value, guess) - worst)
-    high = value + width + untried * (best - min(value, guess))
-    doubts = model_doubts(regressions, regressors, found, ratios)
-    return ValueEstimate(value, low, high, log.mean_return(), doubts, direct=direct)
+    # A rare reward may have missed the few rows that carry most of the weight.
+    weight = float(found.weights.square().sum() / found.weights.abs().sum().clamp(min=1e-300))
+    down, up = (weight * abs(float(x)) for x in (log.rewards - log.rewards.mean()).aminmax())
+    low = value - _wilson(width, down) - untried * (max(value, guess) - worst)
+    high = value + _wilson(width, up) + untried * (best - min(value, guess))
+    warnings = model_warnings(regressions, regressors, found, ratios)
+    return ValueEstimate(value, low, high, log.mean_return(), warnings, direct=direct)
 
 
 def _direct(
@@ -215,6 +225,12 @@ def _direct(
     )
     reason = f"This is fitted Q evaluation alone, which may be far off. {reason}"
     return ValueEstimate(value, math.nan, math.nan, log.mean_return(), [reason], direct=value)
+
+
+def _wilson(margin: float, jump: float) -> float:
+    """A normal `margin`, for a sum whose variance grows as outcomes of size `jump` are added."""
+    shift = _Z**2 * jump / 2
+    return shift + math.hypot(margin, shift)
 
 
 def _mean_and_error(values: Tensor) -> tuple[float, float]:
@@ -243,11 +259,11 @@ def _extreme_returns(log: EpisodeLog) -> tuple[float, float]:
 
 def _feasible(log: EpisodeLog, steps: int) -> tuple[float, float]:
     """The lowest and the highest return that the logged rewards allow."""
-    reach = steps if log.discount is None else 1 / (1 - log.discount)
+    horizon = steps if log.discount is None else 1 / (1 - log.discount)
     # Rewards that take many values may go as far again beyond those that were seen.
     slack = float(log.rewards.max() - log.rewards.min()) * (len(log.rewards.unique()) > 2)
-    least, most = log.possible_returns(reach)
-    return least - reach * slack, most + reach * slack
+    least, most = log.possible_returns(horizon)
+    return least - horizon * slack, most + horizon * slack
 
 
 def _quantile(squares: Tensor) -> float:

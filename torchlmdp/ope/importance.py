@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import scipy
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from torchlmdp.data.episode_log import EpisodeLog
 from torchlmdp.heads.ridge import least_squares
 from torchlmdp.matrices.columns import with_intercept
-from torchlmdp.representation.logged import ROWS_PER_STATE, LoggedRegressions
+from torchlmdp.representation.logged import ROWS_PER_STATE, LoggedRegressions, StepRegression
+from torchlmdp.representation.logged_columns import require_tables
 
 FEWEST_EPISODES = 30  # Below this, a mean is too far from normal for its interval.
 _MOST_INPUTS = 1024  # Of the regression that estimates propensities.
@@ -101,21 +104,50 @@ def logging_propensities(regressions: LoggedRegressions) -> Tensor:
         return torch.full_like(log.rewards, torch.nan)
     probabilities = torch.ones_like(log.rewards)
     for regression in regressions.distinct:
-        rows, index, taken = regression.members, regression.start, log.actions[regression.members]
-        recur = len(regression.states) * ROWS_PER_STATE <= len(rows)
-        if regression.tabular and not recur:
-            index = regression.regressor.rows.pairs // actions
-        if regression.tabular or recur:
-            pairs = index * actions + taken
-            probabilities[rows] = pairs.bincount()[pairs].double() / index.bincount()[index]
+        rows, taken = regression.members, log.actions[regression.members]
+        if (cells := _cells(regression)) is not None:
+            pairs = cells * actions + taken
+            probabilities[rows] = pairs.bincount()[pairs].double() / cells.bincount()[cells]
             continue
-        regressor: Any = regression.regressor
-        inputs = regressor.states.flatten(1)[:, :_MOST_INPUTS]
-        inputs = inputs[regressor.rows.pairs // actions].double()
-        indicators = inputs.new_zeros(len(rows), actions).scatter_(1, taken[:, None], 1)
-        guesses = with_intercept(inputs) @ least_squares(inputs, indicators)[0]
-        guesses.clamp_(min=len(inputs) ** -0.5 / actions)
+        require_tables(len(rows), actions)
+        fitted = _regressed(regression, one_hot(taken, actions).double())
         if regression.next_actions.legal is not None:
-            guesses *= regression.next_actions.legal[index] | indicators.bool()
-        probabilities[rows] = guesses.gather(1, taken[:, None])[:, 0] / guesses.sum(1)
+            fitted *= regression.next_actions.legal[regression.start].scatter(1, taken[:, None], 1)
+            fitted /= fitted.sum(1, keepdim=True)
+        probabilities[rows] = fitted.gather(1, taken[:, None])[:, 0]
     return probabilities
+
+
+def expected_from_features(regressions: LoggedRegressions, amounts: Tensor) -> Tensor:
+    """[n]: `amounts` [n], as the kind of fit that estimates propensities predicts them."""
+    expected = torch.zeros_like(amounts)
+    for regression in regressions.distinct:
+        values = amounts[regression.members]
+        if (cells := _cells(regression)) is not None:
+            expected[regression.members] = (cells.bincount(values) / cells.bincount())[cells]
+        else:
+            expected[regression.members] = _regressed(regression, values[:, None])[:, 0]
+    return expected
+
+
+def _cells(regression: StepRegression) -> Tensor | None:
+    """Each row's state if states recur, or else its place in a table, if the fit is one."""
+    if len(regression.states) * ROWS_PER_STATE <= len(regression.members):
+        return regression.start
+    return regression.whole.rows.pairs // regression.whole.shape[1] if regression.tabular else None
+
+
+def _regressed(regression: StepRegression, targets: Tensor) -> Tensor:
+    """`targets` [rows, T], by least squares on each row's state, with isotonic calibration.
+
+    A line alone would put no probability near 0, and so hide where the log never goes.
+    """
+    ridge: Any = regression.whole
+    inputs = ridge.states.flatten(1)[:, :_MOST_INPUTS][ridge.rows.pairs // ridge.shape[1]].double()
+    fitted = with_intercept(inputs) @ least_squares(inputs, targets)[0]
+    for scores, column in zip(fitted.T, targets.T, strict=True):
+        places = scores.unique(return_inverse=True)[1]
+        sizes = places.bincount()
+        means = scipy.optimize.isotonic_regression(places.bincount(column) / sizes, weights=sizes).x
+        scores.copy_(torch.tensor(means)[places])
+    return fitted

@@ -22,6 +22,7 @@ from torchlmdp.matrices.checks import as_real
 from torchlmdp.policies.base import Policy, choose, entry_totals, known_probabilities
 from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.representation.logged import LoggedRegressions
+from torchlmdp.representation.logged_columns import require_tables
 
 # Where a policy does not state its probabilities, it is asked for so many actions at the first
 # step, and fewer as episodes end. The fewest tell if it is random at all.
@@ -100,7 +101,9 @@ def probability_table(table: Any, spec: EnvSpec, legal: Tensor | None = None) ->
     """[·, A], from rows of probabilities. Names, as of a DataFrame's columns, are actions."""
     names = list(table.keys()) if isinstance(table, Mapping) or hasattr(table, "iloc") else None
     values = np.stack([table[name] for name in names], -1) if names else table
-    values = torch.atleast_2d(as_real("policy", values).double())
+    values = torch.atleast_2d(as_real("policy", values))
+    require_tables(len(values), spec.num_actions)
+    values = values.double()
     positional = (
         is_frame(table) and spec.labels is not None and not set(names or ()) & {*spec.labels}
     )
@@ -119,11 +122,15 @@ def probability_table(table: Any, spec: EnvSpec, legal: Tensor | None = None) ->
     totals = entry_totals(values, spec.terms)
     rounding = min(0.05, 0.0051 * spec.num_actions)  # As of probabilities with two decimals.
     require(values.min() >= 0 and ((totals - 1).abs() <= rounding).all(), problem)
+    _require_legal(values, legal)
+    return values / totals
+
+
+def _require_legal(probabilities: Tensor, legal: Tensor | None) -> None:
     require(
-        legal is None or not values[~legal].any(),
+        legal is None or not ((probabilities > 0) & ~legal).any(),
         "policy gives a probability to an action that the log's mask forbids.",
     )
-    return values / totals
 
 
 def table_width(table: Any, data: LoggedData) -> int | None:
@@ -136,7 +143,7 @@ def table_width(table: Any, data: LoggedData) -> int | None:
 
 
 def by_transition(table: Any, data: LoggedData, coded: Numbered) -> Tensor:
-    """[n, A], from one row for all of the log's, or a row for each, in the order of its frame."""
+    """[1 or n, A]: one row for all of the log's, or one for each, from the order of its frame."""
     values, rows = probability_table(table, coded.spec), data.frame_length or len(data)
     require(
         len(values) in (1, rows),
@@ -145,12 +152,14 @@ def by_transition(table: Any, data: LoggedData, coded: Numbered) -> Tensor:
     )
     if len(values) > 1 and data.frame_rows is not None:
         values = values[data.frame_rows]
-    return probability_table(values.expand(len(data), -1), coded.spec, coded.masks)
+    _require_legal(values, coded.masks)
+    return values
 
 
 def table_probabilities(table: Tensor, regressions: LoggedRegressions) -> list[Tensor]:
-    """For each step, the rows of `table` [n, A] that belong to its regression's states."""
+    """For each step, the rows of `table` [1 or n, A] that belong to its regression's states."""
     log = regressions.log
+    table = table.expand(len(log), -1)
     found = [table[log.origins[each.states]] for each in regressions.distinct]
     for values, each in zip(found, regressions.distinct, strict=True):
         if each.next_actions.legal is not None:  # A row stands in for the state after a cut, too.
@@ -174,6 +183,8 @@ def policy_probabilities(
         if shared and (asked < step or (isinstance(policy, ValuePolicy) and policy.repeats(step))):
             probabilities.append(probabilities[-1])
             continue
+        if shared:  # A rule that changes with the step needs a table for each.
+            require_tables(len(regression.states), actions, len({*map(id, probabilities)}))
         legal = regression.next_actions.legal
         if legal is not None:
             legal = legal[:, :actions] | ~legal[:, :actions].any(1, keepdim=True)

@@ -30,12 +30,13 @@ from torchlmdp.representation.logged_columns import (
     ColumnSearch,
     Selecting,
     read,
+    require_tables,
     stays_sparse,
 )
 from torchlmdp.selection.sequential import SHORT_HORIZON
 
 # Steps. Fitted on continuous features, values this far back no longer change the best action, and
-# only gather errors. It is about the reach of the usual discount of 0.99.
+# only gather errors. It is about the horizon of the usual discount of 0.99.
 _LOOK_AHEAD = 128
 _MOST_PLANNED = 2**25  # Targets and action values, over all steps of a pooled plan.
 ROWS_PER_STATE = 10  # With so many, states recur, and their outcomes can be counted.
@@ -150,6 +151,7 @@ class LoggedRegressions(Representation):
         self._training = torch.ones_like(log.terminated) if training is None else training
         steps = [None] if self.pooled else range(log.longest)
         self.distinct = [StepRegression(log, featurizer, step) for step in steps]
+        require_tables(sum(len(each.states) for each in self.distinct), log.spec.num_actions)
         for regression in self.distinct:
             regression.used = regression.used & self._training[regression.members]
         discounted = self.pooled and log.discount is not None
@@ -173,6 +175,8 @@ class LoggedRegressions(Representation):
             exact = first.tabular or first.recurs
             if len(self) * size > _MOST_PLANNED or (len(self) > _LOOK_AHEAD and not exact):
                 view.horizon = None
+        if self.pooled and view.horizon:  # The plan keeps each step's fit and its penalised values.
+            require_tables(*first.whole.shape, 2 * (view.horizon - 1))
         return view
 
     def regressor(self, dataset: Dataset, step: int | None) -> Linear:

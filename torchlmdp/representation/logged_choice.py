@@ -34,7 +34,7 @@ from torchlmdp.selection.conjunction_search import Conjunction, Literal
 _FEWEST_ROWS = 30  # Of each action in each half, on average, to try more than linear features.
 _FEWEST_EPISODES = 8  # With fewer, a held-out half has no standard error to speak of.
 _MOST_ENTRIES = 2**25  # Of a candidate's features at all rows.
-_MOST_WAVES, _MOST_SMOOTH = 224, 8  # Fourier features, and the inputs that they cover.
+_MOST_FOURIER, _MOST_SMOOTH = 224, 8  # Fourier features, and the inputs that they cover.
 _MOST_TERMS, _DEPTH, _ROUNDS = 64, 4, 8  # Of conjunctions, of the tests in one, and of growth.
 _LOOK_AHEAD = 32  # Steps. Values over so many have the shapes that features must express.
 _WORTH = 20.0  # A conjunction must explain more than the best of thousands would by chance.
@@ -129,10 +129,10 @@ def _enter_nonlinear(contest: _Contest, log: EpisodeLog, inputs: Identity) -> No
         return
     kept = everything if inputs.width <= _MOST_SMOOTH else sorted(tested)
     if 0 < len(kept) <= _MOST_SMOOTH:
-        # A smooth function needs a little of every wave, so selecting among them only costs time.
+        # A smooth function needs a little of every feature, so selection only costs time.
         affordable = len(log) // (2 * ROWS_PER_WEIGHT * log.spec.num_actions)
-        waves = Fourier(real_space(len(kept)), min(affordable, _MOST_WAVES))
-        smooth = concat(inputs, Selected(inputs, kept, waves))
+        fourier = Fourier(real_space(len(kept)), min(affordable, _MOST_FOURIER))
+        smooth = concat(inputs, Selected(inputs, kept, fourier))
         contest.enter(lambda _: smooth, selecting=smooth.width > MOST_UNSELECTED)
 
 

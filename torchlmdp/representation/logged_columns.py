@@ -21,6 +21,7 @@ from torchlmdp.planning.selected import parts_of
 from torchlmdp.selection.stepwise import select
 
 _CHUNK_ENTRIES = 2**22
+_WORKING_TABLES = 7  # Of float64, at the peak of a fit: values, leverages and probabilities.
 FEWEST_ROWS = 30  # An action with fewer cannot show an effect alone, so such actions test as one.
 _LARGEST_CODE = 64  # Indicators that join a dense fit, whose cost grows with their square.
 MOST_UNSELECTED, ROWS_PER_WEIGHT = 256, 5
@@ -48,6 +49,15 @@ def read(
 
     widest = max(entries, featurizer.width, log.spec.observation.size)
     return finite(joined(len(states), states.split(max(1, _CHUNK_ENTRIES // widest)), featurized))
+
+
+def require_tables(rows: int, actions: int, kept: int = 0) -> None:
+    """Refuse to work on tables [rows, actions] that cannot fit, beside so many that are `kept`."""
+    require_memory(
+        8 * (_WORKING_TABLES + kept) * rows * actions,
+        f"A log with {actions:,} actions at each of {rows:,} observations",
+        "Use fewer rows, coarser observations, or fewer actions.",
+    )
 
 
 def stays_sparse(log: EpisodeLog, featurizer: Featurizer) -> bool:
@@ -115,7 +125,8 @@ class ColumnSearch:
         features, count = self._taken, self._featurizer.num_actions
         if self._by_state:
             tested = (tested_actions(each) for each in self._actions.unbind(1))
-            numbers = (each.unique(return_inverse=True)[1] for each in tested)
+            numbers = [each.unique(return_inverse=True)[1] for each in tested]
+            require_tables(len(self._rows), sum(int(each.max()) + 1 for each in numbers))
             chosen = torch.cat([*map(torch.nn.functional.one_hot, numbers)], 1).float()
         else:  # What tells the action that was taken from another one.
             generator = torch.Generator().manual_seed(0)

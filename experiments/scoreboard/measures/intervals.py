@@ -1,10 +1,11 @@
-"""How often the 95% interval of `estimate_value` holds a policy's true value."""
+"""How often the 95% interval of `estimate_value` or of a fit holds a policy's true value."""
 
 import numpy as np
 
 from experiments.scoreboard.measures.offline import one_step_log
-from experiments.tasks import synthetic, tabular
+from experiments.tasks import hard_logs, synthetic, tabular
 from experiments.tasks.logs import open_bandit as open_bandit_frame
+from torchlmdp.algorithms import fit_offline
 from torchlmdp.envs import EnvSpec
 from torchlmdp.evaluation import estimate_value
 from torchlmdp.features import Identity, OneHot
@@ -12,11 +13,14 @@ from torchlmdp.policies import UniformPolicy
 
 
 def coverage(estimates, truth):
-    """An estimate whose bounds are NaN has declined to give an interval."""
+    """An estimate whose bounds are NaN has declined to give an interval.
+
+    `truth` is one value, or one for each estimate.
+    """
     values, lows, highs = np.array([(each.value, each.low, each.high) for each in estimates]).T
     given, held = ~np.isnan(lows), (lows <= truth) & (truth <= highs)
     return {
-        "truth": truth,
+        "truth": np.mean(truth),
         "estimate": values.mean(),
         "width": (highs - lows)[given].mean() if given.any() else np.nan,
         "held": held.sum(),
@@ -83,6 +87,29 @@ def stripes(seed, logs, size):
 
 def band(seed, logs, size, horizon, propensities):
     return _synthetic(synthetic.Band(horizon), seed, logs, size, propensities)
+
+
+def banners(seed, logs, size, rate):
+    """A banner that the agents learned to avoid, judged on their own logs."""
+    played = (hard_logs.banner_log(size, rate, seed + index) for index in range(logs))
+    return coverage((estimate_value([0, 1, 0], log) for log in played), rate)
+
+
+def confounded(seed, logs, size):
+    """Always action 0, on a line that cannot express where it pays or where it was logged."""
+    drawn = (hard_logs.confounded_log(size, seed + index) for index in range(logs))
+    return coverage((estimate_value({0: 1}, log, Identity(log.space)) for log in drawn), 0.5)
+
+
+def joint(seed, logs, size):
+    """Each fit's own estimate, against the value of the policy that it returned."""
+    estimates, truths = [], []
+    for index in range(logs):
+        log = hard_logs.joint_log(size, seed + index)
+        fit = fit_offline(log, allow_worse=True)
+        estimates.append(fit.estimate)
+        truths.append(hard_logs.joint_reward(fit.policy.act(log.observations, 0)).mean())
+    return coverage(estimates, np.array(truths))
 
 
 def open_bandit(seed, campaign, rows):
