@@ -169,6 +169,11 @@ def test_rare_clicks_that_missed_the_few_heavy_rows_are_allowed_for(logged):
     assert found.low < 0.005 and (0.01 + 0.05) / 2 < found.high < 0.15
 
 
+def test_a_log_with_no_click_yet_gets_no_interval():
+    found = estimate_value([0, 1], uniform_log(0, 2, rate=0), Identity(LINE))
+    assert math.isnan(found.high) and "earned the same" in str(found)
+
+
 @pytest.mark.parametrize(
     ("rows", "actions", "skill"), [(2000, 20, 0.5), (500, 20, 0.5), (200, 20, 0.5), (2000, 2, 1)]
 )

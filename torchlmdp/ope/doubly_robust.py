@@ -81,6 +81,11 @@ def doubly_robust(
         estimate = fallback(regressions, probabilities, rows, ratios)
         if estimate.warnings and weighable and mean > 0 and log.longest <= SHORT_HORIZON:
             estimate = _textbook(regressions, probabilities, rows, ratios)
+    worst, best = _extreme_returns(log)
+    if worst == best:
+        estimate.warnings.append(
+            "Every episode earned the same, so the log cannot tell how much a rare one may differ."
+        )
     least, most = _feasible(log, len(regressions))
     value, low, high = (
         min(max(x, least), most) for x in (estimate.value, estimate.low, estimate.high)
