@@ -32,7 +32,10 @@ def _server(tensorboard: Any, flags: Any) -> Any:
 
 def configured(arguments: list[str]) -> program.TensorBoard:
     board = program.TensorBoard(server_class=_server)
-    board.configure(["python -m torchlmdp.dashboard", "--logdir", *(arguments or ["outputs"])])
+    named = bool(arguments) and not arguments[0].startswith("-")
+    board.configure(
+        ["torchlmdp.dashboard", "--logdir" if named else "--logdir=outputs", *arguments]
+    )
     return board
 
 

@@ -42,10 +42,13 @@ class Onlooker(Environment):
 class Monitor(Onlooker):
     """Records which episodes end, their latent states, and what their actions gave up."""
 
+    _running: Tensor  # The numbers of the episodes that are under way.
+    _started: int
+    _given_up: float
+
     def __init__(self, env: Environment) -> None:
         super().__init__(env)
         self._best_reach: Tensor | None = None
-        self._visits: dict[int, list[Tensor]] = {}
         self.clear()
 
     def reset(self, episodes: int, generator: torch.Generator) -> Tensor:
@@ -65,8 +68,8 @@ class Monitor(Onlooker):
         return outcome
 
     def clear(self) -> None:
-        self._visits, self._started, self._given_up = {}, 0, 0.0
-        self._running = torch.arange(0)
+        self._started, self._given_up, self._running = 0, 0.0, torch.arange(0)
+        self._visits: dict[int, list[Tensor]] = {}
         self._cut: list[Tensor] = []
 
     def whole(self, episodes: int) -> Tensor:
