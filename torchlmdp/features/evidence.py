@@ -7,8 +7,9 @@ much the model uses it. Only groups far below the most sensitive one are penalis
 closes before the model has learned something, and that group never closes.
 
 Its *evidence* is its mean gradient over its root-mean-square gradient, from 0 for pure noise to 1.
-Penalised groups take proximal gradient steps in that unit, with a strength of what chance can
-reach. So one closes unless its gradient resists more steadily than chance, and opens when it does.
+A penalised group shrinks at a rate that would close the largest in one window, until it is zero or
+its gradient resists more steadily than chance can. One with such evidence, closed or not, follows
+its gradient instead. Groups that are in use earn a grace, during which they are not penalised.
 """
 
 import math
@@ -21,11 +22,12 @@ from torch import Tensor
 from torchlmdp.features.groups import Groups
 
 _PERIOD = 8  # Steps between proximal steps. The others cost three tensor operations.
-_WEAK = 0.3  # Penalised groups have less than this share of the greatest sensitivity.
-_SIGMAS = 4.0  # Chance reaches this many standard deviations.
+_WEAK = 0.25  # Penalised groups have less than this share of the greatest sensitivity.
+_LOOKS = 1000  # Chance is what noise reaches in this many looks at every group.
+_BULK = 5  # So few closed groups may all be useful, and say nothing about chance.
 _CONCLUSIVE = 0.85  # Evidence that counts even if most closed groups have as much.
 _SPEED = 3.0  # In a window, evidence of 1 moves a group by this many times the largest norm.
-_GRACE = 3.0  # Windows over which the penalty returns to a group that has shown its use.
+_GRACE = 20.0  # Windows of grace that the groups in use share in each window, and the most to hold.
 _MEDIAN_NORMAL = 0.6745  # The median of |z| for a standard normal z.
 
 Prox = Callable[[Groups, Tensor, Tensor], Tensor]
@@ -41,6 +43,7 @@ class Evidence:
         self._part, self._window, self._prox = part, window, prox
         self._key = f"group_evidence_{part.dim}"
         used = part.total(part.matrix(part.tensors).detach().abs()) > 0
+        self._sigmas = math.sqrt(2 * math.log(_LOOKS * max(1, len(used))))
         self._open_at_start = used | ~used.any()
 
     def step(self, settings: dict[str, Any], optimizer_state: dict[str, Any]) -> None:
@@ -74,7 +77,7 @@ class Evidence:
         for name in "totals", "squares", "masks":
             state[name] = [torch.zeros_like(tensor, dtype=dtype) for tensor in part.tensors]
         zeros = part.matrix(state["totals"])
-        state |= {"power": zeros, "signal": zeros.clone(), "trust": part.total(zeros)}
+        state |= {"power": zeros, "signal": zeros.clone(), "grace": part.total(zeros)}
         part.write(part.spread(self._open_at_start.to(zeros)).expand_as(zeros), state["masks"])
         return state
 
@@ -90,18 +93,17 @@ class Evidence:
         norms, sizes = part.total(weights.square()).sqrt(), part.root_sizes(weights)
         sensitivity = part.total(weights.square() * power).sqrt()
         greatest, leader = sensitivity.max(0)
-        weak, closed = sensitivity < _WEAK * greatest, norms == 0
+        weak = sensitivity < _WEAK * greatest
         evidence = part.total(signal.square()).sqrt()
-        strength = self._chance(evidence[closed])
-        proven = evidence > strength
-        trust = state["trust"].mul_(1 - share / _GRACE).masked_fill_(~weak | (closed & proven), 1)
+        proven = evidence > self._chance(evidence[norms == 0])
+        useful = ~weak | (proven & (part.total(signal * weights) >= 0))
+        earned = torch.where(useful, _GRACE / useful.sum(), -1)
+        grace = state["grace"].add_(earned, alpha=share).clamp_(0, _GRACE)
 
         # A group that the next layer amplifies moves less, so that no step jolts the output.
-        reach = (norms / sizes).max() * (noise[leader] / noise).clamp(max=1)
-        moving = torch.where(proven, weak, ~closed * (1 - trust))
-        steps = _SPEED * share * pace * reach * moving
-        weights += part.spread(steps * sizes) * torch.where(part.spread(closed), signal, descent)
-        weights = self._prox(part, weights, part.spread(strength * steps * (1 - trust)))
+        reach = share * pace * (norms / sizes).max() * (noise[leader] / noise).clamp(max=1)
+        weights += part.spread(_SPEED * reach * sizes * (proven & weak)) * descent
+        weights = self._prox(part, weights, part.spread(reach * (grace == 0)))
         part.write(weights)
         part.write(part.spread(part.total(weights.abs()) > 0).expand_as(weights), state["masks"])
 
@@ -109,11 +111,11 @@ class Evidence:
         """The evidence that a useless group can reach, given that of the `closed` groups.
 
         On fresh batches its variance is 1 / 2window. Replayed rows leave lasting correlations:
-        the closed groups' median shows them. Two zeros keep a few from setting their own bar.
+        the closed groups' median shows them.
         """
-        median = float(torch.cat([closed, closed.new_zeros(2)]).median())
-        ratio = _SIGMAS * median / _MEDIAN_NORMAL
+        median = float(torch.cat([closed, closed.new_zeros(_BULK)]).median())
+        ratio = self._sigmas * median / _MEDIAN_NORMAL
         replayed = ratio / math.sqrt(
             max(0, 1 - median**2) + ratio**2
         )  # The mean adds to the mean square.
-        return min(_CONCLUSIVE, max(_SIGMAS / math.sqrt(2 * self._window), replayed))
+        return min(_CONCLUSIVE, max(self._sigmas / math.sqrt(2 * self._window), replayed))
