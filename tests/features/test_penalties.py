@@ -130,6 +130,8 @@ def test_bad_input_is_refused_by_name():
     layer, penalty = nn.Linear(3, 2), GroupLasso(1)
     for name, call in {
         "strength": lambda: GroupLasso(-1),
+        "strength must be given": lambda: GroupLasso().prox_(layer, 1),
+        "window": lambda: penalty.attach(optim.SGD(layer.parameters()), layer, window=0),
         "l1_ratio": lambda: SparseGroupLasso(1, 2),
         "knee": lambda: GroupMCP(1, 0),
         "target": lambda: penalty(nn.ReLU()),

@@ -7,9 +7,9 @@ much the model uses it. Only groups far below the most sensitive one are penalis
 closes before the model has learned something, and that group never closes.
 
 Its *evidence* is its mean gradient over its root-mean-square gradient, from 0 for pure noise to 1.
-A penalised group shrinks at a rate that would close the largest in one window, until it is zero or
-its gradient resists more steadily than chance can. One with such evidence, closed or not, follows
-its gradient instead. Groups that are in use earn a grace, during which they are not penalised.
+A penalised group shrinks until it is zero, or its gradient resists more steadily than chance can.
+One with such evidence, closed or not, follows its gradient instead. Groups that are in use earn a
+grace, during which they are not penalised.
 """
 
 import math
@@ -26,9 +26,8 @@ _WEAK = 0.25  # Penalised groups have less than this share of the greatest sensi
 _LOOKS = 1000  # Chance is what noise reaches in this many looks at every group.
 _BULK = 5  # So few closed groups may all be useful, and say nothing about chance.
 _CONCLUSIVE = 0.85  # Evidence that counts even if most closed groups have as much.
-_SPEED = 3.0  # In a window, evidence of 1 moves a group by this many times the largest norm.
-_GRACE = 20.0  # Windows of grace that the groups in use share in each window, and the most to hold.
-_MEDIAN_NORMAL = 0.6745  # The median of |z| for a standard normal z.
+_CLOSING, _OPENING = 1.5, 3.0  # The top speeds, in largest norms per window.
+_GRACE = 20.0  # Windows of grace that the groups in use share each window, and the most to hold.
 
 Prox = Callable[[Groups, Tensor, Tensor], Tensor]
 
@@ -95,15 +94,18 @@ class Evidence:
         greatest, leader = sensitivity.max(0)
         weak = sensitivity < _WEAK * greatest
         evidence = part.total(signal.square()).sqrt()
-        proven = evidence > self._chance(evidence[norms == 0])
-        useful = ~weak | (proven & (part.total(signal * weights) >= 0))
+        evidence /= self._chance(evidence[norms == 0])
+        proven, resistance = evidence > 1, evidence * (part.total(signal * weights) >= 0)
+        useful = ~weak | (resistance > 1)
         earned = torch.where(useful, _GRACE / useful.sum(), -1)
         grace = state["grace"].add_(earned, alpha=share).clamp_(0, _GRACE)
 
         # A group that the next layer amplifies moves less, so that no step jolts the output.
         reach = share * pace * (norms / sizes).max() * (noise[leader] / noise).clamp(max=1)
-        weights += part.spread(_SPEED * reach * sizes * (proven & weak)) * descent
-        weights = self._prox(part, weights, part.spread(reach * (grace == 0)))
+        weights += part.spread(_OPENING * reach * sizes * (proven & weak)) * descent
+        # Where few groups are weak there is little to gain, and they may only be slow to learn.
+        pulls = _CLOSING * reach * weak.float().mean() * (1 - resistance) * (grace == 0)
+        weights = self._prox(part, weights, part.spread(pulls))
         part.write(weights)
         part.write(part.spread(part.total(weights.abs()) > 0).expand_as(weights), state["masks"])
 
@@ -111,11 +113,9 @@ class Evidence:
         """The evidence that a useless group can reach, given that of the `closed` groups.
 
         On fresh batches its variance is 1 / 2window. Replayed rows leave lasting correlations:
-        the closed groups' median shows them.
+        the closed groups' mean shows them.
         """
-        median = float(torch.cat([closed, closed.new_zeros(_BULK)]).median())
-        ratio = self._sigmas * median / _MEDIAN_NORMAL
-        replayed = ratio / math.sqrt(
-            max(0, 1 - median**2) + ratio**2
-        )  # The mean adds to the mean square.
+        usual = float(closed.mean()) if len(closed) > _BULK else 0.0
+        ratio = self._sigmas * usual * math.sqrt(math.pi / 2)  # A normal's E|z| is σ·√(2 / π).
+        replayed = ratio / math.sqrt(max(0, 1 - usual**2) + ratio**2)  # As a share of the RMS.
         return min(_CONCLUSIVE, max(self._sigmas / math.sqrt(2 * self._window), replayed))
