@@ -142,6 +142,16 @@ def test_penalty_closes_the_inputs_that_carry_nothing(kind, gated):
     assert not model.policy.optimizer._optimizer_step_post_hooks
 
 
+def test_penalty_needs_no_strength():
+    space = spaces.Box(-np.inf, np.inf, (12,))
+    env = gymnasium.wrappers.TransformObservation(
+        gymnasium.make("CartPole-v1"), lambda x: np.pad(x, (0, 8)), space
+    )
+    callback = sb3.GroupPenaltyCallback(GroupLasso(), window=16)
+    agent(PPO, env, Gate(Identity(space)), n_epochs=20).learn(96, callback)
+    assert callback.surviving().max() < 4
+
+
 @pytest.mark.parametrize("space", SPACES, ids=lambda space: f"{type(space).__name__}{space.shape}")
 def test_replay_buffer_holds_what_the_agent_would_have_stored(space):
     source = GymEnvironment(lambda: Sampled(space), horizon=3)

@@ -86,7 +86,8 @@ class GroupPenalty:
         LassoNet's hierarchy constraint, |gate · weight| ≤ bound · |gate|. The default is 1, and no
         bound without a strength.
         """
-        parts, window = grouped(target, over, groups), whole("window", window)
+        window = whole("window", window)
+        parts = [part for part in grouped(target, over, groups) if part.tensors[0].numel()]
         evidence = [Evidence(part, window, self._evened_prox) for part in parts]
         penalised = {id(tensor) for part in parts for tensor in part.tensors}
         require(
