@@ -26,7 +26,7 @@ def forked_workers():
 def undrawn_figures(monkeypatch):
     """A blank image for each of a run's figures, whose drawing takes most of a small run's time."""
     blank = np.zeros((1, 1, 3), np.uint8)
-    for name in "summary_figure", "gates_figure", "codes_figure":
+    for name in "summary_figure", "gates_figure", "codes_figure", "episode_figure":
         monkeypatch.setattr(f"torchlmdp.runs.figures.{name}", lambda *_: blank)
 
 

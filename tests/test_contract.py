@@ -48,6 +48,12 @@ def updated(head, seed, *shape):
     return head
 
 
+def lsvi_head(seed):
+    head, features = heads.LSVIHead(4, 2, 0.5), draw(9, 4, seed=seed)
+    head.fit(features, torch.arange(9) % 2, 10 * features[:, 0], -features, features[:, 1] > 0)
+    return head
+
+
 def ridge_q(seed):
     head = updated(heads.RidgeQ(4), seed, 9, 4)
     head.fit(draw(9, 4, seed=seed), draw(9, seed=seed))
@@ -126,6 +132,7 @@ CASES = {
     "Polynomial": Case(lambda seed: features.Polynomial(BOX, 2)),
     "RadialBasis": Case(lambda seed: features.RadialBasis(BOX, 5, seed=seed)),
     "Tiles": Case(lambda seed: features.Tiles(BOX, seed=seed), differentiable=False),
+    "LSVIHead": Case(lsvi_head),
     "RidgeQ": Case(ridge_q),
     "CNN": Case(lambda seed: features.CNN(IMAGE, seed=seed), draw(6, 12, 12, 3)),
     "Learned": Case(lambda seed: features.Learned(features.Fourier(BOX, 5, seed=seed), BOX)),

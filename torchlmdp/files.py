@@ -17,7 +17,7 @@ import torch
 from torchlmdp.errors import InputError, require
 from torchlmdp.serialization import plain_scalar
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 DAMAGED = "{} is damaged, or is not a torchlmdp file. Restore it from a copy, or train again."
 _ALLOWED_GLOBALS = threading.RLock()  # torch keeps one list of them for all threads.
 

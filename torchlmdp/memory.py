@@ -10,12 +10,20 @@ from torchlmdp.errors import require
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 WORKING_SPACE = 40e6  # Bytes. Torch loads its kernels and their buffers when they are first used.
+CHUNK_ENTRIES = 2**20  # Work on so many numbers at once keeps its temporaries in the cache.
+
+
+def chunked(rows: torch.Tensor, entries: int | None = None) -> tuple[torch.Tensor, ...]:
+    """`rows` in chunks, where the work on one row takes so many `entries`, by default its own."""
+    return rows.split(max(1, CHUNK_ENTRIES // max(1, entries or rows[:1].numel())))
 
 
 def require_memory(
     needed: float, job: str, remedy: str, device: torch.device | None = None
 ) -> None:
     """Refuse `job` if it needs more bytes than this process may have, here or on `device`."""
+    if needed < CHUNK_ENTRIES:  # Asking the system would cost more than such a job.
+        return
     needed += WORKING_SPACE
     limits = {"this machine has": psutil.virtual_memory().total, **_group_limit()}
     if hasattr(psutil, "RLIMIT_AS"):

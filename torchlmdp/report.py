@@ -1,4 +1,4 @@
-"""Turn runs into a table and plots. Runs that differ only in their seed make one row."""
+"""A table and plots of runs. Runs that differ only in their seed make one row."""
 
 import argparse
 import csv
@@ -37,7 +37,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, help="where the files go (the first DIR's report/)")
     given = parser.parse_intermixed_args(arguments)
     with plain_refusals():
-        # A shell pattern such as outputs/* also matches stray files.
+        # A shell pattern such as outputs/* also matches other files.
         folders = [path for path in given.folders if not path.is_file()] or given.folders
         groups = group_runs(find_runs(folders))
         finished = [group for group in groups if group.results]

@@ -1,9 +1,10 @@
 """Modules as plain data, so that a stored file is rebuilt without unpickling code."""
 
 import copy
-import dataclasses
+import inspect
 import os
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -33,9 +34,17 @@ class Rebuildable:
             _KINDS[kind] = cls
 
     def _arguments(self) -> dict[str, Any]:
-        """The constructor's keywords: plain values, tensors, modules, and lists of those."""
-        assert dataclasses.is_dataclass(self)
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        """The constructor's keywords: plain values, tensors, modules, and lists of those.
+
+        By default each is the attribute of its name.
+        """
+        values = {name: getattr(self, name) for name in _parameters(type(self).__init__)}
+        return {k: list(x) if isinstance(x, nn.ModuleList) else x for k, x in values.items()}
+
+
+@cache
+def _parameters(constructor: Any) -> list[str]:
+    return [*inspect.signature(constructor).parameters][1:]
 
 
 def plain_scalar(value: Any) -> Any:

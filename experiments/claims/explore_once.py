@@ -21,7 +21,7 @@ def run(exploration, dim, horizon, episodes, seed):
     env, generator = SparseLock(dim, horizon, seed=seed), torch.Generator().manual_seed(seed + 1)
     poem = POEM(Monitor(env), PerAction(env.spec.observation), episodes, seed)
     if exploration == "uniform":
-        poem.dataset.add(poem.sampler.rollout(UniformPolicy(env.spec), episodes).pieces)
+        poem.dataset.add(poem.sampler.rollout(UniformPolicy(env.spec), episodes).chunks)
     else:
         poem.explore()
     shares, actions = [], env.spec.num_actions
@@ -34,8 +34,8 @@ def run(exploration, dim, horizon, episodes, seed):
             return observations[torch.arange(len(actions)), actions, column] * (step == goal)
 
         sampler = Sampler(env, TRIALS, generator)
-        pieces = sampler.rollout(poem.plan(reward), TRIALS, stop=goal + 1, keep_from=goal).pieces
-        earned = sum(int(reward(piece.observations, piece.actions, goal).sum()) for piece in pieces)
+        chunks = sampler.rollout(poem.plan(reward), TRIALS, stop=goal + 1, keep_from=goal).chunks
+        earned = sum(int(reward(chunk.observations, chunk.actions, goal).sum()) for chunk in chunks)
         shares.append(earned / TRIALS / float(reach[state]))
     return {"shares": shares}
 

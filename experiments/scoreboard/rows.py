@@ -93,14 +93,6 @@ def bandit(name, task, env, rounds, seconds, clean=None, seeds=5):
     return Row(name, task, job, measures, seconds, seeds, (peers.square_cb(env, rounds, clean),))
 
 
-def ablation(name, task, steps, part, inputs=30, needs=()):
-    arguments = {"part": part, "task": task, "steps": steps, "inputs": inputs}
-    tiny = {"steps": 8, "inputs": 1, "evaluations": 1}
-    job = Job("measures.ablations:without", arguments, tiny, needs)
-    name += "_whole" if part == "nothing" else f"_without_{part}"
-    return Row(name, f"{task}, {PARTS[part]}", job, ("return",), 30)
-
-
 def guarded(name, algorithm, kind, dim, episodes):
     arguments = {"algorithm": algorithm, "lock": kind, "dim": dim, "episodes": episodes}
     tiny = {"dim": 64, "episodes": 300 if algorithm == "POEM" else 2}
@@ -109,13 +101,8 @@ def guarded(name, algorithm, kind, dim, episodes):
     return Row(f"memory_{name}", task, job, measures, 15, seeds=1)
 
 
-PARTS = {
-    "nothing": "as it is",
-    "closed_form": "with the trained head alone",
-    "prediction": "without predicting the reward and the inputs",
-    "penalty": "without the penalty",
-}
 QUEUES = "env=gym env.id=experiments.tasks:Queues-v0 +env.kwargs.layout={seed} eval_episodes=100"
+THREE_STOCKS = "experiments.tasks:ThreeStocks-v0"
 BREAKOUT = "experiments.tasks:Breakout-v0"
 DOOR_KEY = "env=gym env.id=minigrid:MiniGrid-DoorKey-5x5-v0 env.horizon=15 featurizer=identity"
 BRIEF = "featurizer.updates=2"
@@ -163,6 +150,14 @@ GROUPS = {
         Row("queues_linear", "20 queues, by `lsvi_discounted` on `featurizer=identity`",
             command(f"{QUEUES} featurizer=identity algo=lsvi_discounted",
                     "steps=60 env.horizon=10", steps=10_000), RETURN, 15),
+        control("reacher", "Reacher-v5", 15_000, 20, MUJOCO),
+        Row("cluttered_pendulum", "Pendulum-v1 among 100 inputs",
+            laid_out("ClutteredPendulum", steps=12_000), ("return", "clutter_kept", *COST), 20),
+        Row("stock", "One stock", auto("experiments.tasks:Stock-v0", steps=10_000), RETURN, 15),
+        Row("three_stocks", "Three stocks, with 1,000 listed actions",
+            auto(THREE_STOCKS, steps=10_000), RETURN, 25),
+        Row("three_stocks_wide", "Three stocks, with 1,331 actions, chosen entry by entry",
+            auto(THREE_STOCKS, "+env.kwargs.largest=10", steps=10_000), RETURN, 20),
         Row("noisy_grid", "MiniGrid-Empty-Random-5x5 in noisy RGB",
             auto("experiments.tasks:NoisyGrid-v0", needs=("minigrid",), steps=10_000), RETURN,
             200),
@@ -184,6 +179,8 @@ GROUPS = {
         Row("interval_agent", "Offers, logged by an `Agent` as it learns",
             Job("measures.agent:judged_on_its_log", {"logs": 100, "size": 1000},
                 {"logs": 1, "size": 60}), COVERAGE, 60, seeds=1),
+        interval("banners_rare", "Banners at 1% clicks", "banners", 25, 4000, rate=0.01),
+        interval("banners", "Banners at 20% clicks", "banners", 20, 4000, rate=0.2),
     ],
     "open_bandit": [
         Row(f"open_bandit_{campaign}", f"Open Bandit, {campaign}",
@@ -191,12 +188,10 @@ GROUPS = {
                 {"rows": 1000}, ("obp",)), CLICKS, 8, seeds=1)
         for campaign in ("all", "men", "women")
     ],
-    "ablations": [
-        *(ablation(name, task, steps, part)
-          for name, task, steps in [("pendulum", "Pendulum-v1", 4000),
-                                    ("mountain_car", "MountainCar-v0", 8000)]
-          for part in PARTS),
-        ablation("lunar_lander", "LunarLander-v3", 60_000, "prediction", 0, ("box2d",)),
+    "gate": [
+        Row("gate_in_ppo", "A plain PPO on CartPole with 200 noise inputs",
+            Job("measures.gate:cartpole", {"steps": 40_960, "noise": 200}, {"steps": 1024}),
+            ("return", "without_gate", "true_kept", "clutter_kept"), 5, seeds=5),
     ],
     "memory": [
         guarded("poem", "POEM", "SparseLock", 4096, 2000),
@@ -278,6 +273,10 @@ GROUPS = {
                  horizon=1, propensities=False),
         interval("band_long", "The band, 20 steps", "band", 20, 600, horizon=20,
                  propensities="half"),
+        interval("confounded", "Six stripes, on a line, without propensities", "confounded", 8,
+                 2000),
+        interval("joint", "A fit's own estimate, where two entries pay together", "joint", 40,
+                 4000),
     ],
     "speed": [
         Row("replanning", "LSVI-UCB on a linear MDP, d = 256, planning after every episode",

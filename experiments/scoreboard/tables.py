@@ -11,6 +11,8 @@ HEADINGS = {
     "held_out": "Accuracy on other rows",
     "mean_reward": "Mean reward while learning",
     "episodes_to_solve": "Episodes to solve it",
+    "without_gate": "Return without the gate",
+    "true_kept": "True inputs kept",
     "clutter_kept": "Clutter inputs kept",
     "steps": "Steps",
     "logged": "The log's return",

@@ -7,12 +7,13 @@ import torch
 from gymnasium import spaces
 
 from torchlmdp import InputError, algorithms
-from torchlmdp.data.rows import Rows, pairs_of
 from torchlmdp.envs import GymEnvironment
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.evaluation import mean_return
 from torchlmdp.features import Identity, OneHot, Polynomial
-from torchlmdp.planning.ridge import Ridge
+from torchlmdp.heads.linear import Ridge
+from torchlmdp.heads.regression import NextActions
+from torchlmdp.matrices.rows import Rows, pairs_of
 from torchlmdp.serialization import describe, rebuild
 
 SPACES = {
@@ -80,9 +81,9 @@ def test_terms_are_fitted_jointly():
     first, other = torch.randint(3, (2, 200), generator=generator)
     actions = torch.stack([first, 3 + torch.where(torch.arange(200) % 4 > 0, first, other)], 1)
     targets = states[:, 0, 0] * first
-    regressor = Ridge(6, 6, 0.5, None, terms=terms)
     pairs = pairs_of(torch.arange(200), actions, 6)
-    regressor.add(states, None, Rows.single(pairs, torch.full((200,), -1), targets))
+    rows = Rows.single(pairs, torch.full((200,), -1), targets)
+    regressor = Ridge(states, rows, 6, 0.5, NextActions(terms=terms))
     design = (torch.zeros(200, 6).scatter(1, actions, 0.5)[..., None] * states).flatten(1)
     exact = torch.linalg.solve(
         design.T @ design + 0.25 * torch.eye(24), design.T @ (targets - targets.mean())

@@ -162,7 +162,7 @@ def test_a_resumed_run_ends_with_the_same_policy(algorithm, task):
     for _ in unbroken.run():
         torch.save(unbroken.state_dict(), file := io.BytesIO())
         checkpoints.append(file.getvalue())
-    observations = unbroken.dataset.pieces[-1].observations
+    observations = unbroken.dataset.chunks[-1].observations
     expected = unbroken.policy.action_values(observations, 0)
     for checkpoint in checkpoints[len(checkpoints) // 2], checkpoints[-2]:
         resumed = make()
@@ -210,7 +210,8 @@ def test_steps_share_their_data_only_if_they_are_alike(offset, flips, columns):
     env = GymEnvironment(Clocked, {"flips": flips, "columns": columns, "step": offset}, 4)
     algorithm = LSVIUCB(env, Identity(env.spec.observation), 80)
     assert mean_return(env, algorithm.learn()) - 4 * offset > 3.7
-    assert (algorithm.learner.representation.shared(algorithm.dataset) is None) == flips
+    first, *_, last = algorithm.learner.representation.regressors(algorithm.dataset, share=True)
+    assert (first is not last) == flips
 
 
 def test_cliff_walking_is_solved_exactly():

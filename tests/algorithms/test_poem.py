@@ -43,7 +43,7 @@ def test_it_solves_the_lock_on_true_features(explored):
 def test_uniform_exploration_with_the_same_planner_fails(explored):
     env, _ = explored
     ablated = learner(env, 5000)
-    ablated.dataset.add(ablated.sampler.rollout(UniformPolicy(env.spec), 5000).pieces)
+    ablated.dataset.add(ablated.sampler.rollout(UniformPolicy(env.spec), 5000).chunks)
     assert share_of_optimal(env, ablated.plan()) < 0.2
 
 
@@ -63,8 +63,8 @@ def test_one_exploration_serves_other_rewards(explored, state):
 
     policy = poem.plan(reward)
     monitor = Monitor(env)
-    (piece,) = Sampler(monitor, 1000, torch.Generator()).rollout(policy, 1000, keep_from=9).pieces
-    assert reward(piece[piece.steps == 9].observations, None, 9).float().mean() > 0.78
+    (chunk,) = Sampler(monitor, 1000, torch.Generator()).rollout(policy, 1000, keep_from=9).chunks
+    assert reward(chunk[chunk.steps == 9].observations, None, 9).float().mean() > 0.78
     assert poem.sampler.episodes == 5000
 
 
@@ -75,7 +75,7 @@ def test_exploration_does_not_read_the_reward():
         env.model.rewards.mul_(scale)
         poem = learner(env, 800)
         poem.explore()
-        actions.append(torch.cat([piece.actions for piece in poem.dataset.pieces]))
+        actions.append(torch.cat([chunk.actions for chunk in poem.dataset.chunks]))
     assert actions[0].equal(actions[1])
 
 

@@ -68,9 +68,9 @@ def test_a_stored_cover_reaches_the_states_that_it_did(stored):
 
 def experience(folder):
     """Each stored transition's step, action and reward."""
-    pieces = [piece["arguments"] for piece in Checkpoint(Path(folder)).load()[1]["experience"]]
-    columns = [[piece[key].tolist() for key in ("steps", "actions", "rewards")] for piece in pieces]
-    return [row for piece in columns for row in zip(*piece, strict=True)]
+    chunks = [chunk["arguments"] for chunk in Checkpoint(Path(folder)).load()[1]["experience"]]
+    columns = [[chunk[key].tolist() for key in ("steps", "actions", "rewards")] for chunk in chunks]
+    return [row for chunk in columns for row in zip(*chunk, strict=True)]
 
 
 @each("halfway")

@@ -48,19 +48,19 @@ def counters(lengths, horizon=9, budget=100, **options):
 def test_no_transition_crosses_a_reset():
     sampler = counters([2, 3])
     rollout = sampler.rollout(Always(sampler.spec, 0), 2)
-    (piece,) = rollout.pieces
-    assert piece.observations.tolist() == [[2, 0], [3, 0], [2, 1], [3, 1], [3, 2]]
-    assert (piece.next_observations - piece.observations).tolist() == [[0, 1]] * 5
-    assert piece.terminated.tolist() == [False, False, True, False, True]
+    (chunk,) = rollout.chunks
+    assert chunk.observations.tolist() == [[2, 0], [3, 0], [2, 1], [3, 1], [3, 2]]
+    assert (chunk.next_observations - chunk.observations).tolist() == [[0, 1]] * 5
+    assert chunk.terminated.tolist() == [False, False, True, False, True]
     assert rollout.returns.tolist() == [-2, -3] and (sampler.episodes, sampler.steps) == (2, 5)
 
 
 def test_the_horizon_truncates_and_only_kept_steps_are_stored():
     sampler = counters([2, 8], horizon=4)
     dataset = Dataset()
-    dataset.add(sampler.rollout(UniformPolicy(sampler.spec), 2, keep_from=2).pieces)
+    dataset.add(sampler.rollout(UniformPolicy(sampler.spec), 2, keep_from=2).chunks)
     assert [dataset.count(step) for step in range(5)] == [0, 0, 1, 1, 0]
-    (last,) = dataset.chunks(3)
+    (last,) = dataset.batches(3)
     assert last.truncated.all() and not last.terminated.any()
     assert last.next_observations.tolist() == [[8, 4]]
 
@@ -123,11 +123,11 @@ class Reusing(Environment):
 
 def test_an_environment_may_reuse_its_tensors():
     rollout = Sampler(Reusing(), 1, torch.Generator()).rollout(UniformPolicy(Reusing.spec), 1)
-    (piece,) = rollout.pieces
-    assert piece.observations.flatten().tolist() == [0, 1, 2]
-    assert piece.next_observations.flatten().tolist() == [1, 2, 3]
-    assert piece.terminated.tolist() == [False, False, True]
-    assert piece.rewards.tolist() == [10, 20, 30] and rollout.returns == 60
+    (chunk,) = rollout.chunks
+    assert chunk.observations.flatten().tolist() == [0, 1, 2]
+    assert chunk.next_observations.flatten().tolist() == [1, 2, 3]
+    assert chunk.terminated.tolist() == [False, False, True]
+    assert chunk.rewards.tolist() == [10, 20, 30] and rollout.returns == 60
 
 
 def test_a_mixture_of_mixtures_keeps_each_draw():

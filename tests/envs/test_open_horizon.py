@@ -51,9 +51,9 @@ def played(steps, **settings):
         resumed = Sampler(env, None, torch.Generator(), steps, cuts=True)
         resumed.restore(sampler.state())
         sampler = resumed
-    pieces = [piece for rollout in rollouts for piece in rollout.pieces]
+    chunks = [chunk for rollout in rollouts for chunk in rollout.chunks]
     lengths = torch.cat([rollout.lengths for rollout in rollouts]).tolist()
-    return lengths, sum(int(piece.truncated.sum()) for piece in pieces)
+    return lengths, sum(int(chunk.truncated.sum()) for chunk in chunks)
 
 
 def test_the_cut_moves_past_the_end_and_only_the_environments_clock_truncates():

@@ -12,7 +12,7 @@ SPACE = spaces.Box(0, np.inf, (1,), np.float64)
 KERNELS = [Tiles, lambda s: Fourier(s, 32), lambda s: RadialBasis(s, 8)]
 
 
-@pytest.mark.parametrize("encoder", KERNELS)
+@pytest.mark.parametrize("encoder", [Identity, Polynomial, *KERNELS])
 @pytest.mark.parametrize(("start", "sentinel"), [(0, 999_999_999), (0, 2**63), (1.7e9, 0)])
 def test_a_fit_sees_the_input_beside_a_sentinel(encoder, start, sentinel):
     random = np.random.default_rng(0)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from torchlmdp.planning.loops import lambda_returns
+from torchlmdp.heads.iteration import lambda_returns
 
 
 def test_lambda_returns_match_the_recursion():

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from torchlmdp.data.rows import Rows
+from torchlmdp.matrices.rows import Rows
 from torchlmdp.planning.transition_ridge import TransitionRidge
 
 STATES, ACTIONS = 200, 3

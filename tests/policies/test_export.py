@@ -13,7 +13,7 @@ from torchlmdp import features as F
 from torchlmdp.algorithms import LSVIUCB, PCID, POEM, LoggedData, LSVIUCBPlusPlus, fit_offline
 from torchlmdp.envs import EnvSpec, GymEnvironment, ObservationSpec, PCIDLock, SparseLock
 from torchlmdp.features.selected import Distinct, Selected, fingerprints
-from torchlmdp.heads.values import ListedQ, TableQ
+from torchlmdp.heads.values import FittedQ, TableQ
 from torchlmdp.policies import UniformPolicy
 from torchlmdp.policies.greedy import ValuePolicy, linear_policy
 
@@ -58,7 +58,7 @@ def listed_by_step():
     seen = sample(BOX, 9)
     hashes = fingerprints(torch.cat([seen[:, :1], torch.arange(9)[:, None] % 3], 1)).sort().values
     encoder = Selected(F.Identity(BOX), [0], Distinct(hashes), clock=True)
-    head = ListedQ(torch.tensor([0, 2, 3, 5, 8]), torch.arange(18.0).view(6, 3).sin())
+    head = FittedQ(states=torch.tensor([0, 2, 3, 5, 8]), table=torch.arange(18.0).view(6, 3).sin())
     return ValuePolicy(EnvSpec(ObservationSpec.of(BOX), 3, 3), encoder, [head] * 3), seen
 
 

@@ -11,12 +11,14 @@ from gymnasium.spaces import Box, Discrete
 from scipy import sparse
 
 from torchlmdp import InputError, algorithms, load_policy, save_policy
-from torchlmdp.data.rows import Rows
 from torchlmdp.envs import GymEnvironment, SparseLock, TreeLock
 from torchlmdp.evaluation import mean_return
 from torchlmdp.features import Conjunctions, GrownConjunctions, Identity, PerAction
 from torchlmdp.features.centred import centred
-from torchlmdp.planning.grown import GrownRidge, SparseStates, Term
+from torchlmdp.heads.regression import NextActions
+from torchlmdp.matrices.rows import Rows
+from torchlmdp.planning import grown
+from torchlmdp.planning.grown import GrownRidge, SparseStates
 from torchlmdp.policies import UniformPolicy
 from torchlmdp.selection.conjunction_search import Literal, best_products
 
@@ -35,15 +37,18 @@ def test_the_best_product_is_the_one_that_listing_them_all_finds():
     assert best_products(*matrices, residuals, np.ones(200, np.float32), groups, 5) == listed[:5]
 
 
-def test_the_fit_is_ridge_on_the_terms_and_an_indicator_of_each_pair():
+def test_the_fit_is_ridge_on_the_rules_and_an_indicator_of_each_pair():
     random = np.random.default_rng(0)
     inputs = np.float32(list(itertools.product([0, 1], repeat=3)))
     pairs, targets = torch.tensor(random.integers(14, size=60)), torch.tensor(random.random(60))
     ends, ones = torch.full((60,), -1), torch.ones(60).double()
     rows = Rows(pairs, ends, ones, targets, 0 * ones)
     seen = SparseStates(sparse.csr_array(inputs), torch.arange(8), 3)
-    terms = [Term((Literal(0, 1, 1),), -1), Term((Literal(1, 0, 0), Literal(2, 1, 1)), 1)]
-    fit = GrownRidge(seen, rows, 2, terms).fit(targets)
+    rules = [
+        grown.Rule((Literal(0, 1, 1),), -1),
+        grown.Rule((Literal(1, 0, 0), Literal(2, 1, 1)), 1),
+    ]
+    fit = GrownRidge(seen, rows, 2, rules, NextActions()).fit(targets)
 
     states, actions = inputs.repeat(2, 0), np.arange(16) % 2
     design = np.c_[states[:, 0], (1 - states[:, 1]) * states[:, 2] * actions, np.eye(16)]

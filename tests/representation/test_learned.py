@@ -1,8 +1,5 @@
 """Features that are trained on values, and encoders that are frozen."""
 
-from collections import defaultdict
-from unittest.mock import Mock
-
 import gymnasium
 import numpy as np
 import pytest
@@ -15,10 +12,10 @@ from torchlmdp.algorithms import LSVIUCB, DiscountedLSVI, SparseDiscountedLSVI
 from torchlmdp.envs import GymEnvironment
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.evaluation import mean_return
-from torchlmdp.features import CNN, MLP, GroupMCP, Identity, Learned, concat
+from torchlmdp.features import CNN, MLP, Identity, Learned, concat
 from torchlmdp.representation import learned
-from torchlmdp.representation.network import InputNetwork
-from torchlmdp.training.values import LinearHeads
+from torchlmdp.representation.models import gated_network
+from torchlmdp.training.values import ValueLayer
 
 
 class Steer(gymnasium.Env):
@@ -50,7 +47,7 @@ def test_a_network_learns_to_steer_and_its_policy_is_stored_and_exported(build, 
     logged = {name for progress in learner.run() for name in progress.scalars}
     policy = learner.policy
     assert mean_return(env, policy, 50) > -4  # Standing still gives −10.
-    assert {f"representation/{name}_loss" for name in ("value", "reward", "input")} <= logged
+    assert "representation/value_loss" in logged
     save_policy(policy, tmp_path)
     seen = torch.rand(20, 2)
     assert torch.equal(load_policy(tmp_path, featurizer=encoder).act(seen, 0), policy.act(seen, 0))
@@ -108,28 +105,37 @@ def test_a_frozen_encoder_beside_a_trained_one_is_remembered_and_stored(tmp_path
     assert torch.allclose(loaded.action_values(points, 0), policy.action_values(points, 0))
 
 
-def test_new_units_leave_the_trained_values_as_they_are():
-    heads, features = LinearHeads(3, 4, 2, 3), torch.tensor([[0.5, -2, 1]])
-    nn.init.normal_(heads.values, generator=torch.Generator().manual_seed(0))
-    terms, before = torch.tensor([[1, 2]]), (features @ heads.weights().T)[0, 1:3].mean()
-    heads.standardised(torch.tensor([40.0, 70, 100]))
-    after = heads.units[0] + heads.units[1] * heads(features, terms)[0]
-    assert after.item() == pytest.approx(before.item(), abs=1e-4)
+@pytest.mark.parametrize(
+    "actions", [spaces.Discrete(3), spaces.MultiDiscrete([2, 3]), spaces.Box(0, 1, (2,))]
+)
+def test_the_trained_layer_has_one_q_in_any_units(actions):
+    spec, features = EnvSpec.of(spaces.Discrete(1), actions), torch.tensor([[0.5, -2]])
+    layer = ValueLayer(2, spec)
+    nn.init.normal_(layer.weight, generator=torch.Generator().manual_seed(0))
+    before = layer(features)
+    best = spec.best_actions(before)
+    value = before.gather(1, best.view(1, -1)).mean()
+    target = layer.standardised(torch.tensor([value, 70, 100]))[:1]
+    assert torch.allclose(layer(features), before, atol=1e-4)
+    assert layer.loss(features, layer.codes_of(best[None])[0], target) < 1e-10
 
 
-def test_a_network_on_more_inputs_goes_on_from_the_one_before():
-    spec, generator = (
-        EnvSpec.of(spaces.Discrete(1), spaces.Discrete(2)),
-        torch.Generator().manual_seed(0),
+@pytest.mark.parametrize(
+    ("before", "after"), [((2, 0), (3, 0)), ((1, 1), (3, 0)), ((2, 0), (2, 1))]
+)
+def test_a_network_on_more_inputs_goes_on_from_the_one_before(before, after):
+    spec, generator = EnvSpec.of(spaces.Discrete(1), spaces.Discrete(2)), torch.Generator()
+    former, later = (
+        learned.LearnedFeatures(spec, {}, gated_network(*sizes, False, seed), generator)
+        for seed, sizes in enumerate([before, after])
     )
-    former, later = (InputNetwork(spec, {}, x, generator, torch.device("cpu")) for x in (2, 3))
     seen = torch.randn(50, 3, generator=generator) * 7 + 3
-    former._standardise(seen[:, [2, 0]])
-    nn.init.normal_(former.heads.values, generator=generator)
+    former.network.standardise(seen[:, [1, 0]], 0)
+    nn.init.normal_(former.layer.weight, generator=generator)
     former._trained_on = 1
-    later.inherit(former, [1, None, 0])
-    before = former.encoder(seen[:, [2, 0]]) @ former.heads.weights().T
-    assert torch.allclose(later.encoder(seen) @ later.heads.weights().T, before, atol=1e-4)
+    later.inherit(former, [1, 0, None])
+    expected = former.layer(former.network(seen[:, [1, 0]]))
+    assert torch.allclose(later.layer(later.network(seen)), expected, atol=1e-4)
 
 
 class AmongNoise(Steer):
@@ -167,27 +173,13 @@ def test_an_image_alone_in_a_dict_has_the_features_of_that_image():
     assert torch.equal(CNN(spaces.Dict(pixels=image))(pixels.flatten(1)), CNN(image)(pixels))
 
 
-def test_the_penalty_on_doubtful_inputs_follows_the_falling_learning_rate(monkeypatch):
-    spec, steps = EnvSpec.of(spaces.Discrete(1), spaces.Discrete(2)), []
-    network = InputNetwork(spec, {}, 4, torch.Generator().manual_seed(0), torch.device("cpu"))
-    network.doubt([False, True, True, True])
-    network._trained_on, rate = 100, network.descent.optimizer.param_groups[0]["lr"]
-    loss = network._network.nets[0].layers[0].weight.sum
-    objective = Mock(side_effect=loss, losses=lambda: defaultdict(int))
-    monkeypatch.setattr(GroupMCP, "prox_", lambda _, weights, step, over: steps.append(step))
-    network.descent.anneal(20)
-    network._train(objective, 20)
-    # Ten updates at a time, at the rates of the 10th and the 20th.
-    assert steps == pytest.approx([10 * rate * 11 / 20, 10 * rate / 20])
-
-
 def test_exploring_episodes_that_never_end_are_cut_beyond_the_values_reach(monkeypatch):
     monkeypatch.setattr(learned, "_MOST_UPDATES", 0.02)
     env = GymEnvironment("Pendulum-v1")
     learner = DiscountedLSVI(env, MLP(env.spec.observation), steps=2000, discount=1 - 1 / 80.5)
     for _ in learner.run():
         pass
-    lengths = [int(piece.steps.max()) + 1 for piece in learner.learner.dataset.pieces]
+    lengths = [int(chunk.steps.max()) + 1 for chunk in learner.learner.dataset.chunks]
     assert lengths[:3] == [200, 120, 120] and 200 in lengths[3:]  # Greedy episodes are whole.
     assert learner.sampler.steps == 2000
 

@@ -112,7 +112,7 @@ class Tanks(gymnasium.Env):
         return np.float32(self.levels), -cost, False, False, {}
 
 
-@pytest.mark.parametrize(("power", "basis"), [(1, "look linear"), (0.3, "a network")])
+@pytest.mark.parametrize(("power", "basis"), [(1, "are linear"), (0.3, "a network")])
 def test_only_a_curved_task_gets_a_network(power, basis):
     learner = auto(GymEnvironment(Tanks, {"power": power}, horizon=10), steps=100_000)
     next(progress for progress in learner.run() if learner.kept_inputs())

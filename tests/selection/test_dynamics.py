@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from torchlmdp.selection.dynamics import find_dynamics, state_labels
-from torchlmdp.training.idle import idle_inputs
 
 NO_SEEDS = torch.zeros(0, dtype=torch.long)
 
@@ -67,9 +66,3 @@ def test_states_are_recognised_whatever_is_done_to_their_indicators():
     every_set = (torch.arange(32) >> states[:, None] & 1).float()  # As conjunctions would give.
     assert state_labels(every_set) is None
     assert state_labels(plain + torch.linspace(0, 1, 60)[:, None]) is None
-
-
-def test_an_encoder_is_spared_the_inputs_that_only_predict_themselves():
-    before, after, actions = transitions(2)
-    sample = before, after, actions, torch.ones(600, dtype=torch.bool), before[:, 9:10]
-    assert idle_inputs([sample]).tolist() == [4, 5, 6, 7, 8, *range(10, 400)]

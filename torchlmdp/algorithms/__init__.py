@@ -1,15 +1,13 @@
 """Learners that spend a budget of episodes, and fits to logged data."""
 
-from torchlmdp.algorithms.agent import Agent
+from torchlmdp.agent.agent import Agent
 from torchlmdp.algorithms.auto import auto
 from torchlmdp.algorithms.base import Algorithm, Progress
 from torchlmdp.algorithms.baselines.epoch_lasso import EpochLasso
 from torchlmdp.algorithms.baselines.lasso_fqi import LassoFQI
 from torchlmdp.algorithms.baselines.olive import OLIVE
 from torchlmdp.algorithms.baselines.pcid import PCID
-from torchlmdp.algorithms.inputs import InputSelection, select_inputs
 from torchlmdp.algorithms.lsvi_ucb_pp import LSVIUCBPlusPlus
-from torchlmdp.algorithms.offline import OfflineFit, fit_offline
 from torchlmdp.algorithms.poem import POEM
 from torchlmdp.algorithms.poem_published import PublishedPOEM
 from torchlmdp.algorithms.presets import (
@@ -19,8 +17,10 @@ from torchlmdp.algorithms.presets import (
     SparseDiscountedLSVI,
     SparseLSVI,
 )
-from torchlmdp.data.logged import LoggedData, collect
-from torchlmdp.training.encoders import fit_encoder
+from torchlmdp.logs.encoders import fit_encoder
+from torchlmdp.logs.inputs import InputSelection, select_inputs
+from torchlmdp.logs.logged import LoggedData, collect
+from torchlmdp.logs.offline import OfflineFit, fit_offline
 from torchlmdp.training.trainer import PathPoint
 
 __all__ = [

@@ -80,7 +80,8 @@ def auto_learner(spec: EnvSpec, generator: torch.Generator) -> Learner:
     elif choice.algo == "sparse_discounted":
         representation = SelectedInputs(spec, {}, featurizer, generator, rows_reading(featurizer))
     else:
-        representation = as_given(spec, {}, featurizer, generator, choice.algo == "lsvi_ucb")
+        horizon = spec.horizon if choice.algo == "lsvi_ucb" else None
+        representation = as_given(spec, {}, featurizer, generator, horizon)
     return Learner(spec, representation)
 
 

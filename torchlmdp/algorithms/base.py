@@ -147,10 +147,10 @@ class Algorithm(ABC):
         for part in grown_parts(self.featurizer):
             if len(part._held()) == part.width:
                 return [f"All {part.width} conjunctions are taken. Raise featurizer.width."]
-        pieces = self.dataset.pieces
-        rewards = torch.cat([piece.rewards for piece in pieces]).unique() if pieces else []
+        chunks = self.dataset.chunks
+        rewards = torch.cat([chunk.rewards for chunk in chunks]).unique() if chunks else []
         last = self.spec.horizon - 1
-        early = any((piece.ended & (piece.steps < last)).any() for piece in pieces)
+        early = any((chunk.ended & (chunk.steps < last)).any() for chunk in chunks)
         if len(rewards) != 1 or (early and rewards[0] != 0):  # Then lengths set the return.
             return []
         return [
@@ -206,9 +206,9 @@ class Algorithm(ABC):
             return None
         episodes = min(20, max(1, self.sampler.remaining // 20))
         rollout = self.sampler.rollout(UniformPolicy(self.spec), episodes)
-        self.dataset.add(rollout.pieces)
+        self.dataset.add(rollout.chunks)
         seen = [
-            x for piece in rollout.pieces for x in (piece.observations, piece.next_observations)
+            x for chunk in rollout.chunks for x in (chunk.observations, chunk.next_observations)
         ]
         self.featurizer.calibrate(torch.cat(seen).to(self.featurizer.device))
         return rollout

@@ -1,7 +1,8 @@
 """The one learner by least-squares value iteration. It needs no environment and no budget."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -9,36 +10,36 @@ import torch
 from torch import Tensor, nn
 
 from torchlmdp.algorithms.base import Progress
-from torchlmdp.data.dataset import Dataset
+from torchlmdp.data.dataset import Dataset, Transitions
 from torchlmdp.data.sampler import Rollout
 from torchlmdp.envs.spec import EnvSpec
-from torchlmdp.planning.batches import Batch, largest_batch, next_size
-from torchlmdp.planning.bonuses import Estimate, Pessimism, ScaledBonus
-from torchlmdp.planning.loops import plan_backward, plan_discounted
+from torchlmdp.heads.iteration import Bonus, Estimate, Pessimism
+from torchlmdp.heads.lsvi import LSVIHead
+from torchlmdp.planning.exploration import Optimism, UpperBound
 from torchlmdp.planning.race import Candidate, Race
-from torchlmdp.planning.reward_scale import RewardScale
+from torchlmdp.planning.reward_scale import RewardScale, terminal_value
+from torchlmdp.planning.schedule import BatchSize, Schedule
 from torchlmdp.policies.base import Policy, UniformPolicy
-from torchlmdp.policies.greedy import Dithered, Restless, ValuePolicy
+from torchlmdp.policies.greedy import Dithered, ValuePolicy
 from torchlmdp.policies.inverse_gap import inverse_gap_draw
-from torchlmdp.representation.base import Representation, frozen_copy
+from torchlmdp.representation.base import Representation, Update, frozen_copy
 from torchlmdp.serialization import describe, rebuild
 
 _MOST_SWEEPS = 2000
-_UNIFORM_SHARE = 0.02  # Of the budget: the most that one batch of uniform play may take.
 # A bonus for each term cannot see that two were always taken together. Uniform draws part them.
 _TERM_EPSILON = 0.06
 # After n steps, `act` gives up the rewards' mean deviation once in this times √n draws.
 _SHARPNESS = 8.0
 
 
-class Turn(NamedTuple):
+class Round(NamedTuple):
     """What is played until the next update: `policy`, with a share `epsilon` of uniform actions.
 
     With `judged`, its episodes count for it in the race. `scalars` describe the plan behind it.
     """
 
     policy: Policy
-    batch: Batch
+    size: BatchSize
     epsilon: float = 0.0
     judged: bool = False
     stop: int | None = None  # Where an episode had better be cut, if only steps are counted.
@@ -46,40 +47,34 @@ class Turn(NamedTuple):
 
 
 class Learner:
-    """Least-squares value iteration on a `representation`, whose features may change as it learns.
+    """An `LSVIHead` on a `representation`, whose features may change as it learns.
 
-    Play about a `batch`, by `act` or by its `behaviour`. Give the transitions to `observe`, and
-    call `update`.
+    Play the `round`, by `act` or by its `behaviour`. Give the transitions to `observe`, and call
+    `update`.
 
-    Exploring plans are optimistic. Approximate values need not improve from one plan to the next,
-    so where the representation's values are not exact, greedy plans take turns with them once the
-    rewards have shown some difference. Those plans race: `policy` is the one that has played best.
-    With `share_steps`, heads for each step pool their data while the steps appear to be alike.
+    Approximate values need not improve from one plan to the next. So unless they are exact, greedy
+    plans alternate with exploring ones once the returns differ, and `policy` is the one that has
+    played best. With `share_steps`, steps that appear to be alike pool their data.
     """
 
     def __init__(
         self, spec: EnvSpec, representation: Representation, share_steps: bool = True
     ) -> None:
-        self.spec, self.representation, self.dataset = spec, representation, Dataset()
-        self.scale, self.race = RewardScale(spec.horizon, spec.reward_range), Race()
-        self._share_steps = share_steps
-        self._rounds, self._wanted, self._planned_at = 0, 1, 0
-        self._spent: float | None = None
-        self.turn = Turn(UniformPolicy(spec), Batch(1, math.inf))
+        self.spec, self.representation, self._share_steps = spec, representation, share_steps
+        self.dataset, self.schedule, self.race = Dataset(), Schedule(), Race()
+        known = spec.reward_range
+        self.scale = RewardScale(spec.horizon, None, known is not None, *known or ())
+        self.round = Round(UniformPolicy(spec), BatchSize(1, math.inf))
+        self._heads: dict[bool, LSVIHead] = {}  # With and without optimism. Each goes on as it was.
+        self._planned_at = 0  # The dataset's chunks at that time.
 
     @property
     def behaviour(self) -> Policy:
         """The exploring policy. It lasts until the next update."""
-        policy: Any = self.turn.policy
-        tuning, epsilon = self.representation.tuning, self.turn.epsilon
-        if epsilon and tuning.restless:
-            policy = Restless(policy, self.scale.spread() * (1 - tuning.discount))
+        policy, epsilon = self.round.policy, self.round.epsilon
+        if epsilon and isinstance(policy, ValuePolicy):
+            policy = self.representation.traits.exploration.player(policy, self._outlook)
         return Dithered(policy, epsilon) if epsilon else policy
-
-    @property
-    def batch(self) -> Batch:
-        """How much it wants to see before the next update."""
-        return self.turn.batch
 
     def act(
         self,
@@ -93,7 +88,7 @@ class Learner:
 
         Every legal action has some probability, so that a log of them can judge another policy.
         """
-        policy, epsilon = (candidate, 0.0) if candidate else (self.turn.policy, self.turn.epsilon)
+        policy, epsilon = (candidate, 0.0) if candidate else (self.round.policy, self.round.epsilon)
         if isinstance(policy, ValuePolicy):
             values = policy._values(observations, min(step, policy.spec.horizon - 1)).cpu()
             sharpness = self._sharpness
@@ -112,157 +107,147 @@ class Learner:
 
     def observe(self, rollout: Rollout, returns: Iterable[float] = ()) -> None:
         """Store transitions. `returns` are of the episodes that `behaviour` played whole."""
-        self.dataset.add(rollout.pieces)
+        self.dataset.add(rollout.chunks)
         self.scale.update(rollout)
         vars(self).pop("_sharpness", None)
-        if self.turn.judged:
-            self.race.record(self.turn.policy, returns)
+        if self.round.judged:
+            self.race.record(self.round.policy, returns)
 
-    def update(self, spent: float | None = None) -> Progress:
-        """Learn from what was observed, and choose the next `behaviour`.
-
-        `spent` is the share of the budget that is used, if there is a budget.
-        """
-        representation, played = self.representation, self.turn
-        self._rounds, self._spent = self._rounds + 1, spent
-        if self._final_race():
-            self.turn = self._rematch(self.representation.tuning.race / (2 * Race.size))
+    def update(self) -> Progress:
+        """Learn from what was observed, and choose the next `round`."""
+        features, dataset, schedule = self.representation, self.dataset, self.schedule
+        played, update = self.round, Update()
+        schedule.rounds += 1
+        if len(self.race.candidates) > 1 and schedule.races(features.traits.settings):
+            size = schedule.race_size(dataset, features.traits.settings)
+            self.round = Round(self.race.most_promising().policy, size, judged=True)
             return Progress(dict(played.scalars))
-        representation.update(self.dataset, self._replan, spent or 0.0)
-        if not representation.tuning.cautions:
+        if features.ready or schedule.past(features.traits.warm_up) or not features.waits(dataset):
+            update = features.update(dataset, self._replan)
+        if update.changed:
+            self._heads = {}
+        if features.traits.exact:
             self.race.clear()
-        self.turn = self._next_turn()
-        self._planned_at = len(self.dataset.pieces)
-        scalars = {**played.scalars, **representation.scalars}
-        if (information := representation.log_determinant()) is not None:
-            scalars["lsvi/log_determinant"] = information
-        return Progress(scalars, histograms=representation.histograms)
+        if not features.ready:
+            self.round = Round(UniformPolicy(self.spec), schedule.uniform_size(dataset))
+        elif self._evaluates:
+            head, scalars = self._planned(self._bonus())
+            size = schedule.size(dataset, features.traits.settings)
+            self.round = Round(features.policy(head, True), size, judged=True, scalars=scalars)
+        else:
+            self.round = self._exploring_round(update.changed)
+        self._planned_at = len(dataset.chunks)
+        return Progress({**played.scalars, **update.scalars}, histograms=update.histograms)
 
     @property
     def policy(self) -> ValuePolicy:
         """A frozen snapshot of the best policy so far. Reading it does not affect the learning."""
         if self.race.candidates:
             return frozen_copy(self.race.winner().policy)
-        if not (self.dataset.pieces and self.representation.ready):
-            return self._greedy([], frozen=True)
-        caution = next(iter(self.representation.tuning.cautions), 1)
-        return self._greedy(self.plan(Pessimism(self._scale(), caution), final=True), frozen=True)
+        features = self.representation
+        if not (self.dataset.chunks and features.ready):
+            return ValuePolicy(self.spec, frozen_copy(features.featurizer), [])
+        head = self._head(optimistic=False).snapshot()
+        self._fit(head, self._greedy_bonus, self._share_steps, warm=False)
+        return features.policy(head, True)
 
-    def plan(self, bonus: ScaledBonus, share: bool = False, final: bool = False) -> list[Estimate]:
-        """An estimate for each step from the first, or the one that serves all steps.
+    @property
+    def _early(self) -> bool:
+        return self.schedule.early(self.representation.traits.settings) or self.scale.uniform
 
-        With `share`, steps that are alike pool their data. A `final` plan does so too, iterates for
-        longer, and leaves no trace.
-        """
-        representation, dataset = self.representation, self.dataset
-        if representation.horizon is not None:
-            pools = self._share_steps and (share or final)
-            if pools and (shared := representation.shared(dataset)) is not None:
-                regressors = [shared] * representation.horizon
-            else:
-                regressors = [representation.regressor(dataset, x) for x in range(dataset.depth)]
-            return list(plan_backward(regressors, bonus))[::-1]
-        regressor, tuning = representation.regressor(dataset, None), representation.tuning
-        start, warm = representation.starts.values(regressor, bonus.hopeful)
+    @property
+    def _evaluates(self) -> bool:
+        """Whether the next round plays a greedy plan, for the race."""
+        return not (self.representation.traits.exact or self._early or self.schedule.rounds % 2)
+
+    @property
+    def _greedy_bonus(self) -> Bonus:
+        return Pessimism(self.representation.traits.pessimism)
+
+    def _bonus(self) -> Bonus:
+        """What the next round's plan adds to its values."""
+        if self._evaluates:
+            return self._greedy_bonus
+        traits = self.representation.traits
+        beta, episodes = traits.settings.beta, self.dataset.episodes
+        return traits.exploration.bonus(self._outlook, beta, episodes, self._early)
+
+    @property
+    def _outlook(self) -> RewardScale:
+        """The rewards' scale, over the horizon that the head plans for."""
+        traits = self.representation.traits
+        discount = None if traits.horizon else traits.settings.discount
+        return replace(self.scale, horizon=traits.horizon or self.spec.horizon, discount=discount)
+
+    def _head(self, optimistic: bool) -> LSVIHead:
+        """The latest head of that kind, or else of the other, or else a new one."""
+        known = self._heads.get(optimistic, self._heads.get(not optimistic))
+        return self.representation.head() if known is None else known
+
+    def _fit(self, head: LSVIHead, bonus: Bonus, share: bool, warm: bool) -> list[Estimate]:
+        regressors = self.representation.regressors(self.dataset, share)
+        if head.horizon is not None:
+            return head.fit(regressors, bonus=bonus)
         # Going on from the last plan of the same kind takes fewer sweeps than a new one does.
-        reach = (0.5 if warm and not final else 3) / (1 - tuning.discount)
-        sweeps = tuning.sweeps or min(math.ceil(reach) + 6, _MOST_SWEEPS)
-        estimate = plan_discounted(
-            regressor, bonus, tuning.discount, sweeps, start, tuning.trace, tuning.greedy_traces
+        needed = math.ceil((0.5 if warm else 3) / (1 - head.discount)) + 6
+        sweeps = self.representation.traits.sweeps or min(needed, _MOST_SWEEPS)
+        terminal = terminal_value(self.dataset, head.discount, isinstance(bonus, UpperBound))
+        return head.fit(regressors, bonus=bonus, sweeps=sweeps, terminal_value=terminal)
+
+    def _refit(self, bonus: Bonus, share: bool = False) -> tuple[LSVIHead, list[Estimate]]:
+        optimistic = isinstance(bonus, UpperBound)
+        head, warm = self._head(optimistic).snapshot(), optimistic in self._heads
+        plan, self._heads[optimistic] = self._fit(head, bonus, share, warm), head
+        return head, plan
+
+    def _replan(self, greedy: bool = False) -> list[Estimate]:
+        return self._refit(self._greedy_bonus if greedy else self._bonus())[1]
+
+    def _planned(self, bonus: Bonus) -> tuple[LSVIHead, dict[str, float]]:
+        # A plan that does without sharing finds the steps that differ.
+        shares = self.representation.traits.sharing == "alternate" and self.schedule.rounds % 2 == 1
+        head, plan = self._refit(bonus, self._share_steps and shares)
+        return head, plan_scalars(plan)
+
+    def _exploring_round(self, changed: bool) -> Round:
+        features, dataset, scale = self.representation, self.dataset, self.scale
+        exploration, (head, scalars) = features.traits.exploration, self._planned(self._bonus())
+        policy, size = (
+            features.policy(head, False),
+            self.schedule.size(dataset, features.traits.settings),
         )
-        if not final:
-            representation.starts.keep(estimate, bonus.hopeful)
-        return [estimate]
+        epsilon = exploration.epsilon or _TERM_EPSILON * (self.spec.terms is not None)
+        # With more uniform actions no two episodes are alike, and without a bonus none is wasted.
+        if isinstance(exploration, Optimism) and epsilon * self.spec.horizon < 1:
+            fresh = 0.0 if changed else self._freshness(policy)
+            size = self.schedule.paced(size, self.round.size, fresh)
+        # No cut is needed where mishaps end episodes, or wise before a better reward is known.
+        cuts = exploration.cut < scale.longest and scale.low < scale.high
+        stop = int(exploration.cut) if cuts and not dataset.column("terminated").any() else None
+        return Round(policy, size, epsilon, False, stop, scalars)
 
-    def _replan(self, cautious: bool = False) -> list[Estimate]:
-        return self.plan(Pessimism(self._scale()) if cautious else self._bonus())
-
-    def _scale(self) -> RewardScale:
-        horizon, tuning = self.representation.horizon, self.representation.tuning
-        self.scale.look_ahead(horizon or self.spec.horizon, None if horizon else tuning.discount)
-        return self.scale
-
-    def _bonus(self) -> ScaledBonus:
-        """That of the coming turn."""
-        tuning = self.representation.tuning
-        turn = self._rounds % (1 + len(tuning.cautions))
-        early = self._spent is not None and self._spent < tuning.explore
-        searching = early or self.scale.uniform
-        if not searching and turn < len(tuning.cautions):
-            return Pessimism(self._scale(), tuning.cautions[turn])
-        beta = tuning.beta if searching or tuning.lasting or self._spent is None else 0.0
-        return tuning.optimism(self._scale(), beta, self.dataset.episodes)
-
-    def _next_turn(self) -> Turn:
-        tuning, dataset, spent = self.representation.tuning, self.dataset, self._spent or 0.0
-        if not self.representation.ready:
-            growth = min(1.0, _UNIFORM_SHARE / spent) if spent else 1.0
-            size = max(1, int(growth * dataset.episodes))
-            return Turn(UniformPolicy(self.spec), Batch(size, growth * dataset.transitions))
-        batch = largest_batch(dataset.episodes, dataset.transitions, tuning.growth, spent)
-        bonus = self._bonus()
-        if not bonus.hopeful:
-            plan = self.plan(bonus)
-            return Turn(
-                self._greedy(plan, frozen=True), batch, 0.0, True, scalars=plan_scalars(plan)
-            )
-        if self._spent is None and len(self.race.candidates) > 1 and self._rounds // 3 % 2:
-            # With no budget there is no final race, so the candidates play now and then.
-            return Turn(self.race.most_promising().policy, batch, judged=True)
-        policy, scalars = self._explorer(bonus)
-        epsilon = tuning.epsilons[self._rounds % len(tuning.epsilons)]
-        if self.spec.terms is not None:
-            epsilon = epsilon or _TERM_EPSILON
-        if epsilon * self.spec.horizon < 1:  # With more uniform actions, no two episodes are alike.
-            played = min(self._wanted, self.turn.batch.episodes)
-            self._wanted = next_size(played, self.representation.freshness(self._planned_at))
-            batch = batch._replace(episodes=min(self._wanted, batch.episodes))
-        return Turn(policy, batch, epsilon, False, self._stop(), scalars)
-
-    def _stop(self) -> int | None:
-        """Where to cut exploring episodes, which a poor policy would fill with one mishap.
-
-        There is no need where mishaps end episodes. And until the rewards differ, the way to a
-        better one may be long.
-        """
-        stop, scale = self.representation.tuning.cut, self.scale
-        if stop >= scale.longest or scale.low == scale.high:
-            return None
-        return None if self.dataset.column("terminated").any() else int(stop)
-
-    def _explorer(self, optimism: ScaledBonus) -> tuple[Policy, dict[str, float]]:
-        # Sharing is cheap for counts. Every other plan does without, to find steps that differ.
-        plan = self.plan(optimism, share=self.representation.tabular and self._rounds % 2 == 0)
-        return self._greedy(plan), plan_scalars(plan)
-
-    def _final_race(self) -> bool:
-        late = self._spent is not None and self._spent >= 1 - self.representation.tuning.race
-        return late and len(self.race.candidates) > 1
-
-    def _rematch(self, share: float) -> Turn:
-        """The most promising candidate plays for `share` of the budget."""
-        growth, dataset = share / (self._spent or 1.0), self.dataset
-        batch = Batch(max(1, round(growth * dataset.episodes)), growth * dataset.transitions)
-        return Turn(self.race.most_promising().policy, batch, judged=True)
-
-    def _greedy(self, plan: list[Estimate], frozen: bool = False) -> ValuePolicy:
-        stationary = self.representation.horizon is None
-        return self.representation.policy([each.head() for each in plan], stationary, frozen)
+    def _freshness(self, policy: ValuePolicy) -> float:
+        """The latest transitions' leverages now, over what each would have if it had come alone."""
+        played, chunks = self.round.policy, self.dataset.chunks[self._planned_at :]
+        if not (isinstance(played, ValuePolicy) and chunks):
+            return 1.0
+        before, after = _leverages(played, chunks), _leverages(policy, chunks)
+        return float(after.sum()) / (float((1 / (1 + 1 / before)).sum()) or 1.0)
 
     def state(self, *callers: Any) -> dict[str, Any]:
         """All that it needs to go on, as tensors and plain values.
 
         It also holds any records of the `callers`, in which its policies keep their identity.
         """
-        policy, batch, *rest, scalars = self.turn
+        policy, size, *rest, scalars = self.round
         return {
             "experience": self.dataset.state(),
-            "scale": self.scale.state(),
-            "counters": [self._rounds, self._wanted, self._planned_at],
+            "scale": asdict(self.scale),
+            "counters": [self.schedule.rounds, self.schedule.episodes, self._planned_at],
             "representation": self.representation.state(),
             # Described together, a candidate that is playing stays one policy.
-            "policies": describe([self.race.candidates, policy, *callers]),
-            "turn": [list(batch), *rest, dict(scalars)],
+            "policies": describe([self._heads, self.race.candidates, policy, *callers]),
+            "round": [list(size), *rest, dict(scalars)],
         }
 
     def restore(
@@ -270,22 +255,50 @@ class Learner:
     ) -> list[Any]:
         """The inverse of `state`, which returns the callers' records.
 
-        Any modules of the user's are copied from `featurizer`.
+        Any modules of the user's are copied from `featurizer`. A state without a representation
+        has its features fitted again from its data.
         """
         self.dataset.restore(state["experience"])
-        self.scale.restore(state["scale"])
-        self._rounds, self._wanted, self._planned_at = state["counters"]
-        self.representation.restore(state["representation"], self.dataset)
-        candidates, policy, *callers = rebuild(state["policies"], featurizer)
+        self.scale = replace(self.scale, **state["scale"] | {"horizon": self.spec.horizon})
+        self.schedule.rounds, self.schedule.episodes, self._planned_at = state["counters"]
+        heads, candidates, policy, *callers = rebuild(state["policies"], featurizer)
+        self._heads = {optimistic: head.to(device) for optimistic, head in heads.items()}
         self.race.candidates = [Candidate(each.to(device), returns) for each, returns in candidates]
         if policy is not None:
-            batch, *rest = state["turn"]
-            self.turn = Turn(policy.to(device), Batch(*batch), *rest)
+            size, *rest = state["round"]
+            self.round = Round(policy.to(device), BatchSize(*size), *rest)
+        if state["representation"] is not None:
+            self.representation.restore(state["representation"])
+        elif self.dataset.chunks and not isinstance(policy, UniformPolicy):
+            self.representation.update(self.dataset, self._replan)
+            self._planned_at = len(self.dataset.chunks)
         return callers
 
 
-def plan_scalars(estimates: Iterable[Estimate]) -> dict[str, float]:
-    """A plan's mean bonus and Bellman error, for the dashboard."""
-    sums: Tensor = torch.stack([each.sums() for each in estimates]).sum(0)
-    count, bonus, squares = sums.tolist()
-    return {"lsvi/bonus": bonus / count, "lsvi/bellman_error": (squares / count) ** 0.5}
+@torch.no_grad()
+def _leverages(policy: ValuePolicy, chunks: Sequence[Transitions]) -> Tensor:
+    found = []
+    for chunk in chunks:
+        steps = 0 * chunk.steps if policy.stationary else chunk.steps
+        observations, actions = chunk.observations, chunk.actions.view(len(chunk), -1)
+        for step, rows in enumerate(steps.argsort().split(steps.bincount().tolist())):
+            found.append(policy._leverages(observations[rows], step).cpu().gather(1, actions[rows]))
+    return torch.cat(found)
+
+
+def plan_scalars(plan: Sequence[Estimate]) -> dict[str, float]:
+    """For the dashboard: the bonus at the mean leverage, the Bellman error and log det(Λ/λ)."""
+    count = bonus = squares = 0.0
+    regressors = dict.fromkeys(estimate.fit.regressor for estimate in plan)
+    information = {regressor: regressor.information() for regressor in regressors}
+    for estimate in plan:
+        regressor = estimate.fit.regressor
+        rows, (_, freedom) = float(regressor.rows.counts.sum()), information[regressor]
+        bonus += rows * float(estimate.confidence.bonus(torch.tensor(freedom / rows)))
+        squares += float(regressor.squared_errors(estimate.fit) @ regressor.rows.counts)
+        count += rows
+    return {
+        "lsvi/bonus": bonus / count,
+        "lsvi/bellman_error": (squares / count) ** 0.5,
+        "lsvi/log_determinant": sum(size for size, _ in information.values()),
+    }

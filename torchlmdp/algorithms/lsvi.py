@@ -11,6 +11,7 @@ from torchlmdp.data.sampler import Rollout
 from torchlmdp.memory import require_memory
 from torchlmdp.migrations import current_state
 from torchlmdp.policies.greedy import ValuePolicy
+from torchlmdp.representation.base import Report
 
 
 class LSVI(Algorithm):
@@ -32,15 +33,16 @@ class LSVI(Algorithm):
             rollout = self._play()
             self.learner.observe(rollout, self.sampler.uncut(rollout))
             self._require_storage(self._expected_steps())
-            yield replace(self.learner.update(self.sampler.spent), whole_episodes=rollout)
+            self.learner.schedule.spent = self.sampler.spent
+            yield replace(self.learner.update(), whole_episodes=rollout)
 
     def _play(self) -> Rollout:
         """One batch. A plan may loop until it is cut, so under a limit on steps it starts small."""
         sampler, behaviour = self.sampler, self.learner.behaviour
-        episodes, steps = self.learner.batch
+        episodes, steps = self.learner.round.size
         if sampler.most_steps is None:
             return sampler.rollout(behaviour, min(episodes, sampler.remaining))
-        if (stop := self.learner.turn.stop) is not None and sampler.remaining > 1:
+        if (stop := self.learner.round.stop) is not None and sampler.remaining > 1:
             count = max(1, min(round(steps / stop), sampler.remaining - 1))
             return sampler.rollout(behaviour, count, stop=stop)
         played, count, first = [], 0, sampler.steps
@@ -60,7 +62,7 @@ class LSVI(Algorithm):
     def _require_storage(self, steps: float) -> None:
         """Refuse a budget if so many steps would not fit, judging by what is stored so far."""
         dataset = self.dataset
-        stored = dataset.nbytes / dataset.transitions if dataset.pieces else dataset.LEAST_BYTES
+        stored = dataset.nbytes / dataset.transitions if dataset.chunks else dataset.LEAST_BYTES
         require_memory(
             steps * stored + self.learner.representation.planning_bytes(steps),
             f"Learning from {self.sampler.limit}",
@@ -72,17 +74,26 @@ class LSVI(Algorithm):
         return self.learner.policy
 
     def selected(self) -> dict[int, list[str]]:
-        return self.learner.representation.selected(self.learner)
+        return self._report.selected
 
     def kept_inputs(self) -> dict[str, str]:
-        return self.learner.representation.kept_inputs()
+        return self._report.kept_inputs
 
     def choices(self) -> list[str]:
-        return super().choices() + self.learner.representation.choices()
+        return super().choices() + self._report.choices
 
     def warnings(self) -> list[str]:
-        found = super().warnings() or self.learner.scale.warnings(self.sampler.episodes)
-        return found + self.learner.representation.warnings(self.dataset)
+        found, scale = super().warnings(), self.learner.scale
+        if not found and self.sampler.episodes > 1 and scale.worst_return == scale.best_return:
+            found = [
+                f"Every episode returned {scale.best_return:g}. If the task allows another "
+                "return, exploration has not found it: raise episodes, or give finer features.",
+            ]
+        return found + self._report.warnings
+
+    @property
+    def _report(self) -> Report:
+        return self.learner.representation.report(self.dataset)
 
     def state_dict(self) -> dict[str, Any]:
         return self._common_state() | self.learner.state()

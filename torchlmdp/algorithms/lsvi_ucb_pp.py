@@ -1,7 +1,8 @@
 """A practical LSVI-UCB++ (after He, Zhao, Zhou and Gu, 2023)."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,16 +14,18 @@ from torchlmdp.envs.base import Environment
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import whole
 from torchlmdp.features.base import Encoder, Featurizer
-from torchlmdp.heads.values import Envelope
-from torchlmdp.planning.bonuses import Estimate, ScaledBonus
-from torchlmdp.planning.loops import plan_backward
-from torchlmdp.planning.regressors import Linear
-from torchlmdp.policies.base import Policy
+from torchlmdp.heads.base import Head
+from torchlmdp.heads.iteration import Bonus, Estimate, best_values
+from torchlmdp.heads.lsvi import LSVIHead
+from torchlmdp.heads.regression import Linear
+from torchlmdp.planning.exploration import UpperBound
 from torchlmdp.representation.base import Representation
 from torchlmdp.serialization import describe, rebuild
 
 # The quietest rows count this many times as much as the noisiest.
 _MOST_WEIGHT = 16
+
+Plan = dict[int, list[nn.Module]]
 
 
 class LSVIUCBPlusPlus(LSVIUCB):
@@ -53,62 +56,90 @@ class LSVIUCBPlusPlus(LSVIUCB):
         super().__init__(env, featurizer, episodes, seed, share_steps=share_steps, **knobs)
 
     def _learner_on(self, representation: Representation, share_steps: bool) -> Learner:
-        return _VarianceWeighted(self.spec, representation, share_steps, self.memory)
+        return _MonotoneLearner(self.spec, representation, share_steps, self.memory)
 
 
-class _VarianceWeighted(Learner):
+class Envelope(Head, kind="envelope"):
+    """The lowest of several heads' values."""
+
+    def __init__(self, heads: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.heads = nn.ModuleList(heads)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.stack([head(inputs) for head in self.heads]).amin(0)
+
+    def leverages(self, inputs: Tensor) -> Tensor:
+        return self.heads[-1].leverages(inputs)  # type: ignore[operator]
+
+
+@dataclass
+class _Monotone(Estimate):
+    """An estimate that is no higher than the earlier plans' `heads`, of which its own is last."""
+
+    heads: list[nn.Module]
+
+    @cached_property
+    def action_values(self) -> Tensor:
+        return self.frozen()(self.fit.regressor.states)
+
+    def frozen(self) -> nn.Module:
+        return Envelope(self.heads)
+
+
+@dataclass
+class _VarianceWeighted(UpperBound):
+    """A backup that carries pessimistic values beside the optimistic ones, to weigh rows by.
+
+    A plan is an upper and a lower head for each step. It fills `plan`, given the `earlier` ones.
+    """
+
+    earlier: Sequence[Plan] = ()
+    plan: Plan = field(default_factory=dict)
+    lower: Tensor | None = None  # The pessimistic values of the step after.
+
+    def __call__(self, regressor: Any, targets: Tensor, step: int) -> Estimate:
+        low_targets, steps = regressor.targets(self.lower), self.scale.horizon - step
+        weighted = regressor.weighted(_precisions(regressor, targets, low_targets, steps))
+        high, low = super().__call__(weighted, targets, step), weighted.fit(low_targets)
+        noise, novelty = high.confidence.noise, high.confidence.novelty
+        penalty = replace(high.confidence, offset=low.offset, noise=-noise, novelty=-novelty)
+        self.plan[step] = [high.frozen(), weighted.frozen(low, penalty)]
+        uppers, lowers = zip(
+            *(x[step] for x in (*self.earlier, self.plan) if step in x), strict=True
+        )
+        lower = torch.stack([head(regressor.states) for head in lowers]).amax(0)
+        self.lower = best_values(lower, regressor.next_actions).clamp(*high.bounds)
+        return _Monotone(high.fit, high.confidence, high.bounds, list(uppers))
+
+
+class _MonotoneLearner(Learner):
     def __init__(
         self, spec: EnvSpec, representation: Representation, share_steps: bool, memory: int
     ) -> None:
         super().__init__(spec, representation, share_steps)
         self._memory, self._planned_for = memory, 0.0
-        self._plans: list[list[Sequence[nn.Module]]] = []  # By step: the two heads.
+        self._plans: list[Plan] = []
 
-    def _explorer(self, optimism: ScaledBonus) -> tuple[Policy, dict[str, float]]:
-        representation, dataset = self.representation, self.dataset
-        regressors = [representation.regressor(dataset, step) for step in range(dataset.depth)]
+    def _planned(self, bonus: Bonus) -> tuple[LSVIHead, dict[str, float]]:
         spread = self.scale.high - self.scale.low
-        if spread > 1.5 * self._planned_for or not representation.freshness(self._planned_at):
+        if spread > 1.5 * self._planned_for or not self._heads:  # Or the features have changed.
             self._plans, self._planned_for = [], spread
         earlier = self._plans[max(0, len(self._plans) + 1 - self._memory) :]
-        plan: list[Sequence[nn.Module]] = []
-
-        def backup(regressor: Any, targets: Tensor, step: int) -> Estimate:
-            """Optimistic and pessimistic values, side by side in a last dimension."""
-            high_targets, low_targets = targets.reshape(len(targets), -1).expand(-1, 2).unbind(1)
-            steps = self.spec.horizon - step
-            weighted = regressor.weighted(_precisions(regressor, high_targets, low_targets, steps))
-            high, low_fit = optimism(weighted, high_targets, step), weighted.fit(low_targets)
-            noise, novelty = high.confidence.noise, high.confidence.novelty
-            low = replace(high.confidence, offset=low_fit.offset, noise=-noise, novelty=-novelty)
-            upper, lower = high.action_values, low.values(low_fit.values, weighted.leverages)
-            for old_high, old_low in (each[step] for each in earlier if step < len(each)):
-                upper = torch.minimum(upper, regressor.evaluate(old_high))
-                lower = torch.maximum(lower, regressor.evaluate(old_low))
-            plan.insert(0, (high.head(), weighted.head(low_fit, low)))
-            return high._replace(action_values=torch.stack([upper, lower], -1))
-
-        scalars = plan_scalars(plan_backward(regressors, backup))
-        self._plans = [*earlier, list(plan)]
-        heads = [
-            Envelope([each[step][0] for each in self._plans if step < len(each)])
-            for step in range(len(plan))
-        ]
-        return representation.policy(heads, stationary=False, frozen=False), scalars
+        backup = _VarianceWeighted(**vars(bonus), earlier=earlier)
+        head, plan = self._refit(backup)
+        self._plans = [*earlier, backup.plan]
+        return head, plan_scalars(plan)
 
     def state(self, *callers: Any) -> dict[str, Any]:
-        return super().state(*callers) | {
-            "plans": describe(self._plans),
-            "planned_for": self._planned_for,
-        }
+        return super().state(*callers) | {"monotone": [describe(self._plans), self._planned_for]}
 
     def restore(
         self, state: Mapping[str, Any], featurizer: nn.Module | None, device: torch.device
     ) -> list[Any]:
-        self._planned_for = state["planned_for"]
+        plans, self._planned_for = rebuild(state.get("monotone", [[], 0.0]))
         self._plans = [
-            [[head.to(device) for head in pair] for pair in plan]
-            for plan in rebuild(state["plans"])
+            {step: [x.to(device) for x in plan[step]] for step in plan} for plan in plans
         ]
         return super().restore(state, featurizer, device)
 

@@ -95,7 +95,7 @@ class POEM(Algorithm):
             rollout = self.sampler.rollout(
                 self.cover(step), episodes, stop=step + 2, keep_from=step - self._steps_kept
             )
-            self.dataset.add(rollout.pieces)
+            self.dataset.add(rollout.chunks)
             if step == 0:
                 self._separate.start_sweep()
             data = StepData(self.dataset, self.featurizer, step)
@@ -134,7 +134,7 @@ class POEM(Algorithm):
     def draft_policy(self) -> Policy:
         if columns := self._pooled_columns:
             return PooledSteps(self.spec, self.featurizer, self.dataset, columns).plan()[0]
-        return self._separate.draft_policy() if self.dataset.pieces else UniformPolicy(self.spec)
+        return self._separate.draft_policy() if self.dataset.chunks else UniformPolicy(self.spec)
 
     def choices(self) -> list[str]:
         count = len(self._pooled_columns)
@@ -244,7 +244,7 @@ class POEM(Algorithm):
 
     def _current_plan(self) -> Plan:
         """The plan for the environment's reward, which is kept until more episodes are played."""
-        if not self.dataset.pieces:
+        if not self.dataset.chunks:
             return Plan(UniformPolicy(self.spec), self.featurizer, [], True)
         if self._planned is None or self._planned[0] != self.sampler.episodes:
             self._planned = self.sampler.episodes, self._plan_for(None)

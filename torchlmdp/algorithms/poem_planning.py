@@ -14,11 +14,10 @@ from torchlmdp.errors import require
 from torchlmdp.features.base import Featurizer
 from torchlmdp.features.grown import grown_parts
 from torchlmdp.features.learned import learned_parts
-from torchlmdp.planning.bonuses import Bonus
+from torchlmdp.heads.iteration import Bonus, plan_backward
 from torchlmdp.planning.growth import grow_by_step
-from torchlmdp.planning.loops import plan_backward
 from torchlmdp.planning.reach import beats_uniform
-from torchlmdp.planning.selected import Selected
+from torchlmdp.planning.selected import SelectingRegressor
 from torchlmdp.policies.base import Policy
 from torchlmdp.policies.greedy import linear_policy
 from torchlmdp.representation.pooled import pool_steps
@@ -85,9 +84,9 @@ def _fitted_q_plan(
         paid = None if rewards is None else dataset.gather(step, rewards).to(featurizer.device)
         data = StepData(dataset, featurizer, step)
         search = len(known.get(step, ())) < featurizer.width
-        regressors.append(Selected(data, known.get(step), search, paid))
+        regressors.append(SelectingRegressor(data, known.get(step), search, paid))
     plan: Any = list(plan_backward(regressors, Bonus()))[::-1]
-    columns = [each.fit.regressor.columns for each in plan]
+    columns = [regressor.columns for regressor in regressors]
     weights = [each.fit.regressor.coefficients(each.fit) for each in plan]
     policy = linear_policy(spec, featurizer, columns, weights)
     return Plan(policy, featurizer, columns, beats_uniform(plan))

@@ -147,11 +147,11 @@ class PublishedPOEM(Algorithm):
         for step in reversed(range(last if known else last + 1)):
             behaviour = RollIn(self._covers[step], step, greedy())
             rollout = self.sampler.rollout(behaviour, self._batch, stop=last + 1, keep_from=step)
-            data = step_data(rollout.pieces, featurizer, step)
+            data = step_data(rollout.chunks, featurizer, step)
             if not len(data):
                 continue
             paid_from = last if known else step
-            returns = torch.cat([_returns(piece, payoff, paid_from) for piece in rollout.pieces])
+            returns = torch.cat([_returns(chunk, payoff, paid_from) for chunk in rollout.chunks])
             design = in_blocks(data.features(), data.blocks, featurizer.blocks)
             fit = lasso(design, returns.to(design), radius=self._radius, backend=self._backend)
             weights = fit.weights.double().view(featurizer.blocks, -1)
@@ -161,13 +161,13 @@ class PublishedPOEM(Algorithm):
 
     def _sample(self, policy: Policy, step: int) -> StepData:
         rollout = self.sampler.rollout(policy, self._batch, stop=step + 1, keep_from=step)
-        return step_data(rollout.pieces, self.featurizer, step)
+        return step_data(rollout.chunks, self.featurizer, step)
 
 
-def _returns(piece: Transitions, payoff: Rewards, paid_from: int) -> Tensor:
-    """For each transition at the piece's first step, its episode's payoff from `paid_from` on."""
-    to_go = torch.zeros(len(piece.frames.data), dtype=torch.float64)  # By frame.
-    for step in piece.steps.unique().flip(0).tolist():
-        part = piece[piece.steps == step]
+def _returns(chunk: Transitions, payoff: Rewards, paid_from: int) -> Tensor:
+    """For each transition at the chunk's first step, its episode's payoff from `paid_from` on."""
+    to_go = torch.zeros(len(chunk.frames.data), dtype=torch.float64)  # By frame.
+    for step in chunk.steps.unique().flip(0).tolist():
+        part = chunk[chunk.steps == step]
         to_go[part.before] = to_go[part.after] + (payoff(part).cpu() if step >= paid_from else 0)
     return to_go[part.before]

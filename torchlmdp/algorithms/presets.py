@@ -1,6 +1,6 @@
 """The named LSVI algorithms. Each is the one learner, on a representation of its own."""
 
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,13 +12,16 @@ from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import number, require, whole
 from torchlmdp.features.base import Crossed, Encoder, Featurizer, as_featurizer
 from torchlmdp.features.frozen import remembering
+from torchlmdp.features.grown import conjunction_name
 from torchlmdp.features.learned import Learned, learned_parts
 from torchlmdp.features.observed import indicators_of, rows_reading
-from torchlmdp.planning.bonuses import theorem_optimism
-from torchlmdp.planning.race import Race
-from torchlmdp.representation.base import Representation, Tuning, checked_settings
+from torchlmdp.features.scaled import KernelEncoder
+from torchlmdp.matrices.scaling import Standardizer
+from torchlmdp.planning.exploration import TheoremOptimism
+from torchlmdp.planning.schedule import checked_settings
+from torchlmdp.representation.base import Representation
 from torchlmdp.representation.conjunctions import GrowingConjunctions
-from torchlmdp.representation.given import POOLED_TUNING, GivenFeatures
+from torchlmdp.representation.fixed import FixedFeatures, fixed_traits
 from torchlmdp.representation.learned import LearnedFeatures
 from torchlmdp.representation.selected_columns import SelectedColumns
 from torchlmdp.representation.selected_inputs import SelectedInputs
@@ -55,12 +58,11 @@ class LSVIUCB(LSVI):
         )
         settings = checked_settings(beta=beta, ridge=ridge, growth=growth)
         super().__init__(env, featurizer, episodes, seed, steps=steps)
-        if schedule == "theory":
-            dim, budget = self.featurizer.dim, self.sampler.budget
-            settings["optimism"] = partial(theorem_optimism, dim=dim, budget=budget)
-        features = as_given(
-            self.spec, settings, self.featurizer, self.generator, True, schedule == "scaled"
-        )
+        spec, scaled = self.spec, schedule == "scaled"
+        features = as_given(spec, settings, self.featurizer, self.generator, spec.horizon, scaled)
+        if not scaled:
+            optimism = TheoremOptimism(dim=self.featurizer.dim, budget=self.sampler.budget)
+            features.traits = replace(features.traits, exploration=optimism)
         self._drive(self._learner_on(features, bool(share_steps)))
 
     def _learner_on(self, representation: Representation, share_steps: bool) -> Learner:
@@ -134,7 +136,7 @@ class DiscountedLSVI(LSVI):
         self._drive(Learner(self.spec, self._representation(settings)))
 
     def _representation(self, settings: dict[str, Any]) -> Representation:
-        return as_given(self.spec, settings, self.featurizer, self.generator, stepwise=False)
+        return as_given(self.spec, settings, self.featurizer, self.generator, None)
 
 
 class SparseDiscountedLSVI(DiscountedLSVI):
@@ -187,25 +189,35 @@ class GrownLSVI(LSVI):
             Learner(self.spec, GrowingConjunctions(self.spec, settings, inputs, seed, *sizes))
         )
 
+    def selected(self) -> dict[int, list[str]]:
+        """The conjunctions, with those first that move the policy's values most."""
+        policy = self.policy
+        used = policy.heads[0].conjunctions() if policy.heads else []
+        return {0: [*dict.fromkeys(conjunction_name(x, policy.featurizer.encoder) for x in used)]}
+
 
 def as_given(
     spec: EnvSpec,
     settings: dict[str, Any],
     featurizer: Featurizer,
     generator: torch.Generator,
-    stepwise: bool,
+    horizon: int | None,
     standardize: bool = True,
 ) -> Representation:
     """The representation of a user's features: counted, trained on values, or taken as they are."""
     if (indicators := indicators_of(featurizer)) is not None:
-        return Tabular(spec, settings, indicators, featurizer.device, stepwise)
+        return Tabular(spec, settings, indicators, horizon)
     featurizer = remembering(featurizer)
-    if not stepwise:
+    encoder = featurizer.encoder if isinstance(featurizer, Crossed) else None
+    if horizon is None:
         for part in learned_parts(featurizer):
             part.share()  # One head reads one set of features.
-        if isinstance(featurizer, Crossed) and not all(x.fixed for x in learned_parts(featurizer)):
-            return LearnedFeatures(spec, settings, featurizer.encoder, generator)
-    tuning = Tuning() if stepwise else POOLED_TUNING
-    features = GivenFeatures(spec, settings, featurizer, generator, tuning, stepwise, standardize)
-    features.require_room(spec.horizon if stepwise else 1 + Race.size // 2)
+        if encoder is not None and not all(part.fixed for part in learned_parts(encoder)):
+            return LearnedFeatures(spec, settings, encoder, generator)
+    scaling = (
+        Standardizer.by_range if standardize and not isinstance(encoder, KernelEncoder) else None
+    )
+    traits = fixed_traits(horizon).given(settings)
+    features = FixedFeatures(spec, traits, featurizer, generator, scaling)
+    features.require_room()
     return features

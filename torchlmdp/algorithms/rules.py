@@ -20,7 +20,7 @@ def decision_lists(policy: Policy, conjunctions: Conjunctions, dataset: Dataset)
     generator = torch.Generator().manual_seed(0)
     labels = policy.spec.own_actions(torch.arange(policy.spec.num_actions)).tolist()
     for step in range(dataset.depth):
-        seen = torch.cat([chunk.observations for chunk in islice(dataset.chunks(step), 64)])
+        seen = torch.cat([chunk.observations for chunk in islice(dataset.batches(step), 64)])
         seen = seen[torch.randperm(len(seen), generator=generator)]
         seen = seen[: max(256, _MOST_ENTRIES // conjunctions.width)]
         chosen = torch.nn.functional.one_hot(policy(seen, step, generator, None)).float()

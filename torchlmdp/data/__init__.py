@@ -1,1 +1,1 @@
-"""Transitions: sampled against a budget or logged, stored, and read back as features."""
+"""Transitions: sampled against a budget, stored, and read back as features."""

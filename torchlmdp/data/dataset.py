@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.bits import pack, unpack
-from torchlmdp.data.rows import Rows, pairs_of
+from torchlmdp.matrices.rows import Rows, pairs_of
 from torchlmdp.serialization import Rebuildable, describe, rebuild
 
 _CHUNK_ENTRIES = 2**23
@@ -50,14 +50,14 @@ class Frames(Rebuildable, kind="frames"):
     def nbytes(self) -> int:
         return self.data._values().nbytes if self.data.is_sparse else self.data.nbytes
 
-    def chunks(self, stride: int = 1) -> Iterator[Tensor]:
+    def batches(self, stride: int = 1) -> Iterator[Tensor]:
         """Every `stride`-th observation, in chunks that are small once unpacked."""
         if self.data.is_sparse:
-            return map(self.take, torch.arange(0, len(self.data), stride).split(self.chunk))
-        return map(self.unpacked, self.data[::stride].split(self.chunk))
+            return map(self.take, torch.arange(0, len(self.data), stride).split(self.batch_size))
+        return map(self.unpacked, self.data[::stride].split(self.batch_size))
 
     @property
-    def chunk(self) -> int:
+    def batch_size(self) -> int:
         return max(1, _CHUNK_ENTRIES // math.prod(self.shape))
 
     def unpacked(self, rows: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -113,7 +113,7 @@ class Transitions(Rebuildable, kind="transitions"):
     def by_episode(self) -> "Transitions":
         """The same transitions, in episode order."""
         roots = torch.arange(len(self.frames.data)).index_put_((self.after,), self.before)
-        for _ in range(int(self.steps.max()).bit_length() + 1):  # Each turn doubles the reach.
+        for _ in range(int(self.steps.max()).bit_length() + 1):  # Each pass doubles the steps.
             roots = roots[roots]
         return self[(roots[self.before] * (self.steps.max() + 1) + self.steps).argsort()]
 
@@ -122,9 +122,9 @@ Rewards = Callable[[Transitions], Tensor]  # [n]: what n transitions at one step
 
 
 class Part(NamedTuple):
-    """One piece's `rows` at one step, and the frames that are the step's `states`.
+    """One chunk's `rows` at one step, and the frames that are the step's `states`.
 
-    States are numbered within their step, across all pieces. `start` is each row's, and `successor`
+    States are numbered within their step, across all chunks. `start` is each row's, and `successor`
     the one that it arrives at, or −1 if its episode has ended.
     """
 
@@ -139,113 +139,113 @@ class Part(NamedTuple):
 
 
 class Dataset:
-    """Transitions in append-only `pieces`, read back one step at a time or all steps pooled.
+    """Transitions in append-only `chunks`, read back one step at a time or all steps pooled.
 
     Wherever a step is asked for, None pools the steps. A pooled reading looks past time limits:
-    only a termination leaves a row without a next state. `pieces` limits a reading to those pieces,
+    only a termination leaves a row without a next state. `chunks` limits a reading to those chunks,
     whose states keep their numbers.
     """
 
     LEAST_BYTES = 5 * 8 + 2  # Of one transition, without its observation.
 
-    def __init__(self, pieces: Iterable[Transitions] = ()) -> None:
-        self._start_with(pieces)
+    def __init__(self, chunks: Iterable[Transitions] = ()) -> None:
+        self._start_with(chunks)
 
-    def _start_with(self, pieces: Iterable[Transitions]) -> None:
-        self.pieces: list[Transitions] = []
+    def _start_with(self, chunks: Iterable[Transitions]) -> None:
+        self.chunks: list[Transitions] = []
         self.transitions = self.episodes = self.depth = 0  # Depth is the longest episode's length.
         self.nbytes, self.masked = 0, False
         self._by_step, self._pooled = _Index(pooled=False), _Index(pooled=True)
-        self.add(pieces)
+        self.add(chunks)
 
-    def add(self, pieces: Iterable[Transitions]) -> None:
-        for piece in pieces:
-            self.pieces.append(piece)
-            self.transitions += len(piece)
-            self.masked |= piece.frames.legal is not None
-            self.nbytes += piece.frames.nbytes + self.LEAST_BYTES * len(piece)
-            self.episodes += int((piece.steps == 0).sum())
-            self.depth = max(self.depth, int(piece.steps.max()) + 1)
+    def add(self, chunks: Iterable[Transitions]) -> None:
+        for chunk in chunks:
+            self.chunks.append(chunk)
+            self.transitions += len(chunk)
+            self.masked |= chunk.frames.legal is not None
+            self.nbytes += chunk.frames.nbytes + self.LEAST_BYTES * len(chunk)
+            self.episodes += int((chunk.steps == 0).sum())
+            self.depth = max(self.depth, int(chunk.steps.max()) + 1)
 
     def column(self, name: str) -> Tensor:
         """[n]: one field of every transition, such as "rewards", in the pooled rows' order."""
-        return torch.cat([getattr(piece, name) for piece in self.pieces])
+        return torch.cat([getattr(chunk, name) for chunk in self.chunks])
 
-    def rows(self, step: int | None, num_actions: int, pieces: range | None = None) -> Rows:
+    def rows(self, step: int | None, num_actions: int, chunks: range | None = None) -> Rows:
         """A row for each transition at `step`, oldest first."""
         return Rows.joined(
             *(
                 Rows.single(
                     pairs_of(start, rows.actions, num_actions), successor, rows.rewards.double()
                 )
-                for rows, _, start, successor in self.parts(step, pieces)
+                for rows, _, start, successor in self.parts(step, chunks)
             )
         )
 
     def successors(self) -> Tensor:
         """[n]: the pooled row that continues each one's episode, or −1."""
         found, first = [], 0
-        for piece in self.pieces:
-            within = piece.successors()
+        for chunk in self.chunks:
+            within = chunk.successors()
             found.append(torch.where(within < 0, -1, within + first))
-            first += len(piece)
+            first += len(chunk)
         return torch.cat(found)
 
     def count(self, step: int | None) -> int:
         return sum(len(part.rows) for part in self.parts(step))
 
-    def parts(self, step: int | None, pieces: range | None = None) -> list[Part]:
-        """What each piece holds of `step`, oldest first."""
+    def parts(self, step: int | None, chunks: range | None = None) -> list[Part]:
+        """What each chunk holds of `step`, oldest first."""
         index = self._pooled if step is None else self._by_step
-        by_piece = index.parts(self.pieces).get(step or 0, {})
-        if pieces is None:
-            return list(by_piece.values())
-        return [by_piece[number] for number in pieces if number in by_piece]
+        by_chunk = index.parts(self.chunks).get(step or 0, {})
+        if chunks is None:
+            return list(by_chunk.values())
+        return [by_chunk[number] for number in chunks if number in by_chunk]
 
-    def chunks(self, step: int | None) -> Iterator[Transitions]:
+    def batches(self, step: int | None) -> Iterator[Transitions]:
         """The transitions at `step`, oldest first, in chunks that are small once unpacked."""
         for rows, *_ in self.parts(step):
-            for first in range(0, len(rows), rows.frames.chunk):
-                yield rows[first : first + rows.frames.chunk]
+            for first in range(0, len(rows), rows.frames.batch_size):
+                yield rows[first : first + rows.frames.batch_size]
 
     def gather(self, step: int | None, read: Callable[[Transitions], Tensor]) -> Tensor:
         """`read` of every chunk at `step`, joined. The step must have transitions."""
-        return joined(self.count(step), self.chunks(step), lambda chunk, _: read(chunk))
+        return joined(self.count(step), self.batches(step), lambda chunk, _: read(chunk))
 
     def sample(self, entries: int = 2**22) -> Tensor:
         """Evenly spaced observations, with about so many entries in all."""
-        stride = 1 + self.transitions * math.prod(self.pieces[0].frames.shape) // entries
-        return torch.cat([chunk for piece in self.pieces for chunk in piece.frames.chunks(stride)])
+        stride = 1 + self.transitions * math.prod(self.chunks[0].frames.shape) // entries
+        return torch.cat([seen for chunk in self.chunks for seen in chunk.frames.batches(stride)])
 
     def state(self) -> list[Any]:
-        return describe(self.pieces)
+        return describe(self.chunks)
 
     def restore(self, state: list[Any]) -> None:
         self._start_with(rebuild(state))
 
 
 class _Index:
-    """Sorts pieces by step and numbers each step's states, when they are first asked for."""
+    """Sorts chunks by step and numbers each step's states, when they are first asked for."""
 
     def __init__(self, pooled: bool) -> None:
         self._pooled, self._indexed = pooled, 0
-        self._parts: dict[int, dict[int, Part]] = {}  # By step, and then by piece.
+        self._parts: dict[int, dict[int, Part]] = {}  # By step, and then by chunk.
         self._states = torch.zeros(0, dtype=torch.long)  # How many each step has.
 
-    def parts(self, pieces: list[Transitions]) -> dict[int, dict[int, Part]]:
-        for piece in pieces[self._indexed :]:
-            for step, part in enumerate(self._split(piece)):
+    def parts(self, chunks: list[Transitions]) -> dict[int, dict[int, Part]]:
+        for chunk in chunks[self._indexed :]:
+            for step, part in enumerate(self._split(chunk)):
                 if len(part.states):
                     self._parts.setdefault(step, {})[self._indexed] = part
             self._indexed += 1
         return self._parts
 
-    def _split(self, piece: Transitions) -> Iterator[Part]:
-        steps = torch.zeros_like(piece.steps) if self._pooled else piece.steps
-        going = ~(piece.terminated if self._pooled else piece.ended)
-        frame_steps = torch.full((len(piece.frames.data),), -1)
-        frame_steps[piece.after[going]] = steps[going] + (not self._pooled)
-        frame_steps[piece.before] = steps
+    def _split(self, chunk: Transitions) -> Iterator[Part]:
+        steps = torch.zeros_like(chunk.steps) if self._pooled else chunk.steps
+        going = ~(chunk.terminated if self._pooled else chunk.ended)
+        frame_steps = torch.full((len(chunk.frames.data),), -1)
+        frame_steps[chunk.after[going]] = steps[going] + (not self._pooled)
+        frame_steps[chunk.before] = steps
         states = frame_steps.argsort(stable=True)[int((frame_steps < 0).sum()) :]
         sizes = frame_steps[states].bincount(minlength=len(self._states))
         known = torch.nn.functional.pad(self._states, (0, len(sizes) - len(self._states)))
@@ -253,7 +253,7 @@ class _Index:
         numbers[states] = torch.arange(len(states)) + (known - firsts)[frame_steps[states]]
         self._states = known + sizes
         order, counts = steps.argsort(stable=True), steps.bincount(minlength=len(sizes))
-        rows, successors = piece[order], torch.where(going, numbers[piece.after], -1)[order]
+        rows, successors = chunk[order], torch.where(going, numbers[chunk.after], -1)[order]
         starts, ends = numbers[rows.before], counts.cumsum(0).tolist()
         for step_states, first, end in zip(
             states.split(sizes.tolist()), [0, *ends], ends, strict=False
@@ -273,8 +273,8 @@ def observations(
         count = 0
         for part in alike:
             frames = part.rows.frames
-            for index in part.frames(which).split(frames.chunk):
-                if count + len(index) > frames.chunk:
+            for index in part.frames(which).split(frames.batch_size):
+                if count + len(index) > frames.batch_size:
                     yield frames.unpacked(torch.cat(waiting), dtype)
                     waiting, count = [], 0
                 waiting.append(frames.data.index_select(0, index))

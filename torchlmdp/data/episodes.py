@@ -6,8 +6,8 @@ import torch
 from torch.nn.functional import pad
 
 from torchlmdp.data.dataset import Transitions
-from torchlmdp.data.rows import one_term_each
 from torchlmdp.features.base import Featurizer, finite, row_of
+from torchlmdp.matrices.rows import one_term_each
 from torchlmdp.selection.sequential import Episodes
 
 # Beyond these, evenly spaced episodes stand for the rest. The entries take a gigabyte.
@@ -17,9 +17,9 @@ _CHUNK_ENTRIES = 2**22
 
 
 @torch.no_grad()
-def stored_episodes(pieces: Sequence[Transitions], featurizer: Featurizer) -> Episodes:
-    """A piece may hold only part of an episode, which then counts as one of its own."""
-    sources = [piece.by_episode() for piece in pieces]
+def stored_episodes(chunks: Sequence[Transitions], featurizer: Featurizer) -> Episodes:
+    """A chunk may hold only part of an episode, which then counts as one of its own."""
+    sources = [chunk.by_episode() for chunk in chunks]
     by_action = featurizer.blocks < featurizer.num_actions
     most = min(_MOST_STEPS, _MOST_ENTRIES // (featurizer.width * (1 + by_action)))
     before, after, actions, rewards, terminated = (

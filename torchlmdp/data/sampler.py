@@ -20,14 +20,14 @@ _FEWEST_EPISODES = 20  # That a budget in steps allows at first, where there is 
 class Rollout(NamedTuple):
     """The kept transitions, and each episode's return and number of steps."""
 
-    pieces: list[Transitions]
+    chunks: list[Transitions]
     returns: Tensor
     lengths: Tensor
 
     @staticmethod
     def joined(parts: "list[Rollout]") -> "Rollout":
-        pieces, returns, lengths = zip(*parts, strict=True)
-        return Rollout([p for part in pieces for p in part], torch.cat(returns), torch.cat(lengths))
+        chunks, returns, lengths = zip(*parts, strict=True)
+        return Rollout([p for part in chunks for p in part], torch.cat(returns), torch.cat(lengths))
 
 
 class Sampler:
@@ -163,7 +163,7 @@ class Sampler:
         self.steps += len(paid)
         self.latest_cut = len(running)
         returns, lengths = episode_of.bincount(paid.double()), episode_of.bincount()
-        return Rollout(kept.pieces(paid), returns, lengths), paid
+        return Rollout(kept.chunks(paid), returns, lengths), paid
 
     def state(self) -> dict[str, Any]:
         """The counts and the generator, and what the episodes have shown of the environment."""
@@ -209,7 +209,7 @@ class _Recorder:
         self.add_frames(outcome.observations, legal)
         self._rows.append((actions, outcome.terminated.clone(), outcome.truncated.clone()))
 
-    def pieces(self, rewards: Tensor) -> list[Transitions]:
+    def chunks(self, rewards: Tensor) -> list[Transitions]:
         """`rewards` are those of all the batch's steps, of which the last were kept."""
         if not self._rows:
             return []

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from torchlmdp.data.dataset import Transitions
-from torchlmdp.data.rows import NextActions, Rows, pairs_of
 from torchlmdp.envs.actions import ActionTerms
 from torchlmdp.features.selected import fingerprints
+from torchlmdp.heads.regression import NextActions
+from torchlmdp.matrices.rows import Rows, pairs_of
 
 
 class Numbering:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from torchlmdp.data.candidates import Candidates
 from torchlmdp.data.dataset import Dataset, Part, Transitions, joined, observations
-from torchlmdp.data.rows import Rows, one_term_each
 from torchlmdp.features.base import Featurizer, finite, row_of
 from torchlmdp.features.declared import passes_entries
 from torchlmdp.matrices.columns import unit_columns
+from torchlmdp.matrices.rows import Rows, one_term_each
 from torchlmdp.selection.dynamics import Dynamics, find_dynamics
 
 _CHEAP_SEARCH = 2**28  # Products of a feature and a next feature.
@@ -21,7 +21,7 @@ _CHEAP_SEARCH = 2**28  # Products of a feature and a next feature.
 class StepData:
     """Reads the n transitions at `step` through `featurizer`, onto its device, oldest first.
 
-    The step's m states are those that a transition starts from or arrives at. `step` and `pieces`
+    The step's m states are those that a transition starts from or arrives at. `step` and `chunks`
     are as in `Dataset`. Pooled steps are featurized as the first.
     """
 
@@ -30,11 +30,11 @@ class StepData:
         dataset: Dataset,
         featurizer: Featurizer,
         step: int | None,
-        pieces: range | None = None,
+        chunks: range | None = None,
     ) -> None:
         self.dataset, self.featurizer, self.step = dataset, featurizer, step or 0
-        self._selection = step, pieces
-        self._parts, self._device = dataset.parts(step, pieces), featurizer.device
+        self._selection = step, chunks
+        self._parts, self._device = dataset.parts(step, chunks), featurizer.device
 
     def __len__(self) -> int:
         return sum(len(part.rows) for part in self._parts)
@@ -56,8 +56,8 @@ class StepData:
 
     @cached_property
     def rows(self) -> Rows:
-        step, pieces = self._selection
-        return self.dataset.rows(step, self.featurizer.num_actions, pieces).to(self._device)
+        step, chunks = self._selection
+        return self.dataset.rows(step, self.featurizer.num_actions, chunks).to(self._device)
 
     @property
     def ended(self) -> Tensor:
@@ -171,6 +171,6 @@ class StepData:
         return (columns[0] if len(columns) == 1 else torch.cat(columns)).to(self._device)
 
 
-def step_data(pieces: Sequence[Transitions], featurizer: Featurizer, step: int) -> StepData:
+def step_data(chunks: Sequence[Transitions], featurizer: Featurizer, step: int) -> StepData:
     """The transitions at `step` of episodes that are used once, and not stored."""
-    return StepData(Dataset(pieces), featurizer, step)
+    return StepData(Dataset(chunks), featurizer, step)

@@ -74,7 +74,7 @@ def needs_terms(space: spaces.Space) -> bool:
     require(
         isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary),
         f"The action space is {space}, and only Discrete, MultiDiscrete, MultiBinary and Box "
-        "actions work. Turn it into one of those with an action wrapper.",
+        "actions work. Convert it to one of those with an action wrapper.",
     )
     if isinstance(space, spaces.Box | spaces.Discrete):
         return isinstance(space, spaces.Box)
@@ -118,3 +118,11 @@ def _levels(space: spaces.Space, count: int | None = None) -> list[np.ndarray]:
 def storable_dtype(dtype: np.dtype) -> np.dtype:
     """Wide unsigned types become int64, since torch has few operations on them."""
     return np.dtype(np.int64) if dtype.kind == "u" and dtype.itemsize > 1 else dtype
+
+
+def entry_levels(listed: Tensor) -> Tensor:
+    """Actions [A, ...] → [A, J]: each entry's level, numbered on from one entry to the next."""
+    entries = listed.reshape(len(listed), -1).unbind(1)
+    levels = torch.stack([entry.unique(return_inverse=True)[1] for entry in entries], 1)
+    sizes = levels.amax(0) + 1
+    return levels + sizes.cumsum(0) - sizes

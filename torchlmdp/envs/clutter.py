@@ -35,7 +35,7 @@ def _slow_bits(pace: np.ndarray, random: Generator) -> Iterator[np.ndarray]:
         bits = bits ^ (random.random(len(pace)) < chance)
 
 
-def _waves(pace: np.ndarray, random: Generator) -> Iterator[np.ndarray]:
+def _sinusoids(pace: np.ndarray, random: Generator) -> Iterator[np.ndarray]:
     phase, rate = random.uniform(0, 2 * np.pi, len(pace)), 0.01 * 50**pace
     for step in count():
         yield np.sin((phase + rate * step).astype(np.float32))
@@ -50,7 +50,7 @@ _KINDS: dict[str, Process] = {
     "noise": _noise,
     "drift": _drift,
     "slow_bits": _slow_bits,
-    "waves": _waves,
+    "waves": _sinusoids,
     "white_bits": _white_bits,
 }
 

@@ -1,10 +1,10 @@
 """Returns, exact values and the linearity check: the only reader of ground truth."""
 
-from torchlmdp.evaluation.estimate import estimate_value
 from torchlmdp.evaluation.exact import optimal_return
 from torchlmdp.evaluation.linearity import LinearityReport, check_linearity
 from torchlmdp.evaluation.returns import mean_return
-from torchlmdp.ope.doubly_robust import ValueEstimate
+from torchlmdp.logs.estimate import estimate_value
+from torchlmdp.logs.ope.doubly_robust import ValueEstimate
 
 __all__ = [
     "LinearityReport",

@@ -9,10 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlmdp.data.actions import numbered
 from torchlmdp.data.dataset import Dataset
-from torchlmdp.data.episode_log import EpisodeLog
-from torchlmdp.data.logged import LoggedData, episode_steps, layout_of
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.data.steps import StepData
 from torchlmdp.envs.base import Environment, Step
@@ -21,7 +18,9 @@ from torchlmdp.evaluation.monitor import Onlooker
 from torchlmdp.evaluation.noise_floor import noise_floor
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
 from torchlmdp.features.declared import require_reads
-from torchlmdp.heads.ridge import RidgeQ
+from torchlmdp.logs.actions import numbered
+from torchlmdp.logs.episode_log import EpisodeLog
+from torchlmdp.logs.logged import LoggedData, episode_steps, layout_of
 from torchlmdp.matrices.columns import centre_and_spread
 from torchlmdp.memory import require_memory
 from torchlmdp.policies.base import Policy, RollIn, UniformPolicy
@@ -211,7 +210,7 @@ def _sampled(
         rollout = Sampler(watched, episodes, generator).rollout(
             roll_in, episodes, stop=served[-1] + 1, keep_from=served[0]
         )
-        dataset = Dataset(rollout.pieces)
+        dataset = Dataset(rollout.chunks)
         yield from ((step, dataset, watched.moves(step)) for step in served)
 
 
@@ -264,7 +263,7 @@ def _check_step(
 
 def _points(dataset: Dataset, step: int, generator: torch.Generator) -> list[Tensor]:
     """The observations before and after the step, as standardised vectors [n, c]."""
-    size = math.prod(dataset.pieces[0].frames.shape)
+    size = math.prod(dataset.chunks[0].frames.shape)
     sketch = torch.randn(size, _SKETCH, generator=generator) if size > _SKETCH else None
 
     def vectors(observations: Tensor) -> Tensor:
@@ -310,14 +309,17 @@ def _errors(
 
 
 def _ridge(design: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Weights [c, T] at each target's likeliest ridge, and −2 log-likelihood there, [T]."""
+    """Weights [c, T] at each target's likeliest ridge, and its −2 log marginal likelihood [T]."""
     scales = design.norm(dim=0)
     scales = torch.where(scales > 0, scales, 1)
-    rows = torch.nn.functional.pad(design / scales, (0, 1))  # So that a design is never empty.
-    head = RidgeQ(rows.shape[1], 1e-8)
-    head.update(rows)
-    weights, cost = head._likeliest((rows.T @ targets)[None], targets.square().sum(0), len(rows))
-    return weights[0, :-1] / scales[:, None], cost
+    rows, squares = design / scales, targets.square().sum(0)
+    spectrum, basis = torch.linalg.eigh(rows.T @ rows)
+    spectrum, turned = spectrum.clamp(min=0)[:, None], basis.T @ (rows.T @ targets)
+    ridges = torch.logspace(-8, 1, 19).to(spectrum)
+    grid = ridges[:, None, None]
+    left = (squares - (turned.square() / (spectrum + grid)).sum(1)).clamp(min=1e-6 * squares)
+    cost, best = (len(rows) * (left + 1e-300).log() + (spectrum / grid).log1p().sum(1)).min(0)
+    return basis @ (turned / (spectrum + ridges[best])) / scales[:, None], cost
 
 
 def _judged(

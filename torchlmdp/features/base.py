@@ -1,7 +1,6 @@
 """The contracts of state encoders and featurizers, and the crossing that joins them."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -61,6 +60,10 @@ class FeatureMap(Rebuildable, nn.Module):
         for part in _nearest_maps(self):
             part.calibrate(observations)
 
+    def rescale(self, observations: Tensor) -> bool:
+        """Follow observations that have outgrown a scale, and say whether the features changed."""
+        return any([part.rescale(observations) for part in _nearest_maps(self)])
+
 
 class Encoder(FeatureMap):
     """Features of the state alone, ψ(x). Subclasses define `forward`."""
@@ -117,9 +120,6 @@ class Crossed(Featurizer, kind="crossed"):
         super().__init__(num_actions, encoder.width)
         self.encoder = encoder
         self.blocks = self.num_actions
-
-    def _arguments(self) -> dict[str, Any]:
-        return {"encoder": self.encoder, "num_actions": self.num_actions}
 
     def _default_name(self, column: int) -> str:
         return self.encoder.name(column)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -34,9 +33,6 @@ class Centred(Encoder, kind="centred"):
         self._first = int((inputs._entries < entry).sum())
         cells = (torch.arange(rows)[:, None] * self._view[1] + torch.arange(columns)) * channels
         self.register_buffer("_cells", cells.flatten(), persistent=False)
-
-    def _arguments(self) -> dict[str, Any]:
-        return {"inputs": self.inputs, "markers": self.markers}
 
     def _default_name(self, column: int) -> str:
         if column >= self.inputs.width:

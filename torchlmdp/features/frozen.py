@@ -26,9 +26,6 @@ class Frozen(Encoder, kind="frozen"):
     def __deepcopy__(self, memo: dict[int, Any]) -> "Frozen":
         return self
 
-    def _arguments(self) -> dict[str, Any]:
-        return {"encoder": self.encoder}
-
     def _default_name(self, column: int) -> str:
         return self.encoder.name(column)
 
@@ -43,6 +40,9 @@ class Frozen(Encoder, kind="frozen"):
         if not self.calibrated:
             self._known.clear()
         super().calibrate(observations)
+
+    def rescale(self, observations: Tensor) -> bool:
+        return False
 
     def forward(self, observations: Tensor, step: int = 0) -> Tensor:
         traced = torch.compiler.is_compiling() or torch.jit.is_tracing()

@@ -31,9 +31,6 @@ class GateEntries(Rebuildable, nn.Module, kind="gate_entries"):
         self.register_buffer("groups", groups, persistent=False)
         self.register_buffer("places", places, persistent=False)
 
-    def _arguments(self) -> dict[str, Any]:
-        return {"groups": self.groups, "places": self.places, "rank": self.rank}
-
     def forward(self, values: Tensor) -> Tensor:
         if self.places is not None:
             values = values.flatten(-self.rank)[..., self.places]

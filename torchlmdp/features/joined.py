@@ -30,9 +30,6 @@ class _JoinedEncoders(Encoder, kind="joined_encoders"):
         super().__init__(self._starts[-1])
         self.parts: Any = nn.ModuleList(parts)
 
-    def _arguments(self) -> dict[str, Any]:
-        return {"parts": list(self.parts)}
-
     def _default_name(self, column: int) -> str:
         index = bisect_right(self._starts, column) - 1
         return self.parts[index].name(column - self._starts[index])
@@ -53,9 +50,6 @@ class _JoinedFeaturizers(Featurizer, kind="joined_featurizers"):
         self._starts = [0, *accumulate(part.dim for part in parts)]
         super().__init__(parts[0].num_actions, self._starts[-1])
         self.parts: Any = nn.ModuleList(parts)
-
-    def _arguments(self) -> dict[str, Any]:
-        return {"parts": list(self.parts)}
 
     def _default_name(self, column: int) -> str:
         index = bisect_right(self._starts, column) - 1
@@ -79,17 +73,17 @@ class _JoinedFeaturizers(Featurizer, kind="joined_featurizers"):
         return _gathered(columns, self._starts, read)
 
     def taken(self, observations: Tensor, actions: Tensor, step: int) -> Tensor:
-        pieces = [
+        blocks = [
             in_blocks(part.taken(observations, actions, step), actions % part.blocks, part.blocks)
             for part in self.parts
         ]
-        return torch.cat(pieces, -1)
+        return torch.cat(blocks, -1)
 
     def averaged(self, observations: Tensor, step: int) -> Tensor:
-        pieces = [
+        blocks = [
             part.averaged(observations, step).tile(part.blocks) / part.blocks for part in self.parts
         ]
-        return torch.cat(pieces, -1)
+        return torch.cat(blocks, -1)
 
 
 def _gathered(columns: Tensor, starts: list[int], read: Callable[[int, Tensor], Tensor]) -> Tensor:
@@ -99,8 +93,8 @@ def _gathered(columns: Tensor, starts: list[int], read: Callable[[int, Tensor], 
         return torch.cat([read(*each) for each in enumerate(ranges)], -1)[..., columns]
     ordered, order = columns.sort()
     edges = torch.searchsorted(ordered, torch.tensor(starts, device=columns.device)).tolist()
-    pieces = [
+    blocks = [
         read(index, ordered[edges[index] : edges[index + 1]] - start)
         for index, start in enumerate(starts[:-1])
     ]
-    return torch.cat(pieces, -1)[..., order.argsort()]
+    return torch.cat(blocks, -1)[..., order.argsort()]

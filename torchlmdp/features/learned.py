@@ -84,7 +84,7 @@ class Learned(Encoder, kind="learned"):
         self.register_buffer("spread", torch.ones(statistics))
         # The strength of each network's last fit; NaN marks one that has not been fitted.
         self.register_buffer("strengths", torch.full((len(module),), torch.nan))
-        # The score of a fit that other settings did not beat; −∞ if they did, NaN if untried.
+        # Nothing reads this, but every stored encoder and Stable-Baselines3 model holds it.
         self.register_buffer("sufficed", torch.full((len(module),), torch.nan))
         self.to(next(self.nets.parameters(), self._like))  # A module may come as float64.
 

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from itertools import combinations_with_replacement
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from torchlmdp.features.observed import Identity
 from torchlmdp.features.scaled import ScaledEncoder
 
 _MOST_FEATURES = 1_000_000
+_LARGEST = 1e15  # No product exceeds this, so that a sentinel's stays finite when it is squared.
 
 
 class Polynomial(ScaledEncoder, kind="polynomial"):
@@ -34,9 +34,6 @@ class Polynomial(ScaledEncoder, kind="polynomial"):
         factors = list(combinations_with_replacement(range(inputs.width + 1), self.degree))
         self.register_buffer("_factors", torch.tensor(factors), persistent=False)
 
-    def _arguments(self) -> dict[str, Any]:
-        return {"space": self.space, "degree": self.degree}
-
     def _default_name(self, column: int) -> str:
         powers = Counter(factor - 1 for factor in self._factors[column].tolist() if factor)
         names = [self.inputs.name(i) + (f"^{n}" if n > 1 else "") for i, n in powers.items()]
@@ -49,7 +46,9 @@ class Polynomial(ScaledEncoder, kind="polynomial"):
         return self._products(observations, self._factors[columns])
 
     def _products(self, observations: Tensor, factors: Tensor) -> Tensor:
-        inputs = torch.nn.functional.pad(self._scaled(observations), (1, 0), value=1.0)
+        limit = _LARGEST ** (1 / self.degree)
+        inputs = self._scaled(observations).clamp(-limit, limit)
+        inputs = torch.nn.functional.pad(inputs, (1, 0), value=1.0)
         products = inputs[..., factors[:, 0]]
         for position in range(1, self.degree):
             products = products * inputs[..., factors[:, position]]

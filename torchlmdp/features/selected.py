@@ -10,9 +10,8 @@ from torch import Tensor
 
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import InputError, require
-from torchlmdp.features.base import Encoder
+from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.features.declared import declared_space
-from torchlmdp.matrices.columns import centre_and_spread
 
 _MIXER = 0x1E3779B97F4A7C15  # Odd, with irregular bits: products with it wrap around 2⁶⁴.
 
@@ -52,20 +51,44 @@ class Selected(Encoder, kind="selected"):
     def calibrate(self, observations: Tensor) -> None:
         self.inputs.calibrate(observations)
         if self.then is not None:
-            self.then.calibrate(self._narrowed(observations, 0))
+            self.then.calibrate(self.narrowed(observations, 0))
+
+    def rescale(self, observations: Tensor) -> bool:
+        changed = self.inputs.rescale(observations)
+        return (
+            self.then is not None and self.then.rescale(self.narrowed(observations, 0))
+        ) or changed
 
     def forward(self, observations: Tensor, step: int = 0) -> Tensor:
-        values = self._narrowed(observations, step)
+        values = self.narrowed(observations, step)
         return values if self.then is None else self.then(values, step)
 
     def index(self, observations: Tensor, step: int = 0) -> Tensor:
         """The column that is 1, where `then` gives indicators."""
         then: Any = self.then
-        return then.index(self._narrowed(observations, step))
+        return then.index(self.narrowed(observations, step))
 
-    def _narrowed(self, observations: Tensor, step: int) -> Tensor:
+    def narrowed(self, observations: Tensor, step: int) -> Tensor:
+        """What `then` reads."""
         values = self.inputs.columns(observations, 0 if self.clock else step, self._kept)
         return torch.nn.functional.pad(values, (0, 1), value=step) if self.clock else values
+
+
+class SelectedRows(Featurizer, kind="selected_rows"):
+    """The `kept` columns of `inputs`, which has a row of features for each action."""
+
+    _kept: Tensor
+
+    def __init__(self, inputs: Featurizer, kept: Sequence[int]) -> None:
+        super().__init__(inputs.num_actions, len(kept), [*map(inputs.name, kept)])
+        self.inputs = inputs
+        self.register_buffer("_kept", torch.tensor(kept, device=inputs.device), persistent=False)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"inputs": self.inputs, "kept": self._kept.tolist()}
+
+    def forward(self, observations: Tensor, step: int = 0) -> Tensor:
+        return self.inputs.rows(observations, step, self._kept)
 
 
 class Distinct(Encoder, kind="distinct"):
@@ -80,52 +103,12 @@ class Distinct(Encoder, kind="distinct"):
         super().__init__(len(seen) + 1)
         self.register_buffer("seen", seen, persistent=False)
 
-    def _arguments(self) -> dict[str, Any]:
-        return {"seen": self.seen}
-
     def index(self, observations: Tensor, step: int = 0) -> Tensor:
         """[..., k] → [...]: the column that is 1."""
         return self.place(fingerprints(observations))
 
     def place(self, hashes: Tensor) -> Tensor:
         return place_among(self.seen, hashes)
-
-    def forward(self, observations: Tensor, step: int = 0) -> Tensor:
-        return torch.nn.functional.one_hot(self.index(observations), self.width).to(self._like)
-
-
-class Nearest(Encoder, kind="nearest"):
-    """An indicator for each of `points` [m, k], and a last one for what is none of them.
-
-    A vector counts as the nearest point, each entry measured by its spread among the points. With
-    `exact`, one that is not a point gets the last indicator.
-    """
-
-    points: Tensor
-    _centre: Tensor
-    _spread: Tensor
-    _scaled: Tensor
-
-    def __init__(self, points: Tensor, exact: bool) -> None:
-        super().__init__(len(points) + 1)
-        centre, spread = centre_and_spread(points.double())
-        derived = {"_centre": centre, "_spread": spread, "_scaled": (points - centre) / spread}
-        for name, values in {"points": points, **derived}.items():
-            self.register_buffer(name, values, persistent=False)
-        self.exact = exact
-
-    def _arguments(self) -> dict[str, Any]:
-        return {"points": self.points, "exact": self.exact}
-
-    def index(self, observations: Tensor, step: int = 0) -> Tensor:
-        """[..., k] → [...]: the column that is 1."""
-        scaled = (observations - self._centre) / self._spread
-        nearest = (self._scaled.square().sum(1) - 2 * scaled @ self._scaled.T).argmin(-1)
-        if not self.exact:
-            return nearest
-        return torch.where(
-            (self.points[nearest] == observations).all(-1), nearest, len(self.points)
-        )
 
     def forward(self, observations: Tensor, step: int = 0) -> Tensor:
         return torch.nn.functional.one_hot(self.index(observations), self.width).to(self._like)

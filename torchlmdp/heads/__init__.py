@@ -3,6 +3,7 @@
 from torchlmdp.heads.cover import Cover, GreedyCover
 from torchlmdp.heads.elliptical import EllipticalBonus, EpisodicBonus
 from torchlmdp.heads.emulator import Emulator, EmulatorQuality
+from torchlmdp.heads.lsvi import LSVIHead
 from torchlmdp.heads.ridge import RidgeQ
 
 __all__ = [
@@ -12,5 +13,6 @@ __all__ = [
     "EmulatorQuality",
     "EpisodicBonus",
     "GreedyCover",
+    "LSVIHead",
     "RidgeQ",
 ]

@@ -12,8 +12,8 @@ from torchlmdp.serialization import Rebuildable
 class Head(Rebuildable, nn.Module):
     """A module over feature tensors, with its state in buffers.
 
-    Float64 buffers stay float64 when a parent module is cast, and the buffers named in
-    `_resizable` take their shape from the `state_dict` being loaded. No buffer is ever an inference
+    Float64 buffers stay float64 when a parent module is cast, and the buffers named in `_resizable`
+    take their shape and dtype from the `state_dict` being loaded. No buffer is ever an inference
     tensor, which could not be changed or differentiated through outside that mode.
     """
 
@@ -44,7 +44,8 @@ class Head(Rebuildable, nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         for name in self._resizable:
             if prefix + name in state:
-                self._buffers[name] = getattr(self, name).new_empty(state[prefix + name].shape)
+                device = getattr(self, name).device
+                self._buffers[name] = torch.empty_like(state[prefix + name], device=device)
         super()._load_from_state_dict(state, prefix, *rest)
 
 

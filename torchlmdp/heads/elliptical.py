@@ -1,16 +1,16 @@
 """The elliptical bonus √(φᵀΛ⁻¹φ), over all data or within each episode."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchlmdp.errors import InputError, number, require, whole
 from torchlmdp.heads.base import Head
-from torchlmdp.memory import require_memory
+from torchlmdp.memory import chunked, require_memory
 
 _ROUNDING = 1e-5  # Relative. It allows for float32 features that were computed again.
+_FEW = 4  # Up to `dim` over this, new rows are quicker to absorb than Λ is to factor.
 
 
 class EllipticalBonus(Head, kind="elliptical_bonus"):
@@ -42,9 +42,6 @@ class EllipticalBonus(Head, kind="elliptical_bonus"):
         self.register_buffer("_unfactored", torch.zeros(self.blocks, dtype=torch.long))
         self.reset()
 
-    def _arguments(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("dim", "ridge", "blocks", "diagonal")}
-
     def reset(self) -> None:
         """Forget every row."""
         self.whitener = torch.zeros_like(self.gram.zero_())
@@ -54,57 +51,78 @@ class EllipticalBonus(Head, kind="elliptical_bonus"):
         self._unfactored.zero_()
 
     def forward(self, features: Tensor) -> Tensor:
-        """[..., dim] → [...]. With blocks: [..., blocks or 1, dim] → [..., blocks]."""
-        rows = checked_rows(features, self.dim)
+        """[..., dim] → [...]. With blocks, → [..., blocks]; see `by_block` for the shapes."""
+        rows = self.by_block(features)
         whitened = rows * self.whitener.squeeze(0) if self.diagonal else whiten(rows, self.whitener)
         return as_input_dtype(torch.linalg.vector_norm(whitened, dim=-1), features)
 
-    def update(self, features: Tensor, actions: Tensor | None = None) -> None:
-        """Add the rows [n, dim] to Λ. With blocks, `actions` [n] says which Λ each joins."""
-        self._update(features, actions)
+    def by_block(self, features: Tensor) -> Tensor:
+        """Checked float64 rows, with an axis for the blocks if there are several.
+
+        A state [dim] or a batch [B, dim] serves every block. With more dimensions, the shape is
+        [..., blocks or 1, dim].
+        """
+        rows = checked_rows(features, self.dim)
+        if self.blocks == 1:
+            return rows
+        if rows.ndim > 2 and rows.shape[-2] not in (1, self.blocks):
+            raise InputError(
+                f"features must have the shape [batch, {self.dim}], or [..., {self.blocks} or 1, "
+                f"{self.dim}] with a row for each block, not {list(features.shape)}."
+            )
+        return rows if rows.ndim > 2 else rows[..., None, :]
 
     @torch.no_grad()
-    def _update(self, features: Tensor, actions: Tensor | None) -> list[Tensor | None]:
-        """For each block, an R [n, dim] such that Λ⁻¹ fell by RᵀR; None if it was factored anew."""
-        rows = _finite(checked_rows(features, self.dim)).reshape(-1, self.dim)
-        parts = [rows[chosen] for chosen in self.split(actions, rows.shape[0])]
-        whiteners, falls = zip(*map(self._added, range(self.blocks), parts), strict=True)
+    def update(
+        self, features: Tensor, actions: Tensor | None = None, counts: Tensor | None = None
+    ) -> None:
+        """Add the rows [n, dim] to Λ, each `counts` [n] times if that is given.
+
+        With blocks, `actions` [n] says which Λ each joins.
+        """
+        rows = checked_rows(features, self.dim, features.dtype).reshape(-1, self.dim)
+        _require_finite(rows)
         # A new tensor, so that a bonus computed before this call can still be differentiated.
-        self.whitener = torch.stack(whiteners) if self.blocks > 1 else whiteners[0][None]
-        return list(falls)
+        whitener, stale = self.whitener.clone(), []
+        for block, chosen in self.split(actions, len(rows)).items():
+            gram = self.gram[block]
+            for index in chunked(chosen, self.dim):
+                added = rows.index_select(0, index).double()
+                added = added if counts is None else added * counts[index, None].sqrt()
+                gram.add_(added.square().sum(0)) if self.diagonal else gram.addmm_(added.mT, added)
+            # Low-rank steps cost d² a row. Factoring now and then stops their errors adding up.
+            few = len(added) == len(chosen) and len(rows) <= self.dim // _FEW and not self.diagonal
+            if few and int(self._unfactored[block].add_(len(added))) <= _FEW * self.dim:
+                whitener[block], rise = _absorbed(whitener[block], added)
+                self._log_determinants[block].add_(rise)
+            else:
+                stale.append(block)
+        if stale:
+            whitener[stale], self._log_determinants[stale] = self._factored(self.gram[stale])
+            self._unfactored[stale] = 0
+        self.whitener = whitener
 
-    def _added(self, block: int, rows: Tensor) -> tuple[Tensor, Tensor | None]:
-        gram, count = self.gram[block], rows.shape[0]
-        if not count:
-            return self.whitener[block], rows
+    def _factored(self, grams: Tensor) -> tuple[Tensor, Tensor]:
+        """The whiteners of some blocks' Gram matrices, and each one's log det(Λ / ridge)."""
         if self.diagonal:
-            gram.add_(rows.square().sum(0))
-            self._log_determinants[block] = (gram / self.ridge).log1p().sum()
-            return (gram + self.ridge).rsqrt(), None
-        gram.addmm_(rows.mT, rows)
-        unfactored = int(self._unfactored[block]) + count
-        # Low-rank steps cost d² a row. Factoring afresh now and then stops their errors adding up.
-        if 4 * count <= self.dim and unfactored <= 4 * self.dim:
-            self._unfactored[block] = unfactored
-            whitener, fall, rise = _absorbed(self.whitener[block], rows)
-            self._log_determinants[block].add_(rise)
-            return whitener, fall
-        self._unfactored[block] = 0
-        factor, eye = _factor(gram, self.ridge), torch.eye(self.dim).to(gram)
-        self._log_determinants[block] = (factor.diagonal().square() / self.ridge).log().sum()
-        return torch.linalg.solve_triangular(factor, eye, upper=False), None
+            return (grams + self.ridge).rsqrt(), (grams / self.ridge).log1p().sum(1)
+        factors, eye = _factor(grams, self.ridge), torch.eye(self.dim).to(grams)
+        sizes = (factors.diagonal(dim1=1, dim2=2).square() / self.ridge).log().sum(1)
+        return torch.linalg.solve_triangular(factors, eye, upper=False), sizes
 
-    def split(self, actions: Tensor | None, rows: int) -> list[Tensor | slice]:
-        """For each block, an index of the rows that belong to it."""
+    def split(self, actions: Tensor | None, rows: int) -> dict[int, Tensor]:
+        """The indices of the rows of each block that has any."""
         if self.blocks == 1:
-            return [slice(None)]
+            return {0: torch.arange(rows, device=self.gram.device)} if rows else {}
         if actions is None or actions.numel() != rows:
             raise InputError(f"actions must give the block of each of the {rows} rows.")
+        actions = actions.flatten().long()
         require(
             ((actions >= 0) & (actions < self.blocks)).all(),
             f"actions must lie between 0 and {self.blocks - 1}.",
         )
-        return [actions.flatten() == block for block in range(self.blocks)]
+        groups = actions.argsort(stable=True).split(actions.bincount().tolist())
+        return {block: group for block, group in enumerate(groups) if len(group)}
 
     def holds(self, rows: Tensor, block: int) -> bool:
         """Whether `rows` [n, dim] are those of a block's Λ, by its diagonal and one vᵀΛv."""
@@ -125,10 +143,7 @@ class EllipticalBonus(Head, kind="elliptical_bonus"):
             return (vectors.movedim((0, 1), (-2, -1)) * whitener.square()).movedim((-2, -1), (0, 1))
         if vectors.ndim == 3:
             return whitener.mT @ (whitener @ vectors)
-        # For one vector, a product for each block is much quicker than a batched one.
-        return torch.stack(
-            [block.mT @ (block @ each) for block, each in zip(whitener, vectors, strict=True)]
-        )
+        return (vectors[:, None] @ whitener.mT @ whitener)[:, 0]
 
     def log_determinant(self) -> Tensor:
         """log det(Λ / ridge), summed over blocks: 0 at first, and growing with what is learned."""
@@ -149,9 +164,6 @@ class EpisodicBonus(Head, kind="episodic_bonus"):
         self.register_buffer("whitener", torch.zeros(shape, dtype=torch.float64))
         self.reset()
 
-    def _arguments(self) -> dict[str, Any]:
-        return {"num_envs": self.num_envs, "dim": self.dim, "ridge": self.ridge}
-
     def reset(self, mask: Tensor | None = None) -> None:
         """Forget the rows of the environments where `mask` [num_envs] is true, or of all."""
         fresh = torch.eye(self.dim).to(self.whitener) * self.ridge**-0.5
@@ -168,11 +180,12 @@ class EpisodicBonus(Head, kind="episodic_bonus"):
         rows = self._rows(features).reshape(self.num_envs, 1, self.dim)
         if mask is not None:
             rows = torch.where(self._mask(mask)[:, None, None], rows, 0)
-        self.whitener = _absorbed_one(self.whitener, _finite(rows))[0]
+        _require_finite(rows)
+        self.whitener = _absorbed_one(self.whitener, rows)[0]
 
     def visit(self, rows: Tensor) -> Tensor:
         """`forward` and `update` in one pass and in place, for loops that need no gradient."""
-        return _absorbed_one(self.whitener, rows[:, None], out=self.whitener)[2].view(-1).sqrt()
+        return _absorbed_one(self.whitener, rows[:, None], out=self.whitener)[1].view(-1).sqrt()
 
     def _rows(self, features: Tensor) -> Tensor:
         if features.shape[-2:] != (self.num_envs, self.dim):
@@ -197,11 +210,11 @@ def whiten(rows: Tensor, whitener: Tensor) -> Tensor:
     return torch.einsum("...bj,bij->...bi", rows, whitener)
 
 
-def checked_rows(features: Tensor, dim: int) -> Tensor:
-    """`features` in float64, once their last dimension is known to be `dim`."""
+def checked_rows(features: Tensor, dim: int, dtype: torch.dtype = torch.float64) -> Tensor:
+    """`features` as `dtype`, once their last dimension is known to be `dim`."""
     if features.shape[-1:] != (dim,):
         raise InputError(f"features must have the shape [..., {dim}], not {list(features.shape)}.")
-    return features.double()
+    return features.to(dtype)
 
 
 def as_input_dtype(values: Tensor, features: Tensor) -> Tensor:
@@ -219,35 +232,33 @@ def _factor(gram: Tensor, ridge: float) -> Tensor:
     return torch.linalg.cholesky(matrix)
 
 
-def _absorbed(whitener: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Add `rows` [..., n, d] to Λ, by the square-root form of the Woodbury identity.
+def _absorbed(whitener: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Add `rows` [n, d] to Λ, by the square-root form of the Woodbury identity.
 
-    Returns the new whitener [..., d, d], an R such that Λ⁻¹ fell by RᵀR, and the rise in log det Λ.
+    Returns the new whitener [d, d], and the rise in log det Λ.
     """
-    if rows.shape[-2] == 1:
-        whitener, fall, inner = _absorbed_one(whitener, rows)
-        return whitener, fall, inner.log1p().sum()
+    if len(rows) == 1:
+        whitener, inner = _absorbed_one(whitener, rows)
+        return whitener, inner.log1p().sum()
     whitened = rows @ whitener.mT
     factor = _factor(whitened @ whitened.mT, 1.0)
-    diagonal = factor.diagonal(dim1=-2, dim2=-1)
-    rise = 2 * diagonal.log().sum()
+    rise = 2 * factor.diagonal().log().sum()
     fall = torch.linalg.solve_triangular(factor, whitened @ whitener, upper=False)
-    diagonal.add_(1)
+    factor.diagonal().add_(1)
     left = torch.linalg.solve_triangular(factor, whitened, upper=False)
-    return (-left.mT @ fall).add_(whitener), fall, rise
+    return (-left.mT @ fall).add_(whitener), rise
 
 
 def _absorbed_one(
     whitener: Tensor, row: Tensor, out: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`_absorbed` for one `row` [..., 1, d]. The last result is its φᵀΛ⁻¹φ beforehand."""
+) -> tuple[Tensor, Tensor]:
+    """The whiteners [..., d, d] after one `row` [..., 1, d] each, and its φᵀΛ⁻¹φ beforehand."""
     whitened = row @ whitener.mT
     inner = whitened.square().sum(-1, keepdim=True)
-    root = (1 + inner).sqrt()
-    fall = whitened @ whitener / root
-    return torch.addcmul(whitener, whitened.mT, fall / (1 + root), value=-1, out=out), fall, inner
+    fall = whitened @ whitener / (1 + inner + (1 + inner).sqrt())
+    return torch.addcmul(whitener, whitened.mT, fall, value=-1, out=out), inner
 
 
-def _finite(rows: Tensor) -> Tensor:
-    require(math.isfinite(rows.square().sum()), "features must be finite, and some are not.")
-    return rows
+def _require_finite(rows: Tensor) -> None:
+    largest = max(map(abs, map(float, rows.aminmax()))) if rows.numel() else 0.0
+    require(math.isfinite(largest * largest), "features must be finite, and some are not.")

@@ -1,7 +1,5 @@
 """Action values on conjunctions, corrected for each observation that has been seen."""
 
-from typing import Any
-
 from torch import Tensor
 
 from torchlmdp.features.grown import held, truths
@@ -29,10 +27,6 @@ class GrownQ(Head, kind="grown_q"):
         self.register_buffer("weights", weights)
         self.register_buffer("table", table)
         self.seen, self.known_by = seen, known_by
-
-    def _arguments(self) -> dict[str, Any]:
-        names = "tests", "weights", "seen", "table", "known_by"
-        return {name: getattr(self, name) for name in names}
 
     def conjunctions(self) -> list[Conjunction]:
         """Those with the largest weights first."""

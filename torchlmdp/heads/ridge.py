@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torchlmdp.errors import require
 from torchlmdp.heads.base import Head
 from torchlmdp.heads.elliptical import EllipticalBonus, as_input_dtype, checked_rows
-from torchlmdp.heads.values import Standardizer
+from torchlmdp.matrices.scaling import Standardizer
 
 
 class RidgeQ(Head, kind="ridge_q"):
@@ -33,13 +33,15 @@ class RidgeQ(Head, kind="ridge_q"):
         return self.bonus._arguments()
 
     def forward(self, features: Tensor) -> Tensor:
-        """[..., dim] → [...]. With blocks: [..., blocks or 1, dim] → [..., blocks]."""
+        """[..., dim] → [...]. With blocks: [B, dim] or [B, blocks, dim] → [B, blocks]."""
         weights = self.weights if self.bonus.blocks > 1 else self.weights[0]
-        return as_input_dtype((checked_rows(features, self.bonus.dim) * weights).sum(-1), features)
+        return as_input_dtype((self.bonus.by_block(features) * weights).sum(-1), features)
 
-    def update(self, features: Tensor, actions: Tensor | None = None) -> None:
-        """Add the rows [n, dim] to Λ. With blocks, `actions` [n] says which Λ each joins."""
-        self.bonus.update(features, actions)
+    def update(
+        self, features: Tensor, actions: Tensor | None = None, counts: Tensor | None = None
+    ) -> None:
+        """Add the rows [n, dim] to Λ, as `EllipticalBonus.update` does."""
+        self.bonus.update(features, actions, counts)
 
     @torch.no_grad()
     def fit(self, features: Tensor, targets: Tensor, actions: Tensor | None = None) -> None:
@@ -50,7 +52,8 @@ class RidgeQ(Head, kind="ridge_q"):
             f"targets must be finite, one for each row: the shape {list(rows.shape[:-1])}.",
         )
         rows, targets = rows.reshape(-1, self.bonus.dim), targets.double().flatten()
-        blocks = self.bonus.split(actions, len(rows))
+        groups = self.bonus.split(actions, len(rows))
+        blocks = [groups.get(block, slice(0)) for block in range(self.bonus.blocks)]
         require(
             all(self.bonus.holds(rows[chosen], block) for block, chosen in enumerate(blocks)),
             "features are not the rows that update was given. Pass every row since the last reset, "
@@ -89,21 +92,6 @@ class RidgeQ(Head, kind="ridge_q"):
             "or bound its outputs, as a tanh does.",
         )
         return torch.cholesky_solve(moments, factor).to(features.dtype)
-
-    def _likeliest(self, moments: Tensor, squares: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-        """Weights at the ridge that gives each target the highest marginal likelihood.
-
-        `moments` [blocks, dim, T] is Σφy and `squares` [T] is Σy², over the `rows` in Λ. The ridges
-        tried span nine decades from the head's own. Also returns −2 log-likelihood, [T].
-        """
-        spectrum, basis = torch.linalg.eigh(self.bonus.gram)
-        spectrum, turned = spectrum.clamp(min=0)[..., None], basis.mT @ moments
-        ridges = self.bonus.ridge * torch.logspace(0, 9, 19).to(spectrum)
-        grid = ridges[:, None, None, None]
-        left = squares - (turned.square() / (spectrum + grid)).sum((1, 2))
-        costs = rows * (left.clamp(min=1e-6 * squares) + 1e-300).log()
-        cost, best = (costs + (spectrum / grid).log1p().sum((1, 2))).min(0)
-        return basis @ (turned / (spectrum + ridges[best])), cost
 
 
 def least_squares(

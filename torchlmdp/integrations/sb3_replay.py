@@ -10,11 +10,11 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecTransposeImage, unwrap_vec_wrapper
 from torch import Tensor
 
-from torchlmdp.data.actions import numbered, own_actions
-from torchlmdp.data.logged import LoggedData
-from torchlmdp.data.recoding import recoded
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import InputError, require
+from torchlmdp.logs.actions import numbered, own_actions
+from torchlmdp.logs.logged import LoggedData
+from torchlmdp.logs.recoding import recoded
 
 
 def fill_replay_buffer(model: OffPolicyAlgorithm, data: LoggedData) -> None:

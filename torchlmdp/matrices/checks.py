@@ -1,4 +1,4 @@
-"""Turn what a caller passes into checked tensors, or say what is wrong with it."""
+"""Checking what a caller passes, and converting it to tensors."""
 
 import math
 from typing import Any, Literal, TypeAlias

@@ -1,7 +1,6 @@
 """Ridge regression on conjunctions, which are added greedily to explain its residuals."""
 
-from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -9,16 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from torchlmdp.data.dataset import Dataset
-from torchlmdp.data.rows import NextActions, Rows
 from torchlmdp.data.state_index import StateIndex
 from torchlmdp.envs.actions import ActionTerms
 from torchlmdp.features.base import Encoder, finite
 from torchlmdp.features.centred import Centred
-from torchlmdp.features.grown import listed
+from torchlmdp.features.grown import held, listed
 from torchlmdp.features.selected import Distinct, fingerprints
 from torchlmdp.heads.grown import GrownQ
+from torchlmdp.heads.linear import Corrected
+from torchlmdp.heads.regression import Fit, Linear, NextActions, Table
 from torchlmdp.heads.values import Confidence
-from torchlmdp.planning.regressors import Fit, Linear
+from torchlmdp.matrices.rows import Rows
 from torchlmdp.selection.conjunction_search import Conjunction, Truths, best_products, joined
 
 # Candidates are found on a sample of at most so many state-action pairs, and nonzero inputs.
@@ -26,11 +26,9 @@ from torchlmdp.selection.conjunction_search import Conjunction, Truths, best_pro
 _SCORED_PAIRS, _SCORED_ENTRIES = 2**13, 2**20
 _CANDIDATES = 512
 _CHUNK = 256  # Observations that are featurized together. Centring multiplies their size.
-_VISIT_WEIGHT = 3.0  # The inverse of the ridge on the state-action indicators.
-_TERM_RIDGE = 2.0  # The ridge on the terms' weights.
 
 
-class Term(NamedTuple):
+class Rule(NamedTuple):
     """A conjunction that counts for one `action`, or for all if that is −1."""
 
     conjunction: Conjunction
@@ -45,106 +43,89 @@ class SparseStates(NamedTuple):
     known_by: int
 
 
-class GrownRidge(Linear):
-    """Ridge regression on `terms`, and on an indicator of each state and action that was seen.
+class GrownRidge(Corrected):
+    """Ridge regression on `rules`, corrected by a table of the states that were `seen`.
 
-    The terms generalise, and the indicators correct them at the pairs that were visited. A fit's
-    weights are the terms' [k], followed by each pair's total target [m·A], from which `corrections`
-    gives the indicators' weights. It works on the CPU, in sparse matrices.
+    It works on the CPU, in sparse matrices.
     """
 
-    ridge = 1.0  # An untried pair has a leverage of 1.
+    general: "_RuleRidge"
 
     def __init__(
-        self,
-        seen: SparseStates,
-        rows: Rows,
-        actions: int,
-        terms: list[Term],
-        next_actions: NextActions = NextActions(),  # noqa: B008  It is immutable.
+        self, seen: SparseStates, rows: Rows, actions: int, rules: list[Rule], arrivals: NextActions
     ) -> None:
-        self.rows, self.next_actions, self._seen = rows, next_actions, seen
-        self.shape = len(seen.hashes), actions
-        self._truths = Truths(seen.inputs)
-        self._visits = self.visits().flatten()
-        self._pairs = self._visits.nonzero()[:, 0].numpy()
-        self._states, self._actions = np.divmod(self._pairs, actions)
-        # Eliminating the indicators leaves a weighted regression on the pairs' mean targets.
-        # A pair's weight is 1 after one visit, and levels off with more.
-        visits = self._visits.numpy()[self._pairs]
-        self._pair_weights = (visits * (1 + _VISIT_WEIGHT) / (1 + _VISIT_WEIGHT * visits)).astype(
-            np.float32
-        )
-        on_states, design = self._columns(terms)
-        self._use(terms, on_states, design, self._products(design, design))
+        shape, self._known_by = (len(seen.hashes), actions), seen.known_by
+        table = Table(rows, shape, 1 / 3, arrivals, seen.hashes)
+        super().__init__(table, lambda pairs: _RuleRidge(seen.inputs, pairs, shape, rules))
 
-    @cached_property
-    def leverages(self) -> Tensor:
-        return 1 / (1 + _VISIT_WEIGHT * self._visits.view(self.shape))
-
-    def solve(self, sums: Tensor, start: Tensor | None = None) -> Tensor:
-        means = (sums.flatten() / self._visits).numpy()[self._pairs].astype(np.float32)
-        moments = torch.from_numpy(self._design.T @ (self._pair_weights * means)).double()
-        weights = torch.cholesky_solve(moments[:, None], self._factor)[:, 0]
-        return torch.cat([weights, sums.flatten()])
-
-    def values(self, weights: Tensor) -> Tensor:
-        general = self.general(weights)
-        return general + self.corrections(weights, general)
-
-    def refit(self, targets: Tensor, last: Fit) -> Fit:
-        """One turn of backfitting, which is exact unless an action is several terms."""
-        start = last._replace(targets=targets, offset=self.mean(targets))
-        sums = self.totals(start.residuals) + self._visits.view(self.shape) * last.values
-        return start._replace(weights=(weights := self.solve(sums)), values=self.values(weights))
-
-    def _joint_fit(self, start: Fit, iterations: int) -> Fit:
-        return self.refit(start.targets, start)
-
-    def by_action(self, weights: Tensor) -> Tensor:
-        """[k, A]: each term's weight for each action."""
-        return weights[: len(self.terms), None] * self._applies
-
-    def general(self, weights: Tensor) -> Tensor:
-        """[m, A]: the values that the terms give, without the indicators."""
-        return torch.from_numpy(self._on_states @ self.by_action(weights).float().numpy()).double()
-
-    def corrections(self, weights: Tensor, general: Tensor) -> Tensor:
-        """[m, A]: the indicators' weights, which are the pairs' mean residuals, shrunk."""
-        sums, visits = weights[len(self.terms) :].view(self.shape), self._visits.view(self.shape)
-        return (sums - visits * general) * (_VISIT_WEIGHT * self.leverages)
-
-    def head(self, fit: Fit, confidence: Confidence) -> nn.Module:
-        hashes, order = self._seen.hashes.sort()
-        corrections = self.corrections(fit.weights, self.general(fit.weights))[order]
-        leverages = nn.functional.pad(self.leverages[order], (0, 0, 0, 1), value=1)
-        table = (
-            nn.functional.pad(corrections, (0, 0, 0, 1)) + confidence.bonus(leverages) + fit.offset
-        )
-        conjunctions = [term.conjunction for term in self.terms]
+    def frozen(self, fit: Fit, confidence: Confidence) -> nn.Module:
+        weights, corrections = self.parts(fit.weights)
+        hashes, table, leverages = self.table.listed(corrections).values()
+        table = table + confidence.bonus(leverages) + fit.offset
+        conjunctions = [rule.conjunction for rule in self.general.rules]
         tests = listed(conjunctions, max(map(len, conjunctions), default=0))
-        weights = self.by_action(fit.weights).float()
-        return GrownQ(tests, weights, Distinct(hashes), table.float(), self._seen.known_by)
+        by_action = self.general.by_action(weights).float()
+        return GrownQ(tests, by_action, Distinct(hashes), table.float(), self._known_by)
 
-    def evaluate(self, head: nn.Module) -> Tensor:
-        """`head` must have this regressor's terms."""
-        assert isinstance(head, GrownQ)
-        corrections = head.table[head.seen.place(self._seen.hashes.to(head.table.device))].cpu()
+    def evaluate(self, frozen: Any) -> Tensor:
+        corrections = frozen.table[frozen.seen.place(self.table.states.to(frozen.table.device))]
+        truths = self.general.truths.of(held(frozen.tests.cpu()))
         return (
-            corrections + torch.from_numpy(self._on_states @ head.weights.cpu().numpy())
+            corrections.cpu() + torch.from_numpy(truths @ frozen.weights.cpu().numpy())
         ).double()
 
     def grow(
         self, fit: Fit, most: int, depth: int, random: np.random.Generator, worth: float = 4.0
-    ) -> None:
-        """Add the terms that best explain the residuals of `fit`'s terms, and drop weak ones.
+    ) -> list[Rule]:
+        """Add the rules that best explain what `fit` leaves to the table, and drop weak ones.
 
-        A new term must lower the squared error by `worth` times the variance of one residual, and
-        an old one by an eighth of that. At most `most` terms remain, of up to `depth` tests each.
+        A new rule must lower the squared error by `worth` times the variance of one residual, and
+        an old one by an eighth of that. At most `most` remain, of up to `depth` tests each.
         """
-        k, general = len(self.terms), self.general(fit.weights)
-        means = (fit.weights[k:] / self._visits - general.flatten()).numpy()
-        residuals = means[self._pairs].astype(np.float32)
+        weights, corrections = self.parts(fit.weights)
+        residuals = self.general.taken(corrections / (1 - self.ridge * self.leverages))
+        self.general.grow(weights, residuals.float().numpy(), most, depth, random, worth)
+        return self.general.rules
+
+
+class _RuleRidge(Linear):
+    """The regression of distinct pairs of a state and an action on `rules`."""
+
+    ridge = 2.0
+
+    def __init__(
+        self,
+        inputs: "scipy.sparse.csr_array",
+        rows: Rows,
+        shape: tuple[int, int],
+        rules: list[Rule],
+    ) -> None:
+        self.rows, self.shape, self.truths, self._inputs = rows, shape, Truths(inputs), inputs
+        self._states, self._actions = np.divmod(rows.pairs.numpy(), shape[1])
+        self._pair_weights = rows.counts.float().numpy()
+        on_states, design = self._columns(rules)
+        self._use(rules, on_states, design, self._products(design, design))
+
+    def solve(self, sums: Tensor, start: Tensor | None = None) -> Tensor:
+        moments = torch.from_numpy(self._design.T @ self.taken(sums).float().numpy()).double()
+        return torch.cholesky_solve(moments[:, None], self._factor)[:, 0]
+
+    def values(self, weights: Tensor) -> Tensor:
+        return torch.from_numpy(self._on_states @ self.by_action(weights).float().numpy()).double()
+
+    def by_action(self, weights: Tensor) -> Tensor:
+        """[k, A]: each rule's weight for each action."""
+        return weights[:, None] * self._applies
+
+    def grow(
+        self,
+        weights: Tensor,
+        residuals: np.ndarray,
+        most: int,
+        depth: int,
+        random: np.random.Generator,
+        worth: float,
+    ) -> None:
         threshold = worth * float(np.mean(self._pair_weights * residuals**2))
         if not threshold:
             return
@@ -154,13 +135,13 @@ class GrownRidge(Linear):
         on_states, design = self._columns(fresh)
         cross, fresh_gram = self._products(self._design, design), self._products(design, design)
         whitened = torch.linalg.solve_triangular(self._factor, cross, upper=False).float()
-        schur = fresh_gram - (whitened.mT @ whitened).double() + _TERM_RIDGE * torch.eye(len(fresh))
+        schur = fresh_gram - (whitened.mT @ whitened).double() + self.ridge * torch.eye(len(fresh))
         sums = torch.from_numpy(design.T @ (self._pair_weights * residuals)).double()
         added = _forward_selection(
             schur.numpy(), sums.numpy(), threshold, min(len(fresh), most) // 3 + 1
         )
 
-        gains = fit.weights[:k].square() / torch.cholesky_inverse(self._factor).diagonal()
+        gains = weights.square() / torch.cholesky_inverse(self._factor).diagonal()
         best = gains.argsort(descending=True, stable=True)[: most - len(added)]
         kept = best[gains[best] > threshold / 8].sort().values.tolist()
         cross = cross[kept][:, added]
@@ -171,7 +152,7 @@ class GrownRidge(Linear):
             ]
         )
         self._use(
-            [self.terms[index] for index in kept] + [fresh[index] for index in added],
+            [self.rules[index] for index in kept] + [fresh[index] for index in added],
             scipy.sparse.hstack([self._on_states[:, kept], on_states[:, added]], "csr"),
             scipy.sparse.hstack([self._design[:, kept], design[:, added]], "csr"),
             gram,
@@ -179,17 +160,17 @@ class GrownRidge(Linear):
 
     def _candidates(
         self, residuals: np.ndarray, depth: int, random: np.random.Generator
-    ) -> list[Term]:
-        """The new terms that best match `residuals`: each extends a conjunction by one test."""
+    ) -> list[Rule]:
+        """The new rules that best match `residuals`: each extends a conjunction by one test."""
         # Importance sampling: pairs with large residuals are drawn more often, and weigh less.
         sizes = np.abs(residuals) + np.abs(residuals).mean()
-        inputs = self._seen.inputs
+        inputs = self._inputs
         wanted = min(_SCORED_PAIRS, _SCORED_ENTRIES * inputs.shape[0] / max(inputs.nnz, 1))
         probabilities = np.minimum(1, wanted * sizes / sizes.sum())
         rows = np.flatnonzero(random.random(len(probabilities)) < probabilities)
         places = {
             conjunction: index
-            for index, (conjunction, _) in enumerate(self.terms)
+            for index, (conjunction, _) in enumerate(self.rules)
             if len(conjunction) < depth
         }
         parents, states = [(), *places], self._states[rows]
@@ -203,21 +184,21 @@ class GrownRidge(Linear):
             self._actions[rows],
             _CANDIDATES,
         )
-        tests, known = sample.literals, set(self.terms)
-        terms = (
-            Term(joined(parents[parent], tests[test]), action) for parent, test, action in found
+        tests, known = sample.literals, set(self.rules)
+        rules = (
+            Rule(joined(parents[parent], tests[test]), action) for parent, test, action in found
         )
-        return [term for term in dict.fromkeys(terms) if term not in known]
+        return [rule for rule in dict.fromkeys(rules) if rule not in known]
 
     def _columns(
-        self, terms: list[Term]
+        self, rules: list[Rule]
     ) -> "tuple[scipy.sparse.csr_array, scipy.sparse.csr_array]":
-        """Where the terms hold: among the states, and among the pairs that were seen."""
-        on_states = self._truths.of([term.conjunction for term in terms])
+        """Where the rules hold: among the states, and among the pairs that were seen."""
+        on_states = self.truths.of([rule.conjunction for rule in rules])
         design = on_states[self._states]
-        term_actions = np.array([term.action for term in terms], np.int32)[design.indices]
-        design.data *= (term_actions < 0) | (
-            term_actions == np.repeat(self._actions, np.diff(design.indptr))
+        rule_actions = np.array([rule.action for rule in rules], np.int32)[design.indices]
+        design.data *= (rule_actions < 0) | (
+            rule_actions == np.repeat(self._actions, np.diff(design.indptr))
         )
         design.eliminate_zeros()
         return on_states, design
@@ -230,16 +211,16 @@ class GrownRidge(Linear):
 
     def _use(
         self,
-        terms: list[Term],
+        rules: list[Rule],
         on_states: "scipy.sparse.csr_array",
         design: "scipy.sparse.csr_array",
         gram: Tensor,
     ) -> None:
-        """Adopt `terms`, with their columns and Gram matrix, and factor that."""
-        self.terms, self._on_states, self._design, self._gram = terms, on_states, design, gram
-        self._factor = torch.linalg.cholesky(gram + _TERM_RIDGE * torch.eye(len(terms)))
-        term_actions = torch.tensor([term.action for term in terms]).view(-1, 1)
-        self._applies = (term_actions < 0) | (term_actions == torch.arange(self.shape[1]))
+        """Adopt `rules`, with their columns and Gram matrix, and factor that."""
+        self.rules, self._on_states, self._design, self._gram = rules, on_states, design, gram
+        self._factor = torch.linalg.cholesky(gram + self.ridge * torch.eye(len(rules)))
+        rule_actions = torch.tensor([rule.action for rule in rules]).view(-1, 1)
+        self._applies = (rule_actions < 0) | (rule_actions == torch.arange(self.shape[1]))
 
 
 def _forward_selection(
@@ -248,16 +229,16 @@ def _forward_selection(
     """Choose columns one by one, while the best lowers the squared error by over `threshold`."""
     norms, pivots = gram.diagonal().copy(), np.zeros((most, len(sums)))
     chosen: list[int] = []
-    for turn in range(most):
+    for count in range(most):
         gains = sums**2 / norms.clip(1e-6)
         gains[chosen] = 0
         best = int(gains.argmax())
         if gains[best] <= threshold:
             break
         chosen.append(best)
-        pivots[turn] = (gram[best] - pivots[:turn, best] @ pivots[:turn]) / norms[best] ** 0.5
-        sums = sums - pivots[turn] * sums[best] / norms[best] ** 0.5
-        norms = norms - pivots[turn] ** 2
+        pivots[count] = (gram[best] - pivots[:count, best] @ pivots[:count]) / norms[best] ** 0.5
+        sums = sums - pivots[count] * sums[best] / norms[best] ** 0.5
+        norms = norms - pivots[count] ** 2
     return chosen
 
 
@@ -282,19 +263,19 @@ class SparseReader:
         self._inputs: list[scipy.sparse.csr_array] = []
         self._rows: list[Rows] = []
 
-    def regressor(self, dataset: Dataset, terms: list[Term]) -> GrownRidge:
-        """The regression of all steps' transitions on `terms`."""
+    def regressor(self, dataset: Dataset, rules: list[Rule]) -> GrownRidge:
+        """The regression of all steps' transitions on `rules`."""
         if dataset.masked != self._index.masked:
             self._index = StateIndex(self._index.num_actions, self._index.next_actions.terms, True)
             self._inputs, self._rows = [], []
         index = self._index
-        for piece in dataset.pieces[len(self._rows) :]:
-            chunks = (chunk for seen in piece.frames.chunks() for chunk in seen.split(_CHUNK))
-            self._rows.append(index.rows(piece, torch.cat([*map(self._numbered, chunks)])))
+        for chunk in dataset.chunks[len(self._rows) :]:
+            batches = (part for seen in chunk.frames.batches() for part in seen.split(_CHUNK))
+            self._rows.append(index.rows(chunk, torch.cat([*map(self._numbered, batches)])))
         self._inputs = [scipy.sparse.vstack(self._inputs, "csr")]
         seen = SparseStates(self._inputs[0], index.keys, self._encoder.width)
         rows = Rows.joined(*self._rows)
-        regressor = GrownRidge(seen, rows, index.num_actions, terms, index.next_actions)
+        regressor = GrownRidge(seen, rows, index.num_actions, rules, index.next_actions)
         regressor.successors = dataset.successors()
         return regressor
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from torchlmdp.heads.cover import Cover, GreedyCover
 from torchlmdp.heads.emulator import Emulator, EmulatorQuality
-from torchlmdp.planning.bonuses import Bonus, Estimate
-from torchlmdp.planning.loops import best_values, legal_values, plan_backward
-from torchlmdp.planning.regressors import Regressor
+from torchlmdp.heads.iteration import Estimate, best_values, legal_values, plan_backward
+from torchlmdp.heads.regression import Regressor
+from torchlmdp.heads.values import Confidence
 from torchlmdp.policies.base import Policy
 
 
@@ -63,8 +63,10 @@ def best_reach(step: EmulatedStep) -> Tensor:
 def _probability_backup(regressor: Regressor, targets: Tensor, step: int) -> Estimate:
     """Q is as fitted, and V stays between 0 and 1."""
     fit = regressor.fit(targets)
-    values = fit.values + fit.offset if torch.is_tensor(fit.offset) or fit.offset else fit.values
-    return Estimate(fit, Bonus().confidence(fit, step), values, (0.0, 1.0))
+    estimate = Estimate(fit, Confidence(), (0.0, 1.0))
+    shifted = torch.is_tensor(fit.offset) or fit.offset  # A pass over the values is worth saving.
+    estimate.action_values = fit.values + fit.offset if shifted else fit.values
+    return estimate
 
 
 def _plan_for(step: EmulatedStep, payoffs: Tensor) -> list[Estimate]:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from torchlmdp.data.rows import Rows
-from torchlmdp.planning.regressors import Linear
+from torchlmdp.heads.regression import Linear
+from torchlmdp.matrices.rows import Rows
 
 # In standard deviations: how much the steps must differ before they are held to differ.
 _SIGNIFICANT = 5.0

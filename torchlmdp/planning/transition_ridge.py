@@ -5,10 +5,10 @@ Each of POEM's covers plans back through all earlier steps, so a run takes O(H²
 
 from torch import Tensor
 
-from torchlmdp.data.rows import NextActions, Rows
+from torchlmdp.heads.regression import Fit, NextActions, Regressor
 from torchlmdp.heads.ridge import RidgeQ
-from torchlmdp.heads.values import Standardizer
-from torchlmdp.planning.regressors import Fit, Regressor
+from torchlmdp.matrices.rows import Rows
+from torchlmdp.matrices.scaling import Standardizer
 
 
 class TransitionRidge(Regressor):

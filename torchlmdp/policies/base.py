@@ -213,9 +213,6 @@ class RollIn(Follower, kind="roll_in"):
         self.steps, self.then = steps, then
         self._uniform = UniformPolicy(first.spec)
 
-    def _arguments(self) -> dict[str, Any]:
-        return {"first": self.first, "steps": self.steps, "then": self.then}
-
     def forward(
         self,
         observations: Tensor,

@@ -9,7 +9,7 @@ from torchlmdp.errors import InputError
 from torchlmdp.features.base import Featurizer
 from torchlmdp.features.declared import reads_the_step
 from torchlmdp.features.selected import place_among
-from torchlmdp.heads.values import ListedQ, StepwiseQ, TableQ
+from torchlmdp.heads.values import FittedQ, StepwiseQ, TableQ
 
 
 class ActionValues(nn.Module):
@@ -50,7 +50,7 @@ class ActionValues(nn.Module):
             self.register_buffer("columns", columns)
             self.register_buffer("places", places)
             self.sizes = [len(each) for each in by_rule]
-        only_tables = self.indexed and all(type(head) in (TableQ, ListedQ) for head in heads)
+        only_tables = self.indexed and all(type(head) in (TableQ, FittedQ) for head in heads)
         self.tabular = only_tables and not self.each_step and depth > 0
         if self.tabular:  # One look-up, however long the horizon.
             declared = torch.arange(self.featurizer.width, device=device)

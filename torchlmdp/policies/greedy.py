@@ -12,6 +12,7 @@ from torchlmdp.features.base import Featurizer
 from torchlmdp.features.declared import reads_the_step
 from torchlmdp.features.frozen import unshared_copy
 from torchlmdp.features.selected import fingerprints
+from torchlmdp.heads.lsvi import LSVIHead
 from torchlmdp.heads.values import StepwiseQ
 from torchlmdp.policies.base import (
     Follower,
@@ -28,11 +29,11 @@ from torchlmdp.policies.exported import ActionValues, demoted
 _BUCKETS = 1021
 
 
-class ValuePolicy(Policy, kind="value_policy"):
-    """Greedy on `heads[step]`, and uniform at the steps that have no head.
+class ValuePolicy(Policy, kind="greedy_policy"):
+    """Greedy on a `head`, and uniform at the steps that it has no values for.
 
-    The heads read a featurizer's rows, and of those only `columns[step]` if given, or else the
-    `index` of an encoder of indicators. A `stationary` policy uses its one head at every step.
+    The head reads a featurizer's rows, and of those only `columns[step]` if given, or else the
+    `index` of an encoder of indicators. A list of each step's values stands for an `LSVIHead`.
     `featurizer` must not change afterwards. Actions outside `played` [A] are valued below all
     others. `fitted_on` holds a hash of each logged episode that the policy has seen.
     """
@@ -43,27 +44,28 @@ class ValuePolicy(Policy, kind="value_policy"):
         self,
         spec: EnvSpec,
         featurizer: Any,
-        heads: Sequence[nn.Module] | StepwiseQ,
+        head: LSVIHead | StepwiseQ | Sequence[nn.Module],
         columns: Sequence[Tensor] | Tensor | None = None,
-        stationary: bool = False,
         played: Tensor | None = None,
         fitted_on: Tensor | None = None,
     ) -> None:
         super().__init__(spec)
-        self.featurizer, self.stationary = featurizer, stationary
-        self.played, self.fitted_on = played, fitted_on
+        self.featurizer, self.played, self.fitted_on = featurizer, played, fitted_on
         # It follows `.to()`, and spares each step a search of the featurizer for its device.
         self.register_buffer("_like", torch.zeros(0, device=featurizer.device), persistent=False)
-        self.heads: Any = heads if isinstance(heads, StepwiseQ) else nn.ModuleList(heads)
+        if not isinstance(head, nn.Module):
+            head = LSVIHead(featurizer.width, spec.num_actions, 1, horizon=spec.horizon, fits=head)
+        self.head: Any = head
+        self.stationary = isinstance(head, LSVIHead) and head.horizon is None
         if isinstance(columns, Tensor):
             self.register_buffer("columns", columns)
         else:
             self.columns = columns
 
-    def _arguments(self) -> dict[str, Any]:
-        names = "spec", "featurizer", "columns", "stationary", "played", "fitted_on"
-        heads = self.heads if isinstance(self.heads, StepwiseQ) else list(self.heads)
-        return {name: getattr(self, name) for name in names} | {"heads": heads}
+    @property
+    def heads(self) -> Any:
+        """Each step's values."""
+        return self.head if isinstance(self.head, StepwiseQ) else self.head.fits
 
     def action_values(self, observations: Any, step: Any) -> Tensor:
         """A batch of observations and steps, as `act` takes them → [B, A]."""
@@ -78,11 +80,21 @@ class ValuePolicy(Policy, kind="value_policy"):
         step, heads = 0 if self.stationary else step, self.heads
         if step >= len(heads):
             return torch.zeros(len(batch), self.spec.num_actions)
+        return demoted(heads[step](self._inputs(batch, step)), self.played)
+
+    def _leverages(self, batch: Tensor, step: int) -> Tensor:
+        """[B, A]: φᵀΛ⁻¹φ under the head's data, which is infinite at a step that had none."""
+        step, heads = 0 if self.stationary else step, self.heads
+        if step >= len(heads):
+            return torch.full((len(batch), self.spec.num_actions), torch.inf)
+        return heads[step].leverages(self._inputs(batch, step))
+
+    def _inputs(self, batch: Tensor, step: int) -> Tensor:
         featurizer, batch = self.featurizer, batch.to(self._like.device)
         if not isinstance(featurizer, Featurizer):
-            return heads[step](featurizer.index(batch, step))
+            return featurizer.index(batch, step)
         columns = None if self.columns is None else self.columns[step].to(batch.device)
-        return demoted(heads[step](featurizer.rows(batch, step, columns)), self.played)
+        return featurizer.rows(batch, step, columns)
 
     def repeats(self, step: int) -> bool:
         """Whether the rule at `step` is surely that of the step before."""
@@ -128,11 +140,8 @@ def linear_policy(
     return ValuePolicy(spec, featurizer, heads, pad_sequence(list(columns), batch_first=True))
 
 
-class Restless(Policy):
-    """Greedy on `policy`'s values, less `penalty` each time that an episode repeats itself.
-
-    Where several states look alike, a greedy policy can go round in circles. This one breaks out.
-    """
+class RepeatPenalised(Policy):
+    """Greedy on `policy`'s values, less `penalty` each time that an episode repeats itself."""
 
     def __init__(self, policy: ValuePolicy, penalty: float) -> None:
         super().__init__(policy.spec)
@@ -175,8 +184,8 @@ class Dithered(Follower):
     ) -> Tensor:
         actions = choose(self.first, observations, step, generator, state, legal)
         uniform = uniform_actions(len(actions), self.spec, generator, legal)
-        strays = torch.rand(actions.shape, generator=generator) < self.epsilon
-        return torch.where(strays, uniform, actions)
+        random = torch.rand(actions.shape, generator=generator) < self.epsilon
+        return torch.where(random, uniform, actions)
 
     def _probabilities(
         self, observations: Tensor, step: int, legal: Tensor | None

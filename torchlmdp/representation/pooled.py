@@ -1,6 +1,7 @@
 """POEM's model of a task whose steps are alike: each is emulated from all steps' transitions."""
 
 import copy
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,7 +13,6 @@ from torchlmdp.data.candidates import Candidates
 from torchlmdp.data.dataset import Dataset, Rewards, Transitions
 from torchlmdp.data.episodes import stored_episodes
 from torchlmdp.data.matching import earlier_equals
-from torchlmdp.data.rows import NextActions, Rows
 from torchlmdp.data.steps import StepData
 from torchlmdp.envs.spec import EnvSpec, ObservationSpec
 from torchlmdp.features.base import Crossed, Featurizer
@@ -21,15 +21,16 @@ from torchlmdp.features.grown import grown_parts
 from torchlmdp.features.learned import learned_parts
 from torchlmdp.features.selected import Distinct, Selected, fingerprints
 from torchlmdp.heads.emulator import Emulator
+from torchlmdp.heads.iteration import Bonus, Estimate, plan_backward
+from torchlmdp.heads.regression import NextActions, Table
 from torchlmdp.heads.values import TableQ
-from torchlmdp.planning.bonuses import Bonus, Estimate
-from torchlmdp.planning.loops import plan_backward
+from torchlmdp.matrices.columns import TINY
+from torchlmdp.matrices.rows import Rows
 from torchlmdp.planning.reach import EmulatedStep, beats_uniform, occupancy
-from torchlmdp.planning.regressors import KnownTable
 from torchlmdp.planning.stationarity import counts_agree, pooling_predicts
 from torchlmdp.policies.base import Policy
 from torchlmdp.policies.greedy import ValuePolicy
-from torchlmdp.representation.relevance import recurring_values, suits_table
+from torchlmdp.representation.model_choice import recur
 from torchlmdp.selection.sequential import STEP, Episodes, Reason, relevant_inputs
 
 _MOST_ANCHORS = 256  # Or as many as a cover has policies. The least tried states come first.
@@ -37,6 +38,23 @@ _MOST_ANCHORS = 256  # Or as many as a cover has policies. The least tried state
 # so many columns that selecting among them takes minutes, and it tells no more states apart.
 _MOST_EXPANSION = 2
 _REWARD_SAMPLES = 16  # Of each state and action, at which a user's reward is evaluated.
+_MOST_UNSEEN = 8  # Real values may span this many times the states that were seen.
+
+
+class KnownTable(Table):
+    """A table that does not shrink. What was never tried is worth the lowest target."""
+
+    def __init__(self, rows: Rows, shape: tuple[int, int], next_actions: NextActions) -> None:
+        super().__init__(rows, shape, TINY, next_actions)
+
+    def mean(self, targets: Tensor) -> Any:
+        return targets.amin(0) if targets.ndim > 1 else float(targets.min())
+
+    def solve(self, sums: Tensor, start: Tensor | None = None) -> Tensor:
+        return sums * (self.leverages if sums.ndim == 2 else self.leverages[..., None])
+
+    def influence(self, visits: Tensor) -> Tensor:
+        return self.taken(self.solve(visits)) * self.rows.counts
 
 
 class PooledSteps:
@@ -165,9 +183,9 @@ class PooledSteps:
     def _mean_rewards(self, reward: Rewards) -> list[Tensor]:
         """For each step, [n]: the mean that `reward` would give each row's state and action."""
         sampled = earlier_equals(self._rows.pairs) < _REWARD_SAMPLES
-        pieces = self._dataset.pieces
-        masks = sampled.split([len(piece) for piece in pieces])
-        parts = [piece[mask] for piece, mask in zip(pieces, masks, strict=True) if mask.any()]
+        chunks = self._dataset.chunks
+        masks = sampled.split([len(chunk) for chunk in chunks])
+        parts = [chunk[mask] for chunk, mask in zip(chunks, masks, strict=True) if mask.any()]
         pairs, rewards = self._rows.pairs[sampled], []
         for step in range(self._spec.horizon):
             given = torch.cat([reward(replace(x, steps=0 * x.steps + step)).cpu() for x in parts])
@@ -202,13 +220,13 @@ def pool_steps(
     changing = reads_the_step(featurizer) or learned_parts(featurizer) or grown_parts(featurizer)
     if changing or not isinstance(featurizer, Crossed):
         return None
-    pieces = [_paid(piece, rewards) for piece in dataset.pieces]
+    chunks = [_paid(chunk, rewards) for chunk in dataset.chunks]
     known = torch.tensor(former, dtype=torch.long, device=featurizer.device)
-    seen = (chunk for piece in pieces for chunk in piece.frames.chunks())
+    seen = (batch for chunk in chunks for batch in chunk.frames.batches())
     candidates = Candidates(featurizer, seen, known)
-    episodes = stored_episodes(pieces, candidates.featurizer)
+    episodes = stored_episodes(chunks, candidates.featurizer)
     # Selection standardises the inputs in place, so this is read first.
-    integer = torch.stack([(x == x.round()).all(0) for x in episodes.chunks()]).all(0)
+    integer = torch.stack([(x == x.round()).all(0) for x in episodes.batches()]).all(0)
     kept = list(range(len(candidates.columns)))
     if not _are_states(kept, episodes, integer):
         if len(kept) > _MOST_EXPANSION * _count_inputs(spec.observation):
@@ -225,12 +243,18 @@ def pool_steps(
 def _are_states(columns: list[int], episodes: Episodes, integer: Tensor) -> bool:
     """Whether the columns' values recur in other episodes, so that they can be a table's states.
 
-    Real values must also fill their space. Columns that are marked `integer` need not, since a
-    grid's cells never do, and `PooledSteps.predictive` goes on to test that they act as states.
+    Real values must also fill the grid of their finest gaps. Two-valued columns need not, nor any
+    if all are marked `integer`, since a maze's cells never do. `PooledSteps.predictive` goes on to
+    test that they act as states.
     """
-    if not integer[columns].all():
-        return suits_table(columns, episodes)
-    return recurring_values(columns, episodes) is not None
+    if not recur(episodes, columns):
+        return False
+    if integer[columns].all():
+        return True
+    seen = episodes.inputs[:, columns].unique(dim=0)
+    gaps = [values.diff() for x in seen.double().mT if len(values := x.unique()) > 2]
+    possible = math.prod(float(each.sum() / each.min()) + 1 for each in gaps)
+    return possible <= _MOST_UNSEEN * len(seen)
 
 
 def _count_inputs(space: ObservationSpec) -> int:
@@ -238,10 +262,10 @@ def _count_inputs(space: ObservationSpec) -> int:
     return int(torch.where(space.categorical, space.high - space.low + 1, 1).sum())
 
 
-def _paid(piece: Transitions, rewards: Rewards | None) -> Transitions:
-    """The piece with these rewards or with none, and with its steps counted from 0."""
-    paid = torch.zeros(len(piece), dtype=torch.float64)
+def _paid(chunk: Transitions, rewards: Rewards | None) -> Transitions:
+    """The chunk with these rewards or with none, and with its steps counted from 0."""
+    paid = torch.zeros(len(chunk), dtype=torch.float64)
     if rewards is not None:
-        for step in piece.steps.unique():
-            paid[piece.steps == step] = rewards(piece[piece.steps == step]).to(paid)
-    return replace(piece, rewards=paid, steps=piece.steps - piece.steps.min())
+        for step in chunk.steps.unique():
+            paid[chunk.steps == step] = rewards(chunk[chunk.steps == step]).to(paid)
+    return replace(chunk, rewards=paid, steps=chunk.steps - chunk.steps.min())

@@ -1,7 +1,7 @@
 """For each step, the few of a featurizer's columns that matter there."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -12,14 +12,13 @@ from torchlmdp.data.dataset import Dataset
 from torchlmdp.data.steps import StepData
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.features.base import Featurizer
+from torchlmdp.heads.lsvi import LSVIHead
 from torchlmdp.heads.ridge import least_squares
-from torchlmdp.heads.values import Standardizer
 from torchlmdp.matrices.columns import in_blocks, unit_columns, with_intercept
-from torchlmdp.planning.bonuses import Optimism, scaled_optimism
-from torchlmdp.planning.loops import state_values
-from torchlmdp.planning.reward_scale import RewardScale
-from torchlmdp.representation.base import HasPolicy, Replan, Tuning
-from torchlmdp.representation.given import GivenFeatures
+from torchlmdp.planning.exploration import SelectionOptimism
+from torchlmdp.policies.greedy import ValuePolicy
+from torchlmdp.representation.base import Replan, Report, Update
+from torchlmdp.representation.fixed import FixedFeatures, fixed_traits
 from torchlmdp.selection.stepwise import select
 
 # Columns are selected again each time that the episodes multiply by one of these.
@@ -27,7 +26,7 @@ _SELECT_GROWTH = 1.05  # At the steps where exploration has just arrived.
 _SWEEP_GROWTH = 1.25  # At all steps.
 
 
-class SelectedColumns(GivenFeatures):
+class SelectedColumns(FixedFeatures):
     """The columns that predict the reward, the next value, or what actions move.
 
     A step also keeps the columns that the step before it predicts, so that the bonus covers a state
@@ -35,62 +34,71 @@ class SelectedColumns(GivenFeatures):
     of uniform actions.
     """
 
-    _stored: ClassVar[Sequence[str]] = (*GivenFeatures._stored, "_kept", "_moved", "_selected_at")
+    _stored: ClassVar[tuple[str, ...]] = (*FixedFeatures._stored, "_used", "_moved", "_selected_at")
 
     def __init__(
         self,
         spec: EnvSpec,
-        settings: Mapping[str, Any],
+        settings: Mapping[str, float],
         featurizer: Featurizer,
         generator: torch.Generator,
         epsilon: float,
     ) -> None:
-        defaults = Tuning(optimism=self._optimism, epsilons=[epsilon])
-        super().__init__(spec, settings, featurizer, generator, defaults, stepwise=True)
-        self._scaling = Standardizer.by_range  # A few columns need the intercept that it adds.
-        self._kept = [torch.zeros(0, dtype=torch.long, device=featurizer.device)] * spec.horizon
+        visits = 2 * spec.num_actions * math.log(featurizer.dim + 1)
+        traits = replace(
+            fixed_traits(spec.horizon), exploration=SelectionOptimism(epsilon, visits=visits)
+        )
+        super().__init__(spec, traits.given(settings), featurizer, generator)
+        self._used = [torch.zeros(0, dtype=torch.long, device=featurizer.device)] * spec.horizon
         self._moved: dict[int, Tensor] = {}  # The columns that earlier actions bear on, by step.
         self._selected_at = [0, 0]  # The episodes at the last selection, and at the last sweep.
 
-    def _optimism(self, scale: RewardScale, beta: float, episodes: int) -> Optimism:
-        """Selection needs several visits to tell where an action leads, so novelty outlasts one.
-
-        A step that few episodes reach looks dull only because nothing is selected there yet, so it
-        gets a bonus until it has the visits that selection needs.
-        """
-        usual, lasting = scaled_optimism(scale, beta, episodes), beta * 2 * scale.worth()
-        needed = 2 * self.spec.num_actions * math.log(self.featurizer.dim + 1)
-        return replace(usual, novelty=usual.novelty + lasting, widest=1.0, thin=lasting * needed)
-
-    def _columns(self) -> Sequence[Tensor]:
-        return self._kept
-
-    def update(self, dataset: Dataset, replan: Replan, spent: float) -> None:
-        super().update(dataset, replan, spent)
-        episodes = dataset.episodes
-        last, (selected_at, swept_at) = spent >= 1, self._selected_at
-        if self.ready and (last or episodes >= max(_SELECT_GROWTH * selected_at, selected_at + 8)):
-            sweep = last or episodes >= _SWEEP_GROWTH * swept_at
+    def update(self, dataset: Dataset, replan: Replan) -> Update:
+        update, episodes = super().update(dataset, replan), dataset.episodes
+        selected_at, swept_at = self._selected_at
+        if episodes >= max(_SELECT_GROWTH * selected_at, selected_at + 8):
+            sweep, before = episodes >= _SWEEP_GROWTH * swept_at, sum(map(len, self._used))
             self._selected_at = [episodes, episodes if sweep else swept_at]
-            before = sum(map(len, self._kept))
             self._select(dataset, replan, sweep)
-            if sum(map(len, self._kept)) > before:
-                self._rebuild(len(dataset.pieces))
-        self.scalars["lsvi/selected_features"] = sum(map(len, self._kept)) / dataset.depth
+            if sum(map(len, self._used)) > before:
+                update.changed = True
+                self._forget(len(dataset.chunks))
+        update.scalars["lsvi/selected_features"] = sum(map(len, self._used)) / dataset.depth
+        return update
+
+    def policy(self, head: LSVIHead, frozen: bool) -> ValuePolicy:
+        return ValuePolicy(self.spec, super().policy(head, frozen).featurizer, head, self._used)
+
+    def report(self, dataset: Dataset) -> Report:
+        by_step = enumerate(self._used[: dataset.depth])
+        return Report({step: [*map(self.featurizer.name, x.tolist())] for step, x in by_step})
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        super().restore(state)
+        device = self.featurizer.device
+        self._used = [columns.to(device) for columns in self._used]
+        self._moved = {step: columns.to(device) for step, columns in self._moved.items()}
+
+    @property
+    def _width(self) -> int:
+        return max(map(len, self._used))
+
+    def _columns(self, step: int | None) -> Tensor:
+        return self._used[step or 0]
 
     def _select(self, dataset: Dataset, replan: Replan, sweep: bool) -> None:
         """Add to the columns of every step, or only of those where exploration has just arrived."""
-        plan, self._kept = replan(cautious=True), list(self._kept)
+        plan, self._used = replan(greedy=True), list(self._used)
         frontier = max((step for step, moved in self._moved.items() if len(moved)), default=0)
         for step in range(0 if sweep else max(0, frontier - 1), len(plan)):
-            if min(map(len, self._kept[step : step + 2])) < self.featurizer.width:
-                values = state_values(plan[step + 1]) if step + 1 < len(plan) else None
+            if min(map(len, self._used[step : step + 2])) < self.featurizer.width:
+                values = plan[step + 1].state_values if step + 1 < len(plan) else None
                 self._select_at(StepData(dataset, self.featurizer, step), values)
             if not sweep and step >= frontier and not len(self._moved.get(step + 1, ())):
                 break
 
     def _select_at(self, data: StepData, next_values: Tensor | None) -> None:
-        step, columns = data.step, self._kept
+        step, columns = data.step, self._used
         moved = self._moved.get(step, columns[step][:0])
         data, candidates = data.narrowed(moved, *columns[step : step + 2])
         features, outcomes = data.compact_features(), [data.rows.rewards, data.ended.double()]
@@ -111,18 +119,6 @@ class SelectedColumns(GivenFeatures):
             self._moved[step + 1] = candidates.columns[moved]
             columns[step + 1] = candidates.columns[seen]
         columns[step] = candidates.columns[known.sort().values]
-
-    def selected(self, learner: HasPolicy) -> dict[int, list[str]]:
-        return {
-            step: [self.featurizer.name(column) for column in columns.tolist()]
-            for step, columns in enumerate(self._kept[: learner.dataset.depth])
-        }
-
-    def restore(self, state: Mapping[str, Any], dataset: Dataset) -> None:
-        super().restore(state, dataset)
-        device = self.featurizer.device
-        self._kept = [columns.to(device) for columns in self._kept]
-        self._moved = {step: columns.to(device) for step, columns in self._moved.items()}
 
 
 def _clearest(features: Tensor, arrivals: Tensor, blocks: Tensor | None, count: int) -> Tensor:

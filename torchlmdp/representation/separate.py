@@ -15,11 +15,10 @@ from torchlmdp.features.base import Featurizer
 from torchlmdp.features.grown import grown_parts
 from torchlmdp.features.learned import learned_parts
 from torchlmdp.heads.emulator import Emulator
+from torchlmdp.heads.iteration import Bonus, Estimate, plan_backward
 from torchlmdp.heads.values import fitted
 from torchlmdp.matrices.checks import Backend
 from torchlmdp.matrices.columns import slabs, with_intercept
-from torchlmdp.planning.bonuses import Bonus, Estimate
-from torchlmdp.planning.loops import plan_backward
 from torchlmdp.planning.reach import EmulatedStep
 from torchlmdp.planning.transition_ridge import TransitionRidge
 from torchlmdp.policies.base import Policy
@@ -28,7 +27,7 @@ from torchlmdp.training.encoders import next_state_summary
 
 
 class _Regression(NamedTuple):
-    pieces: int  # How many of the dataset's have been read.
+    chunks: int  # How many of the dataset's have been read.
     states: Tensor  # [m, A or 1, c]: the step's columns.
     regressor: TransitionRidge
 
@@ -166,19 +165,19 @@ class SeparateSteps:
     def _regression(self, step: int) -> _Regression:
         """A step's regression on all its rows.
 
-        Each piece is featurized once and alone, so that a resumed run gets the very same numbers.
+        Each chunk is featurized once and alone, so that a resumed run gets the very same numbers.
         """
         dataset, columns, actions = self._dataset, self._columns_of(step), self._spec.num_actions
-        known, pieces = self._regressions.get(step), len(dataset.pieces)
-        unread = range(known.pieces if known else 0, pieces)
-        by_piece = (StepData(dataset, self.frozen, step, range(i, i + 1)) for i in unread)
-        added = [data.states(columns) for data in by_piece if not data.empty]
+        known, chunks = self._regressions.get(step), len(dataset.chunks)
+        unread = range(known.chunks if known else 0, chunks)
+        by_chunk = (StepData(dataset, self.frozen, step, range(i, i + 1)) for i in unread)
+        added = [data.states(columns) for data in by_chunk if not data.empty]
         if known is not None and not added:
-            self._regressions[step] = known._replace(pieces=pieces)
+            self._regressions[step] = known._replace(chunks=chunks)
         else:
             states = torch.cat([known.states, *added] if known else added)
             data = StepData(dataset, self.frozen, step)
             rows = data.rows._replace(rewards=torch.zeros_like(data.rows.rewards))
             regressor = TransitionRidge(states, data.legal(), rows, actions, self.frozen.blocks)
-            self._regressions[step] = _Regression(pieces, states, regressor)
+            self._regressions[step] = _Regression(chunks, states, regressor)
         return self._regressions[step]

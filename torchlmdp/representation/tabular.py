@@ -1,152 +1,126 @@
-"""Indicators of states: the regression is a table of counts."""
+"""States that recur: the regression is a table of counts."""
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchlmdp.data.dataset import Dataset, Transitions
-from torchlmdp.data.rows import Rows, pairs_of
+from torchlmdp.data.dataset import Dataset
 from torchlmdp.data.state_index import StateIndex
 from torchlmdp.data.time_limit import short_limit
 from torchlmdp.envs.spec import EnvSpec
+from torchlmdp.features.base import Crossed, finite
 from torchlmdp.features.observed import OneHot
-from torchlmdp.features.selected import Nearest, fingerprints
-from torchlmdp.planning.regressors import BanditTable, Linear, ListedTable
+from torchlmdp.features.selected import fingerprints
+from torchlmdp.heads.linear import Corrected, Ridge
+from torchlmdp.heads.regression import Linear, NextActions, Table
+from torchlmdp.matrices.rows import Rows
+from torchlmdp.matrices.scaling import Standardizer
+from torchlmdp.planning.schedule import Settings
 from torchlmdp.planning.stationarity import counts_agree
-from torchlmdp.policies.greedy import ValuePolicy
-from torchlmdp.representation.base import Incremental, Replan, Tuning
+from torchlmdp.representation.base import Replan, Representation, Traits, Update
+
+_LINEAR_RIDGE = 0.1  # In visits to distinct states and actions.
 
 
-class Tabular(Incremental):
+class Tabular(Representation):
     """A table of the states that were visited. Equal transitions are merged into one row.
 
-    With a `OneHot` encoder, a state is its index. Without, observations are vectors and each
-    distinct one is a state. A frozen policy then treats a new vector as the nearest that was seen.
-    It has a head for each step if it is `stepwise`, or once it finds that a short clock ends the
-    episodes of a task that declares none.
+    With a `OneHot` encoder, a state is its index. With a featurizer, each distinct vector of
+    features is a state, and the table corrects a function that is linear in the first `linear` of
+    them, which is all that an unseen state has. There is a table for each step up to the `horizon`,
+    or once it finds that a short clock ends the episodes of a task that declares none.
     """
-
-    _stored: ClassVar[Sequence[str]] = ("_built_from", "horizon")
-    tabular = True
 
     def __init__(
         self,
         spec: EnvSpec,
-        settings: Mapping[str, Any],
-        encoder: OneHot | None,
-        device: torch.device,
-        stepwise: bool,
+        settings: Mapping[str, float],
+        featurizer: OneHot | Crossed,
+        horizon: int | None,
+        linear: int = 0,
     ) -> None:
-        super().__init__(spec, settings)
-        self.featurizer, self._device = encoder, device
+        self.spec, self.featurizer, self._linear = spec, featurizer, linear
+        self._finds_limit = spec.open_ended and "discount" not in settings
         # Values are exact, so the discount only has to be felt within the horizon.
-        discount = 0.99 if spec.open_ended else max(0.99, 1 - 0.5 / spec.horizon)
-        self.defaults = Tuning(ridge=1e-4, discount=discount)
-        self.horizon = spec.horizon if stepwise else None
-        self._clear()
+        discount = max(Settings.discount, 0 if spec.open_ended else 1 - 0.5 / spec.horizon)
+        defaults = Settings(ridge=1e-4, discount=discount)
+        self.traits = Traits(defaults, horizon=horizon, exact=True, sharing="alternate").given(
+            settings
+        )
+        self._forget()
 
-    @property
-    def device(self) -> torch.device:
-        return self._device
+    def update(self, dataset: Dataset, replan: Replan) -> Update:
+        horizon = short_limit(self.spec, dataset) if self._finds_limit else self.traits.horizon
+        changed = horizon != self.traits.horizon or self._index.masked != self.spec.masked
+        if changed:
+            self.traits = replace(self.traits, horizon=horizon)
+            self._forget()
+        return Update(changed)
 
-    def update(self, dataset: Dataset, replan: Replan, spent: float) -> None:
-        if self._index.masked != self.spec.masked:  # The first mask has just appeared.
-            self._rebuild(len(dataset.pieces))
-        if self.spec.open_ended and "discount" not in self.settings:
-            horizon = short_limit(self.spec, dataset)
-            if horizon != self.horizon:
-                self.horizon = horizon
-                self._rebuild(len(dataset.pieces))
+    def regressors(self, dataset: Dataset, share: bool) -> list[Linear]:
+        self._count(dataset)
+        horizon = self.traits.horizon
+        if horizon and share and counts_agree(self._rows, self._steps):
+            return self._tables([self._rows.merged()[0]]) * horizon
+        sizes = self._steps.bincount().tolist()
+        by_step = zip(*(column.split(sizes) for column in self._rows), strict=True)
+        return self._tables([Rows(*columns) for columns in by_step])
 
     def planning_bytes(self, transitions: float) -> float:
-        states = math.inf if self.featurizer is None else self.featurizer.width
-        return super().planning_bytes(min(states, transitions)) * (self.horizon or 1)
+        states = self.featurizer.width if isinstance(self.featurizer, OneHot) else len(self._index)
+        return super().planning_bytes(min(states, transitions)) * (self.traits.horizon or 1)
 
-    def _clear(self) -> None:
+    def state(self) -> dict[str, Any]:
+        return {"horizon": self.traits.horizon}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.traits = replace(self.traits, horizon=state["horizon"])
+        self._forget()
+
+    def _forget(self) -> None:
         self._index = StateIndex(self.spec.num_actions, self.spec.terms, self.spec.masked)
-        self._log_determinant = 0.0
-        self._vectors: list[Tensor] = []  # Of each state, if there is no encoder.
+        self._features: list[Tensor] = []  # Of each state, for the linear function.
         self._steps = nothing = torch.zeros(0, dtype=torch.long)
         pairs = self.spec.best_actions(torch.zeros(0, self.spec.num_actions))
-        self._rows = Rows.single(pairs, nothing, nothing.double())
-        self._tables: list[Linear] = []
+        self._rows, self._counted = Rows.single(pairs, nothing, nothing.double()), 0
 
-    def _add(self, dataset: Dataset, pieces: range) -> float:
-        return sum(self._count(dataset.pieces[number]) for number in pieces)
+    def _count(self, dataset: Dataset) -> None:
+        horizon = self.traits.horizon
+        for chunk in dataset.chunks[self._counted :]:
+            rows = self._index.rows(
+                chunk, torch.cat([*map(self._numbered, chunk.frames.batches())])
+            )
+            if horizon:  # Nothing is earned after an episode that is cut before the horizon.
+                cut = (chunk.truncated & (chunk.steps < horizon - 1)) | (horizon == 1)
+                rows = rows._replace(after=rows.after.masked_fill(cut, -1))
+            steps = torch.cat([self._steps, chunk.steps * bool(horizon)])
+            self._rows, firsts = Rows.joined(self._rows, rows).merged(steps)
+            self._steps = steps[firsts]
+        self._counted = len(dataset.chunks)
 
-    def _count(self, piece: Transitions) -> float:
-        rows = self._index.rows(piece, torch.cat([*map(self._numbered, piece.frames.chunks())]))
-        steps = torch.zeros_like(piece.steps) if self._pooled else piece.steps
-        if not self._pooled:  # Nothing is earned after an episode that is cut before the horizon.
-            cut = piece.truncated & (steps < (self.horizon or 0) - 1)
-            rows = rows._replace(after=rows.after.masked_fill(cut, -1))
-        alone = self._measure(rows, steps, piece.steps)
-        steps = torch.cat([self._steps, steps])
-        self._rows, firsts = Rows.joined(self._rows, rows).merged(steps)
-        self._steps, self._tables = steps[firsts], []
-        return alone
-
+    @torch.no_grad()
     def _numbered(self, observations: Tensor) -> Tensor:
-        if self.featurizer is not None:
-            return self._index.add(self.featurizer.index(observations.to(self._device)).cpu())[0]
-        states, fresh = self._index.add(fingerprints(observations))
-        self._vectors = [torch.cat([*self._vectors, observations[fresh].float()])]
+        observations = observations.to(self.featurizer.device)
+        if isinstance(self.featurizer, OneHot):
+            return self._index.add(self.featurizer.index(observations).cpu())[0]
+        rows = finite(self.featurizer.rows(observations, 0))
+        states, fresh = self._index.add(fingerprints(rows[:, 0]).cpu())
+        self._features = [torch.cat([*self._features, rows[fresh, :, : self._linear]])]
         return states
 
-    def _measure(self, rows: Rows, heads: Tensor, steps: Tensor) -> float:
-        """Add new rows to log det Λ, and return what their episodes would have added alone."""
-        cells, cell, counts = self._cells(rows, heads).unique(
-            return_inverse=True, return_counts=True
-        )
-        known, order = self._cells(self._rows, self._steps).flatten().sort()
-        totals = nn.functional.pad(self._rows.by_term().counts[order].cumsum(0), (1, 0))
-        visits = (
-            totals[torch.searchsorted(known, cells + 1)] - totals[torch.searchsorted(known, cells)]
-        )
-        leverages = 1 / (visits + self.tuning.ridge)
-        self._log_determinant += float((counts * leverages).log1p().sum())
-        # Only visits at the same step are surely of different episodes, which a replan can spare.
-        meetings, together = pairs_of(steps, cell, len(cells)).unique(return_counts=True)
-        episodes = torch.ones_like(counts).scatter_reduce(
-            0, meetings % len(cells), together, "amax"
-        )
-        return float((episodes * (counts / episodes * leverages).log1p()).sum())
+    def _tables(self, by_step: list[Rows]) -> list[Linear]:
+        device, actions = self.featurizer.device, self.spec.num_actions
+        keys, arrivals = self._index.keys.to(device), self._index.next_actions.to(device)
+        shape, ridge = (len(keys), actions), self.traits.settings.ridge
+        tables: Any = [Table(rows.to(device), shape, ridge, arrivals, keys) for rows in by_step]
+        if not self._features:
+            return tables
 
-    def _cells(self, rows: Rows, steps: Tensor) -> Tensor:
-        """A number for each row's step and pair, in the shape of the pairs."""
-        return pairs_of(steps, rows.pairs, len(self._index) * self.spec.num_actions)
+        def general(rows: Rows) -> Ridge:
+            states = self._features[0]
+            return Ridge(states, rows, actions, _LINEAR_RIDGE, NextActions(), Standardizer.by_bulk)
 
-    def regressor(self, dataset: Dataset, step: int | None) -> Linear:
-        self._catch_up(dataset, step is None)
-        if not self._tables:
-            keys, sizes = self._keys(), self._steps.bincount(minlength=1).tolist()
-            by_step = zip(*(column.split(sizes) for column in self._rows), strict=True)
-            self._tables = [self._table(Rows(*columns), keys) for columns in by_step]
-        return self._tables[step or 0]
-
-    def shared(self, dataset: Dataset) -> Linear | None:
-        self._catch_up(dataset, False)
-        if not counts_agree(self._rows, self._steps):
-            return None
-        return self._table(self._rows.merged()[0], self._keys())
-
-    def _keys(self) -> Tensor:
-        keys = torch.arange(len(self._index)) if self.featurizer is None else self._index.keys
-        return keys.to(self._device)
-
-    def _table(self, rows: Rows, keys: Tensor) -> ListedTable:
-        rows, arrivals = rows.to(self._device), self._index.next_actions.to(self._device)
-        table = BanditTable if self.horizon == 1 else ListedTable
-        return table(rows, keys, self.spec.num_actions, self.tuning.ridge, arrivals)
-
-    def log_determinant(self) -> float:
-        return self._log_determinant
-
-    def policy(self, heads: Sequence[nn.Module], stationary: bool, frozen: bool) -> ValuePolicy:
-        if self.featurizer is not None:
-            return super().policy(heads, stationary, frozen)
-        encoder = Nearest(self._vectors[0], exact=not frozen).to(self._device)
-        return ValuePolicy(self.spec, encoder, heads, stationary=stationary)
+        return [Corrected(table, general) for table in tables]

@@ -5,6 +5,7 @@ from typing import Any
 
 from torchlmdp import files
 from torchlmdp.errors import require
+from torchlmdp.migrations import EXPERIENCE_KEY
 from torchlmdp.runs import storage
 
 
@@ -35,7 +36,7 @@ class Checkpoint:
         algorithm = dict(algorithm)
         chunks = algorithm.pop("experience")
         if len(chunks) > self._chunks:
-            files.save(self._experience(self._files), {"pieces": chunks[self._chunks :]})
+            files.save(self._experience(self._files), {EXPERIENCE_KEY: chunks[self._chunks :]})
             self._files, self._chunks = self._files + 1, len(chunks)
         content = {"config": config, "run": run, "algorithm": algorithm, "files": self._files}
         files.save(self._state, content)
@@ -43,8 +44,8 @@ class Checkpoint:
     def load(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The `run` and `algorithm` that were last saved."""
         content = files.load(self._state, "algorithm")
-        stored = [files.load(self._experience(i), "pieces") for i in range(content["files"])]
-        chunks = [chunk for file in stored for chunk in file["pieces"]]
+        stored = [files.load(self._experience(i), EXPERIENCE_KEY) for i in range(content["files"])]
+        chunks = [chunk for file in stored for chunk in file[EXPERIENCE_KEY]]
         self._files, self._chunks = len(stored), len(chunks)
         return content["run"], content["algorithm"] | {"experience": chunks}
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchlmdp.matrices.columns import unit_columns
 from torchlmdp.selection.dynamics import state_labels
-from torchlmdp.selection.stepwise import select
+from torchlmdp.selection.stepwise import orthonormal, select
 
 _ALIKE = 0.9  # The cosine between two origins above which they count as the same.
 _MOST_GROUPS = 128
@@ -38,10 +38,7 @@ def group_anchors(design: Tensor, next_features: Tensor, predictable: Tensor) ->
 
 def _whitened(values: Tensor) -> Tensor:
     """[n, rank]: uncorrelated combinations of the columns, with mean 0 and variance 1."""
-    unit = unit_columns(values).double()
-    spectrum, vectors = torch.linalg.eigh(unit.T @ unit)
-    real = spectrum > 1e-5
-    return unit @ (vectors[:, real] * (len(unit) / spectrum[real]).sqrt())
+    return orthonormal(unit_columns(values)) * math.sqrt(len(values))
 
 
 def _canonical(origins: Tensor, arrivals: Tensor) -> tuple[Tensor, Tensor]:

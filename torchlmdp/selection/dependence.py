@@ -13,7 +13,7 @@ FALSE_POSITIVE_RATE = 0.02  # The probability that a pass over the inputs keeps 
 
 _NEIGHBOURS = 8  # Consecutive episodes that share a mean, which costs one episode's information.
 _BLOCKS = 256  # More episodes than this are merged into blocks, which only saves time.
-_FOLDS = 4
+_FOLDS, _RIDGE = 4, 0.01  # Of the held-out fits. The ridge is multiplied by the features' number.
 _MATCHED, _NEAREST = 2048, 5  # Rows in a nearest-neighbour fit, and the neighbours of each.
 _ROUNDING = 1e-6  # Of float32, in a column of unit variance.
 
@@ -63,21 +63,19 @@ class Timeline:
         return series - (sums / sizes[:, None])[self._peers]
 
     def held_out_errors(self, features: Tensor, targets: Tensor) -> Tensor:
-        """[n, t]: the residuals of ridge fits to other episodes, each target at its best ridge."""
+        """[n, t]: the residuals of ridge fits to other episodes, or a target that they miss."""
         folds = [(self.episodes % _FOLDS == fold).nonzero()[:, 0] for fold in range(_FOLDS)]
         parts = [features[rows] for rows in folds]
         grams = torch.stack([part.mT @ part for part in parts]).double()
         moments = torch.stack([x.mT @ targets[rows] for x, rows in zip(parts, folds, strict=True)])
-        best, eye = targets, torch.eye(features.shape[1]) * features.shape[1]
-        for ridge in 0.01, 0.3, 10:
-            weights = torch.linalg.solve(
-                grams.sum(0) - grams + ridge * eye, (moments.sum(0) - moments).double()
-            )
-            errors = targets.clone()
-            for part, rows, fold_weights in zip(parts, folds, weights.float(), strict=True):
-                errors[rows] -= part @ fold_weights
-            best = torch.where(errors.square().sum(0) < best.square().sum(0), errors, best)
-        return best
+        ridge = _RIDGE * features.shape[1] * torch.eye(features.shape[1])
+        weights = torch.linalg.solve(
+            grams.sum(0) - grams + ridge, (moments.sum(0) - moments).double()
+        )
+        errors = targets.clone()
+        for part, rows, fold_weights in zip(parts, folds, weights.float(), strict=True):
+            errors[rows] -= part @ fold_weights
+        return torch.where(errors.square().sum(0) < targets.square().sum(0), errors, targets)
 
     def gain_evidence(
         self, places: Tensor, candidates: Tensor, targets: Tensor, floor: float

@@ -3,7 +3,7 @@
 Being predictable is not enough to matter: a slow sensor predicts itself. So the search starts from
 the action, and from the columns that earlier actions moved. It finds the next features that those
 predict, then the columns that predict those next features, and so on. A process that no action
-touches never enters, and each turn costs time linear in the number of features.
+touches never enters, and each pass costs time linear in the number of features.
 """
 
 from collections.abc import Iterable
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.matrices.columns import unit_columns
+from torchlmdp.memory import chunked
 from torchlmdp.selection.standardised import Standardised
 from torchlmdp.selection.stepwise import choose_columns, predictability, ranked
 
@@ -20,7 +21,7 @@ from torchlmdp.selection.stepwise import choose_columns, predictability, ranked
 # enters by chance predicts itself, and so would never leave.
 CERTAIN = 5.0
 _MOST_TARGETS = 256  # The best predicted ones. Noisy copies of them would only cost time.
-_TURNS = 3
+_PASSES = 3
 _MOST_STATES = 256
 
 
@@ -73,7 +74,7 @@ def find_dynamics(
         found = explained_by(seeds)
     # Actions are known to bear on the seeds, so one of those that enters by chance does no harm.
     extra = (CERTAIN - 1) * ~torch.isin(x.indices, seeds)
-    for _ in range(_TURNS if len(found.moved) else 0):
+    for _ in range(_PASSES if len(found.moved) else 0):
         known = found.moved
         found = explained_by(choose_columns(x, y[known], extra_evidence=extra)[0])
         if torch.isin(found.moved, known).all():
@@ -104,7 +105,7 @@ def state_labels(features: Tensor) -> Tensor | None:
 def _projections(rows: Tensor) -> Tensor:
     """[n, d] → [n]: a fixed projection, which almost surely differs between distinct rows."""
     weights = torch.arange(1.0, rows.shape[1] + 1, device=rows.device).double().square().sin()
-    return torch.cat([(part * weights).sum(1) for part in rows.split(1 + 2**20 // len(weights))])
+    return torch.cat([(part * weights).sum(1) for part in chunked(rows)])
 
 
 def _interaction_margins(contrasts: Iterable[Tensor], features: Tensor, arrivals: Tensor) -> Tensor:

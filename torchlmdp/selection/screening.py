@@ -1,14 +1,11 @@
 """Quick checks on a modest number of inputs, for what tests of one input at a time miss."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from torchlmdp.matrices.columns import unit_columns
 from torchlmdp.selection.dependence import evidence_threshold
 
-_MOST_LEVELS = 2**20  # A column with a finer grid holds real values.
 _MOST_ACTIONS = 16  # Whose rewards are searched for pairs.
 
 
@@ -58,30 +55,3 @@ def joint_inputs(inputs: Tensor, errors: Tensor, actions: Tensor, episodes: Tens
             if sums.sum().square() > bar * sums.square().sum():
                 found |= {first, second}
     return sorted(found)
-
-
-def possible_values(points: Tensor) -> float:
-    """How many vectors the distinct `points` [m, k] suggest that there could be.
-
-    Each column is taken to lie on the grid of its finest gap, so one of real values allows a great
-    many. Indicators that are never on together count as one variable.
-    """
-    ordered = points.double().sort(0).values
-    gaps = ordered.diff(dim=0)
-    if not len(gaps):
-        return 1.0
-    levels = (
-        (ordered[-1] - ordered[0]) / gaps.masked_fill(gaps == 0, math.inf).amin(0)
-    ).round() + 1
-    if levels.max() > _MOST_LEVELS:
-        return math.inf
-    raised = (points > ordered[0])[:, levels == 2].float()
-    raised = raised.unique(dim=1) if raised.shape[1] else raised  # A copy adds no values.
-    together = raised.T @ raised > 0
-    codes: list[list[int]] = []
-    # The most often lit come first: rare indicators of different codes may not have met yet.
-    for column in raised.sum(0).argsort(descending=True, stable=True).tolist():
-        code = next((code for code in codes if not together[column, code].any()), None)
-        codes.append([column]) if code is None else code.append(column)
-    sizes = [len(code) + bool((raised[:, code].sum(1) == 0).any()) for code in codes]
-    return math.prod(map(float, [*sizes, *levels[levels > 2].tolist()]))

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from torchlmdp.matrices.columns import with_intercept
+from torchlmdp.memory import CHUNK_ENTRIES, chunked
 from torchlmdp.selection.dependence import (
     FALSE_POSITIVE_RATE,
     Timeline,
@@ -33,7 +34,6 @@ _CELLS = 12  # Regions of the kept inputs' space. A candidate's effect may diffe
 _ACTION_GAP = 0.3  # The weight of the action indicators in a nearest-neighbour distance.
 _TRIED = 6  # Candidates that get a nearest-neighbour test when none passes a correlation test.
 _NEGLIGIBLE = 0.05  # A share of a variance that a better model of the same inputs might explain.
-_CHUNK_ENTRIES = 2**19
 _TOGETHER = 16  # Columns that are tested again in one batch.
 
 # Columns of the inputs, [N, c] → the evidence that each probe has for each, [m, c].
@@ -60,9 +60,9 @@ class Episodes(NamedTuple):
         """[n]: the observation that each step starts from."""
         return (self.steps.roll(-1) > 0).nonzero()[:, 0]
 
-    def chunks(self) -> tuple[Tensor, ...]:
+    def batches(self) -> tuple[Tensor, ...]:
         """The rows of `inputs`, in parts whose temporaries are small."""
-        return self.inputs.split(max(1, 2**20 // self.inputs.shape[1]))
+        return chunked(self.inputs)
 
 
 class Reason(NamedTuple):
@@ -96,7 +96,7 @@ def relevant_inputs(
     alike = episodes.inputs[:, former].mT @ episodes.inputs / len(episodes.inputs)
     rivals = torch.cat([torch.tensor(former).long(), (alike.abs() > 0.9).any(0).nonzero()[:, 0]])
     for candidates in rivals.unique(), torch.arange(episodes.inputs.shape[1]):
-        tests = search.add_unlit, search.add_moved, search.add_predictive
+        tests = search.add_exclusive, search.add_moved, search.add_predictive
         while len(candidates) and any(test(candidates) for test in tests):
             pass
     return Relevance(search.kept, search.incomplete)
@@ -110,7 +110,8 @@ class _Search:
 
     def __init__(self, episodes: Episodes, given: Mapping[int, Reason]) -> None:
         self.data, self.shared = episodes, episodes.taken is episodes.inputs
-        self.chunk = max(64, _CHUNK_ENTRIES // len(episodes.steps))
+        # A test holds a chunk of columns beside their innovations.
+        self.chunk = max(64, CHUNK_ENTRIES // (2 * len(episodes.steps)))
         for inputs in {episodes.inputs, episodes.taken}:
             for part in inputs.split(self.chunk, 1):
                 part.copy_(standardized(part))
@@ -143,7 +144,7 @@ class _Search:
         self.redundant = set(passed) if self.shared else set()
         return added
 
-    def add_unlit(self, candidates: Tensor) -> bool:
+    def add_exclusive(self, candidates: Tensor) -> bool:
         """Where the kept inputs are indicators, keep those that are on only while all are off.
 
         This finds the rest of a one-hot code, including states that were visited too seldom for a
@@ -152,22 +153,22 @@ class _Search:
         kept = self.data.inputs[:, [column for column in self.kept if column != STEP]]
         if not kept.numel() or ((kept > kept.amin(0)) & (kept < kept.amax(0))).any():
             return False
-        unlit, others = (kept <= 0).all(1), self._others(candidates)
+        all_off, others = (kept <= 0).all(1), self._others(candidates)
         parts = self.data.inputs.split(self.chunk, 1)
-        peaks = torch.cat([(part * ~unlit[:, None]).amax(0) for part in parts])
+        peaks = torch.cat([(part * ~all_off[:, None]).amax(0) for part in parts])
         exclusive = others[peaks[others] <= 0]
         lit = self.data.inputs[:, exclusive] > 0
         # Onsets at one step count once, as a clock would repeat them in every episode.
         onsets = lit & ~(lit.roll(1, 0) & (self.data.steps > 0)[:, None])
         times = torch.tensor([len(self.data.steps[onset].unique()) for onset in onsets.mT])
         shares = torch.cat([(part > 0).float().mean(0) for part in parts])[others]
-        share = unlit.float().mean()
+        share = all_off.float().mean()
         rivals = ((shares > 0) & (shares <= share)).sum()  # No other input could have passed.
         likely = rivals * share**times < FALSE_POSITIVE_RATE
-        if (lit.sum(1) == unlit).all():  # They complete a one-hot code, which is no accident.
+        if (lit.sum(1) == all_off).all():  # They complete a one-hot code, which is no accident.
             likely.fill_(True)
         passed = exclusive[(times > 0) & likely]
-        self.kept |= dict.fromkeys(passed.tolist(), Reason("unlit"))
+        self.kept |= dict.fromkeys(passed.tolist(), Reason("exclusive"))
         return bool(len(passed))
 
     def add_predictive(self, candidates: Tensor) -> bool:
@@ -372,8 +373,8 @@ def _delayed(probes: Tensor, innovations: Tensor, lag: int) -> Tensor:
 
 def _alignment(probes: Tensor, values: Tensor) -> Tensor:
     """[c]: the squared products of the probes with sinusoids of each standardised column."""
-    waves = (wave(rate * values) for rate in (1, 2.5) for wave in (torch.sin, torch.cos))
-    return torch.stack([(probes.mT @ wave).square().sum(0) for wave in waves]).sum(0)
+    sinusoids = (each(rate * values) for rate in (1, 2.5) for each in (torch.sin, torch.cos))
+    return torch.stack([(probes.mT @ each).square().sum(0) for each in sinusoids]).sum(0)
 
 
 def _products(left: Tensor, right: Tensor) -> Tensor:

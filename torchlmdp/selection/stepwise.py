@@ -13,12 +13,12 @@ from torch import Tensor
 from torchlmdp.errors import number, require
 from torchlmdp.matrices.checks import as_matrix, as_real
 from torchlmdp.matrices.columns import TINY
+from torchlmdp.memory import CHUNK_ENTRIES
 from torchlmdp.selection.significance import evidence, multiplicity, tail_weight
 from torchlmdp.selection.standardised import StandardColumns, Standardised
 
 _WORKING_SET = 128  # Targets, and candidate columns, that one pass works on.
 _PASSES = 24
-_SCORES = 2**21  # The most z-scores that are held at once.
 _EXPLAINED = 1e-5  # A column or target with less than this share left counts as explained.
 
 
@@ -104,8 +104,7 @@ def choose_columns(
         # The working set is spent. Other targets join it if something still predicts them.
         pool = pool[~torch.isin(pool, found)]
         margins = torch.stack([block.screen(chosen, pool) for block in blocks]).amax(0)
-        order = margins.argsort(descending=True)
-        pool = pool[order[margins[order] > 0]]
+        pool = pool[ranked(margins, 0)]
         active = pool[:_WORKING_SET]
         if not len(active):
             converged = True
@@ -135,6 +134,14 @@ def ranked(margins: Tensor, strictness: float) -> Tensor:
     """The indices of the `margins` above `strictness`, best first."""
     order = margins.argsort(descending=True)
     return order[margins[order] > strictness]
+
+
+def orthonormal(columns: Tensor) -> Tensor:
+    """Float64 [n, rank]: an orthonormal basis of `columns` [n, c], whose norms are 1 or 0."""
+    columns = columns.double()
+    values, vectors = torch.linalg.eigh(columns.T @ columns)
+    nonzero = values > _EXPLAINED
+    return columns @ (vectors[:, nonzero] / values[nonzero].sqrt())
 
 
 def _blocks(
@@ -169,10 +176,7 @@ class _Block:
     def basis(self, chosen: list[int]) -> Tensor:
         """An orthonormal basis [n, rank] of the chosen columns."""
         if self._basis[0] != chosen:
-            x = self.x[chosen].double()
-            values, vectors = torch.linalg.eigh(x.T @ x)
-            nonzero = values > _EXPLAINED
-            self._basis = list(chosen), (x @ (vectors[:, nonzero] / values[nonzero].sqrt())).float()
+            self._basis = list(chosen), orthonormal(self.x[chosen]).float()
         return self._basis[1]
 
     def freedom(self, chosen: list[int]) -> int:
@@ -207,9 +211,8 @@ class _Block:
     def screen(self, chosen: list[int], targets: Tensor) -> Tensor:
         """[targets]: the margin of the best column for each. This is the d × T product."""
         margins, norms = [self.y_threshold[:0]], self.unexplained(chosen).sqrt()[:, None]
-        for some in (
-            targets.split(max(64, _SCORES // max(len(norms), self.rows))) if len(targets) else ()
-        ):
+        width = max(64, CHUNK_ENTRIES // max(len(norms), self.rows))
+        for some in targets.split(width) if len(targets) else ():
             residual, term_sizes = self.scaled_residual(chosen, some)
             margins.append(self._best_margins(self.x.products(residual).div_(norms), term_sizes))
         return torch.cat(margins) - self.y_threshold[targets]

@@ -51,7 +51,7 @@ class Descent:
         self.penalties = {}
         for encoder in encoders:
             if encoder.penalty is not None:
-                self.penalties[encoder] = PENALTIES[encoder.penalty](encoder.strength or 0.0)
+                self.penalties[encoder] = PENALTIES[encoder.penalty](encoder.strength)
                 self.penalties[encoder].attach(self.optimizer, encoder.nets[slot])
 
     def anneal(self, updates: int) -> None:
@@ -59,11 +59,12 @@ class Descent:
         self._shares = (left / updates for left in range(updates, 0, -1))
 
     @torch.enable_grad()
-    def run(self, loss: Callable[[], Tensor], updates: int) -> None:
-        """Take so many steps, each on a fresh call of `loss`."""
+    def run(self, loss: Callable[[], Tensor], updates: int) -> float:
+        """Take so many steps, each on a fresh call of `loss`, and return its last value."""
         for share in islice(self._shares, updates):
             for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
                 group["lr"] = share * rate
-            loss().backward()
+            (value := loss()).backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
+        return float(value.detach())

@@ -5,37 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from torchlmdp.data.actions import numbered
 from torchlmdp.data.dataset import Dataset, Rewards
-from torchlmdp.data.episode_log import EpisodeLog
-from torchlmdp.data.logged import LoggedData, episode_steps, layout_of, require_log
 from torchlmdp.data.steps import StepData
-from torchlmdp.errors import checked_seed, require
 from torchlmdp.features.base import Featurizer
 from torchlmdp.features.learned import Learned, learned_parts
 from torchlmdp.training.samples import read_samples
 from torchlmdp.training.trainer import PathPoint, Trainer
-
-
-def fit_encoder(encoder: nn.Module, data: LoggedData, seed: int = 0) -> list[list[PathPoint]]:
-    """Train, in place, a learned encoder or those inside a featurizer.
-
-    Returns each network's regularisation path, which is one point unless a penalty's strength is
-    left to be chosen. A shared network needs no steps if the rows are single transitions: give
-    `steps` of 0.
-    """
-    require_log(data)
-    parts = learned_parts(encoder)
-    trainable = any(not part.fixed for part in parts)
-    require(
-        trainable, "encoder has nothing to train. Use Softmax, MLP, CNN, or Learned(your_module)."
-    )
-    coded = numbered(data, layout_of(data, parts[0]))
-    dataset = EpisodeLog(data, coded, episode_steps(data)).dataset
-    generator = torch.Generator().manual_seed(checked_seed("seed", seed))
-    paths = train_encoders(encoder, dataset, coded.spec.num_actions, generator)
-    require(paths, f"data has {len(data)} transitions, which are too few to train on.")
-    return paths
 
 
 def train_encoders(

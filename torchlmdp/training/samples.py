@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from torchlmdp.data.dataset import Dataset, Rewards
-from torchlmdp.data.rows import one_term_each
 from torchlmdp.features.learned import Learned
-from torchlmdp.training.idle import idle_inputs
+from torchlmdp.matrices.rows import one_term_each
 from torchlmdp.training.prediction import standardised
 
 _HELD_OUT = 5  # One transition in this many.
@@ -61,15 +60,9 @@ def read_samples(
     if groups and encoder.strengths[slot].isnan():
         seen = [each for group in groups for each in group[: 2 if encoder.shared else 1]]
         encoder.standardise(torch.cat(seen), slot)
-    for group in groups:
-        group[:2] = encoder.prepared(group[0], slot), encoder.prepared(group[1], slot)
-    vectors = groups and encoder.inputs == "vector"
-    idle = idle_inputs([group[:5] for group in groups]) if vectors else torch.zeros(0)
     samples = []
-    for inputs, next_inputs, actions, going, outcomes, held in groups:
-        if len(idle):  # Shuffling makes irrelevant inputs unpredictable, so training ignores them.
-            order = torch.randperm(len(inputs), generator=generator).to(inputs.device)
-            next_inputs[:, idle] = next_inputs[:, idle][order]
+    for before, after, actions, going, outcomes, held in groups:
+        inputs, next_inputs = encoder.prepared(before, slot), encoder.prepared(after, slot)
         arrivals = standardised(next_inputs.flatten(1), going)
         outcomes = standardised(outcomes).to(inputs)
         fitted = int((~held).sum())
@@ -93,7 +86,7 @@ def _draw(
     rows = []
     for step in steps:
         first = step  # An offset, so that steps do not all hold out the same episodes.
-        for chunk in dataset.chunks(step):
+        for chunk in dataset.batches(step):
             # Hashing its index keeps a held-out transition out of every later fit too.
             hashes = (first + torch.arange(len(chunk))) * _HASH_MULTIPLIER % 2**32
             held = hashes < 2**32 // _HELD_OUT

@@ -44,7 +44,7 @@ class EpochLasso(Algorithm):
         while sampler.remaining:
             epoch = min(max(sampler.episodes, 8 * self.spec.num_actions), sampler.remaining)
             rollout = sampler.rollout(self._fit(self._beta), epoch)
-            self.dataset.add(rollout.pieces)
+            self.dataset.add(rollout.chunks)
             yield Progress(whole_episodes=rollout)
 
     def selected(self) -> dict[int, list[str]]:

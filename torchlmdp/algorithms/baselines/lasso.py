@@ -2,7 +2,6 @@
 
 import copy
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,12 +10,11 @@ from torchlmdp.data.dataset import Dataset
 from torchlmdp.data.steps import StepData
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.features.base import Featurizer
-from torchlmdp.heads.values import Confidence
-from torchlmdp.matrices.columns import centre_and_spread
-from torchlmdp.planning.bonuses import Bonus
-from torchlmdp.planning.loops import plan_backward
-from torchlmdp.planning.regressors import Fit
-from torchlmdp.planning.selected import Selected, least_squares_on
+from torchlmdp.heads.iteration import Bonus, plan_backward
+from torchlmdp.heads.regression import Fit
+from torchlmdp.heads.values import Confidence, FittedQ, fitted
+from torchlmdp.matrices.columns import centre_and_spread, with_intercept
+from torchlmdp.planning.selected import SelectingRegressor
 from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.solvers import lasso
 
@@ -28,9 +26,9 @@ def lasso_policy(
     featurizer = copy.deepcopy(featurizer).eval()
     steps = [StepData(dataset, featurizer, step) for step in range(dataset.depth)]
     regressors = [_Lasso(data, strength, beta) for data in steps]
-    plan: Any = list(plan_backward(regressors, _Clipped() if beta else Bonus()))[::-1]
-    columns = [estimate.fit.regressor.columns for estimate in plan]
-    return ValuePolicy(spec, featurizer, [estimate.head() for estimate in plan], columns)
+    plan = list(plan_backward(regressors, _Clipped() if beta else Bonus()))[::-1]
+    columns = [regressor.columns for regressor in regressors]
+    return ValuePolicy(spec, featurizer, [estimate.frozen() for estimate in plan], columns)
 
 
 def names_by_step(policy: ValuePolicy) -> dict[int, list[str]]:
@@ -39,7 +37,7 @@ def names_by_step(policy: ValuePolicy) -> dict[int, list[str]]:
     return {step: list(map(policy.featurizer.name, columns.tolist())) for step, columns in steps}
 
 
-class _Lasso(Selected):
+class _Lasso(SelectingRegressor):
     """A Lasso for each block, whose values are raised by `beta` times its rate of error."""
 
     def __init__(self, data: StepData, strength: float, beta: float) -> None:
@@ -59,14 +57,18 @@ class _Lasso(Selected):
             else:
                 weights[block, -1] = (block_targets if len(block_targets) else targets).mean()
             weights[block, -1] += self._beta * rate * (targets.max() - targets.min())
-        columns = weights[:, :-1].any(0).nonzero().squeeze(1)
-        kept = torch.cat([weights[:, columns], weights[:, -1:]], 1)
-        return least_squares_on(data, columns, data.states(columns), self.rows).given(kept, targets)
+        self.columns = weights[:, :-1].any(0).nonzero().squeeze(1)
+        kept = torch.cat([weights[:, self.columns], weights[:, -1:]], 1)
+        states, actions = with_intercept(data.states(self.columns).double()), featurizer.num_actions
+        return Fit(self, targets, 0.0, kept, fitted(states, kept).expand(-1, actions))  # type: ignore[arg-type]
+
+    def frozen(self, fit: Fit, confidence: Confidence) -> FittedQ:
+        return FittedQ(confidence, fit.weights)
 
 
 class _Clipped(Bonus):
     def confidence(self, fit: Fit, step: int) -> Confidence:
-        return Confidence(fit.offset, 0.0, 0.0, math.inf, float(fit.targets.max()))
+        return Confidence(top=float(fit.targets.max()))
 
 
 def _regression(features: Tensor, targets: Tensor, penalty: float) -> Tensor:

@@ -51,7 +51,7 @@ class LassoFQI(Algorithm):
             batch = min(math.ceil(sampler.budget / 8), sampler.remaining)
             if (left := self._exploring - sampler.episodes) > 0:
                 rollout = sampler.rollout(self._behaviour, min(batch, left))
-                self.dataset.add(rollout.pieces)
+                self.dataset.add(rollout.chunks)
             else:
                 self._committed = self.policy
                 rollout = sampler.rollout(self._committed, batch, keep_from=horizon)

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from torchlmdp.algorithms.base import Algorithm, Progress
-from torchlmdp.data.rows import NextActions
 from torchlmdp.data.steps import StepData, step_data
 from torchlmdp.envs.base import Environment
 from torchlmdp.errors import number, require, whole
 from torchlmdp.features.base import Encoder, Featurizer, row_of
+from torchlmdp.heads.iteration import legal_values
+from torchlmdp.heads.regression import NextActions
 from torchlmdp.heads.values import fitted
 from torchlmdp.matrices.columns import with_intercept
 from torchlmdp.memory import require_memory
-from torchlmdp.planning.loops import legal_values
 from torchlmdp.policies.base import Policy, RollIn, UniformPolicy
 from torchlmdp.policies.greedy import linear_policy
 
@@ -76,7 +76,7 @@ class OLIVE(Algorithm):
             policy = self._greedy(chain)
             rollout = sampler.rollout(policy, batch)
             errors = [
-                self._bellman_error(step_data(rollout.pieces, self.featurizer, step), chain)
+                self._bellman_error(step_data(rollout.chunks, self.featurizer, step), chain)
                 for step in range(int(rollout.lengths.max()))
             ]
             self._accepted = sum(errors) <= self._tolerance
@@ -136,7 +136,7 @@ class OLIVE(Algorithm):
     def _explore(self, policy: Policy, step: int) -> StepData:
         behaviour = RollIn(policy, step)
         rollout = self.sampler.rollout(behaviour, self._batch, stop=step + 1, keep_from=step)
-        return step_data(rollout.pieces, self.featurizer, step)
+        return step_data(rollout.chunks, self.featurizer, step)
 
     def _values(self, data: StepData, arrived: bool, chosen: slice = slice(None)) -> Tensor:
         """[n, A, candidates]: Q at the transitions' states, or at those that they `arrived` at."""

@@ -9,24 +9,41 @@ import torch
 from torch import Tensor
 
 from torchlmdp.algorithms.base import Algorithm, Progress
-from torchlmdp.data.rows import NextActions
 from torchlmdp.data.steps import StepData
 from torchlmdp.envs.base import Environment
 from torchlmdp.errors import require, whole
 from torchlmdp.features.base import Encoder, Featurizer
+from torchlmdp.heads.base import Head
+from torchlmdp.heads.iteration import Pessimism, plan_backward
+from torchlmdp.heads.regression import NextActions, Table
 from torchlmdp.heads.ridge import least_squares
-from torchlmdp.heads.values import DecodedQ
 from torchlmdp.matrices.columns import with_intercept
 from torchlmdp.memory import require_memory
 from torchlmdp.migrations import current_state
-from torchlmdp.planning.bonuses import Pessimism
-from torchlmdp.planning.loops import plan_backward
-from torchlmdp.planning.regressors import Table
-from torchlmdp.planning.reward_scale import RewardScale
 from torchlmdp.policies.base import Mixture, Policy, RollIn, UniformPolicy
 from torchlmdp.policies.greedy import ValuePolicy
 
 _RIDGE = 1e-6  # Only so that an untried action has a value.
+
+
+class DecodedQ(Head, kind="decoded_q"):
+    """Rows [B, A or 1, w] → the row of `table` [S, A] for the state that `decoder` gives them."""
+
+    decoder: Tensor
+    table: Tensor
+
+    def __init__(self, decoder: Tensor, table: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("decoder", decoder)
+        self.register_buffer("table", table)
+
+    @staticmethod
+    def decode(rows: Tensor, decoder: Tensor) -> Tensor:
+        """[B]: the state with the highest score. `decoder` is [w + 1, S], the intercept last."""
+        return torch.addmm(decoder[-1], rows.mean(1).double(), decoder[:-1]).argmax(1)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.table[self.decode(rows, self.decoder)]
 
 
 class PCID(Algorithm):
@@ -76,7 +93,7 @@ class PCID(Algorithm):
             rollout = self.sampler.rollout(
                 self._cover(step), episodes, stop=step + 1, keep_from=step
             )
-            self.dataset.add(rollout.pieces)
+            self.dataset.add(rollout.chunks)
             if self.dataset.count(step):
                 self._decode_next_step(self._tabulate(step))
             self._step += 1
@@ -139,10 +156,7 @@ class PCID(Algorithm):
         return RollIn(Mixture(members), step)
 
     def _plan(self, tables: list[Table], values: Tensor | None = None) -> Policy:
-        paid = torch.cat([torch.arange(2.0), *(table.rows.rewards.cpu() for table in tables)])
-        # That range holds every reward, and a probability too.
-        scale = RewardScale(self.spec.horizon, [float(paid.min()), float(paid.max())])
-        plan = list(plan_backward(tables, Pessimism(scale), values))[::-1]
+        plan = list(plan_backward(tables, Pessimism(), values))[::-1]
         pairs = zip(self._decoders, plan, strict=False)
         heads = [DecodedQ(decoder.clone(), each.action_values) for decoder, each in pairs]
         return ValuePolicy(self.spec, copy.deepcopy(self.featurizer), heads)

@@ -156,9 +156,9 @@ class _Splitting:
         return torch.cat([part.to(self.sign.state) for part in parts])
 
     def _unpack(self, vector: Tensor) -> None:
-        pieces = vector.split([constraint.state.numel() for constraint in self.constraints])
-        for constraint, piece in zip(self.constraints, pieces, strict=True):
-            constraint.state.copy_(piece.view_as(constraint.state)).div_(constraint.penalty.sqrt())
+        chunks = vector.split([constraint.state.numel() for constraint in self.constraints])
+        for constraint, chunk in zip(self.constraints, chunks, strict=True):
+            constraint.state.copy_(chunk.view_as(constraint.state)).div_(constraint.penalty.sqrt())
 
     def _dual_bound(self) -> float:
         """Return a lower bound on the objective of every feasible point."""

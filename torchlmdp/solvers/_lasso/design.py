@@ -1,4 +1,4 @@
-"""Products with a Lasso's design matrix, in float64 and in pieces of bounded size."""
+"""Products with a Lasso's design matrix, in float64 and in chunks of bounded size."""
 
 import scipy
 import torch
@@ -24,8 +24,8 @@ class Design:
         """Return values·X/n, [t, d], for `values` [t, n]."""
         if self.matrix.dtype == torch.float64:
             return (values @ self.matrix).div_(self.samples)
-        pieces = self.matrix.split(max(1, PIECE // self.samples), dim=1)
-        return torch.cat([values @ piece.double() for piece in pieces], dim=1).div_(self.samples)
+        chunks = self.matrix.split(max(1, PIECE // self.samples), dim=1)
+        return torch.cat([values @ chunk.double() for chunk in chunks], dim=1).div_(self.samples)
 
     def gradient(self, columns: Tensor, weights: Tensor, correlations: Tensor) -> Tensor:
         """Return the loss's gradient [t, d] at `weights` [t, s], which sit on `columns` [t, s]."""
@@ -47,8 +47,8 @@ class Design:
         """Return the predictions [t, n] of the weights `dense` [t, u] on the columns `used`."""
         predictions = dense.new_zeros(len(dense), self.samples)
         width = max(1, PIECE // self.samples)
-        for piece, part in zip(used.split(width), dense.split(width, dim=1), strict=True):
-            predictions.addmm_(part, self.matrix[:, piece].double().T)
+        for chunk, part in zip(used.split(width), dense.split(width, dim=1), strict=True):
+            predictions.addmm_(part, self.matrix[:, chunk].double().T)
         return predictions
 
     def batch_size(self, width: int) -> int:
@@ -98,11 +98,11 @@ def _gram(matrix: Tensor) -> Tensor:
     samples, dim = matrix.shape
     gram = matrix.new_zeros(dim, dim, dtype=torch.float64)
     block = 256
-    for piece in matrix.split(max(1, PIECE // dim)):
-        piece = piece.double()
+    for chunk in matrix.split(max(1, PIECE // dim)):
+        chunk = chunk.double()
         for at in range(0, dim, block):
             gram[at : at + block, at:].addmm_(
-                piece[:, at : at + block].T, piece[:, at:], alpha=1 / samples
+                chunk[:, at : at + block].T, chunk[:, at:], alpha=1 / samples
             )
     for at in range(0, dim, block):
         gram[at + block :, at : at + block] = gram[at : at + block, at + block :].T

@@ -1,0 +1,26 @@
+episodes: 500
+steps: null
+seed: 0
+device: cpu
+threads: 1
+eval_episodes: 100
+resume: null
+env:
+  _target_: torchlmdp.envs.GymEnvironment
+  id: FrozenLake-v1
+  kwargs:
+    is_slippery: false
+  horizon: 7
+  reward_range: null
+  copies: 64
+  workers: 1
+  action_mask: true
+  levels: null
+featurizer:
+  _target_: torchlmdp.features.Identity
+  names: null
+algo:
+  _target_: torchlmdp.algorithms.POEM
+  share: 0.5
+  max_policies: null
+  backend: torch

@@ -1,0 +1,1 @@
+"""Logged data: reading it, fitting policies to it and estimating their values."""

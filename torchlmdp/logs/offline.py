@@ -1,0 +1,274 @@
+"""Pessimistic value iteration on a log: an `LSVIHead`, fitted with a penalty for a bonus."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Literal
+
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from torchlmdp.errors import InputError, number, require
+from torchlmdp.features.base import Encoder, Featurizer
+from torchlmdp.heads.iteration import Bonus, Estimate, best_values, legal_values
+from torchlmdp.heads.lsvi import LSVIHead
+from torchlmdp.heads.regression import Fit, NextActions
+from torchlmdp.heads.values import Confidence
+from torchlmdp.logs.actions import numbered
+from torchlmdp.logs.columns import require_tables
+from torchlmdp.logs.episode_log import EpisodeLog
+from torchlmdp.logs.features import (
+    log_layout,
+    numbered_for,
+    suited_features,
+    with_items,
+)
+from torchlmdp.logs.logged import (
+    LoggedData,
+    checked_discount,
+    episode_steps,
+    require_every_step,
+    require_log,
+)
+from torchlmdp.logs.ope.diagnostics import SIGNIFICANT, ratio_warnings
+from torchlmdp.logs.ope.doubly_robust import ValueEstimate, doubly_robust, supported
+from torchlmdp.logs.ope.importance import advantage_score, importance_ratios, logging_propensities
+from torchlmdp.logs.regressions import LOOK_AHEAD, LoggedRegressions, logged_regressions
+from torchlmdp.policies.base import greedy_probabilities
+from torchlmdp.policies.greedy import ValuePolicy
+from torchlmdp.representation.base import frozen_copy
+from torchlmdp.selection.sequential import SHORT_HORIZON
+
+_FEWEST_EPISODES = 4  # In each half, for an estimate.
+_EXACT_STEPS = 16  # So many pooled steps before the time limit each keep their own head.
+_MOST_PLANNED = 2**25  # Targets and action values, over all steps of a pooled plan.
+_DISCOUNT, _SWEEPS = 0.99, 300  # For steps that are too many to plan for one by one.
+
+
+@dataclass(frozen=True)
+class OfflineFit:
+    """The greedy `policy`, and the names of the features `selected` at each step.
+
+    `estimate` is its value, cross-fitted so that the episodes it learned from do not flatter it.
+    `policy.action_values(observations, step)` gives its Q-values, less the penalty.
+    """
+
+    policy: ValuePolicy
+    selected: dict[int, list[str]]
+    estimate: ValueEstimate
+
+
+@torch.no_grad()
+def fit_offline(
+    data: LoggedData,
+    featurizer: Encoder | Featurizer | None = None,
+    actions: int | spaces.Space | None = None,
+    *,
+    pessimism: float | Literal["auto"] = "auto",
+    discount: float | Literal["auto"] | None = "auto",
+    select: bool = True,
+    unlogged: bool = False,
+    items: Any = None,
+    allow_worse: bool = False,
+) -> OfflineFit:
+    """Fit a policy to `data`, with no environment.
+
+    Without a `featurizer`, held-out episodes choose one; one that is given is copied. `actions` is
+    the action space or its size. The steps share their data if they are alike. With `discount=None`
+    each step is fitted alone, and with a number all share one Q-function, on the features of step
+    0. With `select`, a fit reads only the features that matter.
+
+    Q is lowered by the range of its targets times u², or times `pessimism`·u if that is a number,
+    where u = √(φᵀΛ⁻¹φ). The policy plays an action that the log never took only with `unlogged`, or
+    with `items`: a DataFrame of the actions' own features, indexed by action. A policy that its
+    estimate calls worse than the log's own is refused, unless `allow_worse`.
+    """
+    require_log(data)
+    weights = (0.0, 1.0) if pessimism == "auto" else (number("pessimism", pessimism), 0.0)
+    rate = None if discount == "auto" else checked_discount(discount)
+    steps, ordered = _steps(data, rate)
+    if actions is None:
+        coded = numbered_for(data, featurizer)
+    else:
+        coded = numbered(data, log_layout(data, featurizer), actions)
+    coded = coded if items is None else with_items(data, coded, items)
+    played = coded.actions.flatten().bincount(minlength=coded.spec.num_actions) > 0
+    restricted = not (unlogged or items is not None or played.all())
+    log = EpisodeLog(data, coded, steps, rate)
+    if restricted:
+        require_tables(len(log.states_at(None)), coded.spec.num_actions)
+        legal = played.expand(len(log.origins), -1) if log.legal is None else log.legal
+        possible = best_values((legal & played).float(), NextActions(terms=log.spec.terms)) == 1
+        log.legal = torch.where(possible[:, None], legal & played, legal)
+
+    features, selecting = suited_features(log, featurizer, bool(select), items)
+    regressions, penalty = logged_regressions(
+        log,
+        features,
+        lambda regressions: _Pessimism(log, *weights, len(regressions), rate),
+        selecting,
+        None if discount is None else log.limit or log.longest,
+        "if alike" if rate is None else "always",
+    )
+    estimate, worse = _cross_fitted(regressions, penalty, ordered)
+    require(
+        allow_worse or not worse,
+        f"The fitted policy is worse than the log's own: it is estimated at {estimate.value:.4g}, "
+        f"beside the log's {estimate.logged:.4g}. The features may not express what the log's "
+        "policy knew. Use richer ones, or set allow_worse=True to have the policy all the same.",
+    )
+
+    head = _fitted(regressions, penalty, None)[0].to(features.device)
+    spec = replace(log.spec, horizon=len(regressions) if rate is None else 1)
+    columns, name = (
+        [each.columns for each in regressions.steps[: spec.horizon]],
+        cache(features.name),
+    )
+    policy = ValuePolicy(
+        spec,
+        frozen_copy(features),
+        head,
+        columns,
+        played if restricted else None,
+        log.episode_hashes(),
+    )
+    selected = {step: [*map(name, each.tolist())] for step, each in enumerate(columns)}
+    return OfflineFit(policy, selected, supported(estimate))
+
+
+@dataclass
+class _Pessimism(Bonus):
+    """Takes off (`linear`·u + `quadratic`·u²) times the range of the targets, or of the rewards.
+
+    A `quadratic` of 1 counts an untried action as the worst outcome, and one that was tried n times
+    as if that had happened once more. Values add up to the `horizon`, or else with a `discount`.
+    """
+
+    log: EpisodeLog
+    linear: float
+    quadratic: float
+    horizon: int
+    discount: float | None
+
+    def confidence(self, fit: Fit, step: int) -> Confidence:
+        low, high = map(float, self.log.rewards.aminmax())
+        span = max(float(fit.targets.max() - fit.targets.min()), high - low or abs(high) or 1.0)
+        return Confidence(fit.offset, -self.linear * span, -self.quadratic * span)
+
+    def bounds(self, fit: Fit, step: int) -> tuple[float, float]:
+        """The penalty may go below every target, but a fit that extrapolates must not go above."""
+        ahead = self.horizon - step if self.discount is None else 1 / (1 - self.discount)
+        low, high = self.log.possible_returns(ahead)
+        return low, min(high, float(fit.targets.max()))
+
+
+def _fitted(
+    regressions: LoggedRegressions, penalty: _Pessimism, rows: Tensor | None
+) -> tuple[LSVIHead, list[Estimate]]:
+    """The head of the log's `rows` [n] or of all, and its estimate for each step or for all."""
+    log, first, steps = regressions.log, regressions.steps[0], len(regressions)
+    regressors, discount, sweeps = (
+        regressions.merged(regressions.regressors(rows)),
+        log.discount,
+        steps,
+    )
+    if discount is None and regressions.pooled and steps > SHORT_HORIZON:
+        size = math.prod(first.whole.shape) + len(regressors[0].rows.pairs)
+        exact = first.tabular or first.recurs
+        if steps * size > _MOST_PLANNED or (steps > LOOK_AHEAD and not exact):
+            discount, sweeps = _DISCOUNT, _SWEEPS
+    width = max(1, *(len(each.columns) for each in regressions.distinct))
+    actions, per_action = log.spec.num_actions, regressions.featurizer.blocks < log.spec.num_actions
+    if discount is not None:
+        head = LSVIHead(width, actions, discount, ridge=1.0, per_action=per_action)
+        return head, head.fit(
+            regressors[:1], bonus=replace(penalty, discount=discount), sweeps=sweeps
+        )
+    if regressions.pooled:  # The plan keeps each step's fit and its penalised values.
+        require_tables(*first.whole.shape, 2 * (steps - 1))
+    head = LSVIHead(width, actions, 1.0, horizon=steps, ridge=1.0, per_action=per_action)
+    plan, kept = head.fit(regressors, bonus=penalty), [*range(steps)]
+    if regressions.pooled and (log.limit is None or steps == 1):  # No deadline, so one rule.
+        head.horizon, head.discount, kept = None, _DISCOUNT, [0]
+    elif regressions.pooled:  # Far from the deadline, a rule serves until the time left has halved.
+        time_left = range(steps, 0, -1)
+        kept = [-(x if x <= _EXACT_STEPS else 2 ** int(math.log2(x))) for x in time_left]
+    head.fits = torch.nn.ModuleList(head.fits[step] for step in kept)
+    return head, [plan[step] for step in kept]
+
+
+def _greedy(
+    regressions: LoggedRegressions, penalty: _Pessimism, rows: Tensor | None
+) -> list[Tensor]:
+    """The policy that is fitted to `rows` or to all, as probabilities at each step's states."""
+    plan, terms = _fitted(regressions, penalty, rows)[1], regressions.log.spec.terms
+    keys = [*map(id, plan)] * (len(regressions) // len(plan))
+    distinct = {id(each): (each.action_values, each.fit.regressor.next_actions) for each in plan}
+    del plan  # Its fits and leverages are each as large as the values.
+    probabilities = {
+        key: greedy_probabilities(legal_values(*each), None, terms)
+        for key, each in distinct.items()
+    }
+    return [probabilities[key] for key in keys]
+
+
+def _cross_fitted(
+    regressions: LoggedRegressions, penalty: _Pessimism, ordered: bool
+) -> tuple[ValueEstimate, bool]:
+    """The value of the policy that is fitted to the whole log, and whether the log's is better.
+
+    Judged on its own episodes it is flattered, which leaves the interval's upper end valid. For the
+    lower end, each half of the episodes also judges the policy of the other, and the lower result
+    counts. The halves' errors are not independent, so their ends are averaged, not narrowed.
+    """
+    log = regressions.log
+    half = log.half()
+    if not ordered:
+        reason = "The rows form no episodes. Give LoggedData their steps."
+        return ValueEstimate(math.nan, math.nan, math.nan, math.nan, [reason]), False
+    if min(int((log.steps[rows] == 0).sum()) for rows in (half, ~half)) < _FEWEST_EPISODES:
+        reason = "There are too few episodes to hold any out."
+        return ValueEstimate(math.nan, math.nan, math.nan, log.mean_return(), [reason]), False
+    propensities = logging_propensities(regressions)
+
+    def judge(training: Tensor | None, judged: Tensor) -> tuple[ValueEstimate, Tensor]:
+        probabilities = _greedy(regressions, penalty, training)
+        ratios = importance_ratios(regressions, probabilities, propensities, judged)
+        rows = None if training is None else judged
+        return doubly_robust(regressions, probabilities, ratios, rows), ratios.single
+
+    everything = torch.ones_like(half)
+    (one, first), (other, second) = judge(~half, half), judge(half, ~half)
+    own, single = judge(None, everything)[0], first.where(half, second)
+    names = "value", "low", "ips", "snips", "direct"
+    figures = {name: (getattr(one, name) + getattr(other, name)) / 2 for name in names}
+    crossed = replace(own, **figures)
+    warnings = one.warnings or other.warnings or own.warnings
+    estimate = replace(
+        min(crossed, own, key=lambda each: each.value),
+        low=min(crossed.low, own.low),
+        warnings=[*warnings, *ratio_warnings(log, single, everything)],
+    )
+
+    # Long episodes make an interval too wide to show harm that each step shows plainly.
+    harmful = log.propensities is not None and advantage_score(log, single) < -SIGNIFICANT
+    rounding = 1e-3 * float(log.rewards.std(correction=0)) + 1e-6 * abs(own.logged)
+    return estimate, own.logged - (own.value if harmful else own.high) > rounding
+
+
+def _steps(data: LoggedData, discount: float | None) -> tuple[Tensor, bool]:
+    """Each row's step, and whether that is known. A discounted fit can do without."""
+    try:
+        steps = episode_steps(data)
+        require_every_step(steps)
+    except InputError:
+        if discount is None:
+            raise
+        return torch.zeros(len(data), dtype=torch.long), False
+    require(
+        discount is not None or steps.max() + 1 < len(steps),
+        "data holds a single episode, which is too little for a fit at each step. "
+        "Set discount, to share one fit between the steps.",
+    )
+    return steps, True

@@ -1,0 +1,84 @@
+"""Transitions as the rows of a regression."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Rows(NamedTuple):
+    """n rows, each of which stands for `counts` transitions that differ only in their reward.
+
+    `pairs` is state·A + action, and [n, J] where an action is J terms. `after` is the next state,
+    and −1 where nothing follows. `rewards` is the mean reward and `scatter` its variance.
+    """
+
+    pairs: Tensor
+    after: Tensor
+    counts: Tensor
+    rewards: Tensor
+    scatter: Tensor
+
+    @staticmethod
+    def single(pairs: Tensor, after: Tensor, rewards: Tensor) -> "Rows":
+        """Rows of one transition each."""
+        return Rows(pairs, after, torch.ones_like(rewards), rewards, torch.zeros_like(rewards))
+
+    @staticmethod
+    def joined(*parts: "Rows") -> "Rows":
+        return Rows(*map(torch.cat, zip(*parts, strict=True)))
+
+    def take(self, chosen: Tensor | slice) -> "Rows":
+        """Some of the rows."""
+        return Rows(*(column[chosen] for column in self))
+
+    def to(self, device: torch.device) -> "Rows":
+        return Rows(*(column.to(device) for column in self))
+
+    def by_term(self) -> "Rows":
+        """A row for each term of each row's action."""
+        if self.pairs.ndim == 1:
+            return self
+        entries = self.pairs.shape[1]
+        return Rows(self.pairs.flatten(), *(x.repeat_interleave(entries) for x in self[1:]))
+
+    def pair_numbers(self) -> Tensor:
+        """[n]: `pairs`, or with terms a number for each distinct row of them."""
+        pairs = self.pairs
+        return pairs if pairs.ndim == 1 else pairs.unique(dim=0, return_inverse=True)[1]
+
+    def merged(self, groups: Tensor | None = None) -> tuple["Rows", Tensor]:
+        """One row for all that agree in their group, pair and next state, sorted in that order.
+
+        Also returns, for each merged row, the place of one of the rows in it.
+        """
+        pairs = self.pair_numbers()
+        keys = pairs if groups is None else groups * (pairs.max() + 1) + pairs
+        keys, owners = (keys * (self.after.max() + 2) + self.after + 1).unique(return_inverse=True)
+        places = torch.arange(len(owners), device=owners.device)
+        firsts = keys.scatter_reduce(0, owners, places, "amin", include_self=False)
+
+        def total(amounts: Tensor) -> Tensor:
+            return amounts.new_zeros(len(keys)).index_add_(0, owners, amounts)
+
+        counts = total(self.counts)
+        shares = self.counts / counts[owners].clamp(min=1e-300)
+        # Measured from one of the row's rewards, equal ones have exactly that mean and no scatter.
+        excess = self.rewards - self.rewards[firsts][owners]
+        mean = total(shares * excess)
+        scatter = total(shares * (self.scatter + (excess - mean[owners]).square()))
+        rewards = self.rewards[firsts] + mean
+        return Rows(self.pairs[firsts], self.after[firsts], counts, rewards, scatter), firsts
+
+
+def pairs_of(states: Tensor, actions: Tensor, num_actions: int) -> Tensor:
+    """`states` [n] and `actions` [n] or [n, J] → the `pairs` of their rows."""
+    return (states if actions.ndim == 1 else states[:, None]) * num_actions + actions
+
+
+def one_term_each(actions: Tensor) -> Tensor:
+    """[n]: the actions, or of actions [n, J] each entry in turn, for tests that need one a row."""
+    if actions.ndim == 1:
+        return actions
+    rows = torch.arange(len(actions), device=actions.device)
+    return actions[rows, rows % actions.shape[1]]
