@@ -70,4 +70,4 @@ def test_box_actions_are_learned_resumed_and_replayed(cli):
 def test_a_network_with_a_penalty_and_box_actions_gets_its_dashboard(cli):
     task = "env=gym", "env.id=Pendulum-v1", "env.horizon=10", "eval_episodes=2", "steps=40"
     cli.train(*task, "featurizer=mlp", "featurizer.penalty=group_lasso", "algo=lsvi_discounted")
-    assert {"codes/all_steps", "representation/penalty_strength"} <= cli.events("run").keys()
+    assert {"codes/all_steps", "representation/open_groups"} <= cli.events("run").keys()

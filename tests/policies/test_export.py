@@ -13,6 +13,7 @@ from torchlmdp import features as F
 from torchlmdp.algorithms import LSVIUCB, PCID, POEM, LoggedData, LSVIUCBPlusPlus, fit_offline
 from torchlmdp.envs import EnvSpec, GymEnvironment, ObservationSpec, PCIDLock, SparseLock
 from torchlmdp.features.selected import Distinct, Selected, fingerprints
+from torchlmdp.heads import LSVIHead
 from torchlmdp.heads.values import FittedQ, TableQ
 from torchlmdp.policies import UniformPolicy
 from torchlmdp.policies.greedy import ValuePolicy, linear_policy
@@ -49,7 +50,7 @@ def seen_states():
     )
     table = torch.arange(21.0).view(7, 3).sin()
     return ValuePolicy(
-        EnvSpec(ObservationSpec.of(BOX), 3, 3), encoder, [TableQ(table)], stationary=True
+        EnvSpec(ObservationSpec.of(BOX), 3, 3), encoder, LSVIHead(7, 3, fits=[TableQ(table)])
     ), seen
 
 

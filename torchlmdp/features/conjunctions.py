@@ -1,6 +1,7 @@
 """Every short conjunction of the observed bits."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +34,9 @@ class Conjunctions(SpaceEncoder, kind="conjunctions"):
         self.depth = min(whole("depth", depth), spec.size)
         super().__init__(spec, _checked_width(spec.size, self.depth))
         self.register_buffer("_literals", _literal_table(spec.size, self.depth), persistent=False)
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"space": self.space, "depth": self.depth}
 
     def _default_name(self, column: int) -> str:
         literals = [divmod(index - 1, 2) for index in self._literals[:, column].tolist() if index]

@@ -32,9 +32,9 @@ from torchlmdp.training.descent import Descent
 from torchlmdp.training.values import ValueLayer
 
 _FIRST_STEPS = 400  # Of uniform play.
-# After n steps the network has had this times √n updates, times the cube root of the action's
-# entries, and at most so many for each step.
-_UPDATES, _MOST_UPDATES = 128, 1.5
+# After n steps the network has had 42·n^0.6 updates, times the cube root of the action's entries,
+# and at most 4n. Early data is scarce and worth reusing, and a long run stays affordable.
+_UPDATES, _POWER, _MOST_UPDATES = 42, 0.6, 4
 _FEWEST_UPDATES = 100  # On one set of targets.
 _BATCH = 128
 _LARGE = 1024  # With more inputs, as in an image, batches and updates are a third as many.
@@ -42,7 +42,9 @@ _LARGE = 1024  # With more inputs, as in an image, batches and updates are a thi
 _SPEED, _DECAY = 0.24, 0.1
 _FORGETTING = 0.2  # The decay of all weights, which keeps a network able to fit new targets.
 _TRACE = 0.7
-_RIDGE = 6  # For each action: the more there are, the more a maximum gains by their errors.
+# The head's ridge rises by 1 with so many transitions times actions: the trained layer improves
+# with the former, and with the latter a maximum gains more by the head's errors.
+_RIDGE_ROWS = 2000
 _SMALL_REWARD = 1e-4  # The unit while all rewards are 0. The first real one should outweigh it.
 
 
@@ -81,7 +83,9 @@ class LearnedFeatures(Representation):
     ) -> None:
         self.spec, self._settings, self._generator = spec, settings, generator
         self.featurizer = Crossed(encoder, spec.num_actions).to(encoder.device)
-        behind = isinstance(encoder, Selected) and not learned_parts(encoder.inputs)
+        behind = isinstance(encoder, Selected) and all(
+            x.fixed for x in learned_parts(encoder.inputs)
+        )
         self._selection: Any = encoder if behind else None
         self.network: Any = self._selection.then if behind else encoder
         self._clock = behind and self._selection.clock
@@ -107,7 +111,7 @@ class LearnedFeatures(Representation):
         """
         horizon = min(max(0.7 * self._trained_on**0.5, 20), 200)
         discount = self._settings.get("discount", 1 - 1 / horizon)
-        ridge = _RIDGE * self.spec.num_actions
+        ridge = max(1, self._trained_on) * self.spec.num_actions / _RIDGE_ROWS
         settings = Settings(1.0, ridge, discount, growth=0.05, explore=0.5, race=0.1)
         exploration = Exploration(0.1 / self.layer.entries, max(100, 1.5 / (1 - discount)))
         return Traits(settings, exploration, pessimism=0, sweeps=1, trace=_TRACE).given(
@@ -208,7 +212,7 @@ class LearnedFeatures(Representation):
         return {"featurizer": self.featurizer, "layer": self.layer, "adam": self._descent.optimizer}
 
     def _updates_by(self, steps: int) -> float:
-        return min(_UPDATES * self.layer.entries ** (1 / 3) * steps**0.5, _MOST_UPDATES * steps)
+        return min(_UPDATES * self.layer.entries ** (1 / 3) * steps**_POWER, _MOST_UPDATES * steps)
 
     def _read(self, dataset: Dataset) -> Replay:
         """What the network reads of every stored state."""

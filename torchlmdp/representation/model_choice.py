@@ -31,7 +31,7 @@ def best_model(episodes: Episodes, tested: Sequence[int], limit: int | None) -> 
     half of the data predicts the other. A table or a network corrects a linear fit, and random
     Fourier features stand in for the network, which would take long to train. A simpler model must
     have something to go on: a table needs states that recur, and over several steps a line needs
-    more rows than weights, and must explain the reward.
+    ten rows for each weight, and must explain the reward.
 
     Models rely on the inputs that were `tested`. Among few inputs they do so only if those are
     under a third, since otherwise the rest likely matter too.
@@ -53,7 +53,7 @@ def best_model(episodes: Episodes, tested: Sequence[int], limit: int | None) -> 
     for columns in dict.fromkeys([widest, core]):
         errors = data.held_out(plain if columns == core else data.linear(columns))
         weights = (1 + len(columns)) * actions
-        if limit == 1 or (weights < len(errors) and _beats(errors, data.outcomes.square())[0]):
+        if limit == 1 or (10 * weights < len(errors) and _beats(errors, data.outcomes.square())[0]):
             losses[Model("linear", columns)] = errors
     curved = Model("fourier", core) if limit == 1 else Model("network", core, untested * few)
     losses[curved] = data.held_out(data.fourier(core, bool(limit), plain))

@@ -29,7 +29,8 @@ from torchlmdp.representation.relevance import (
 from torchlmdp.selection.sequential import STEP, Reason, Relevance
 
 _FIRST_EPISODES = 20  # Of uniform play, which shows best what actions move.
-# It selects again when the data multiplies by this: sooner after a change, later if all passed.
+# It selects again when the data multiplies by this: sooner after a change, and later when
+# every input has passed and the model can express anything.
 _GROWTH = 1.5
 
 
@@ -73,7 +74,8 @@ class SelectedInputs(Representation):
 
     def update(self, dataset: Dataset, replan: Replan) -> Update:
         model, unsettled = self.model, self._changed_at == self._selected_at
-        patience = 0.5 if unsettled else 1 + (len(self._found.kept) == self.featurizer.width)
+        whole = len(self._found.kept) == self.featurizer.width and self._choice.kind != "linear"
+        patience = 0.5 if unsettled else 1 + whole
         due = max(_GROWTH**patience * self._selected_at, self._selected_at + _FIRST_EPISODES)
         if dataset.transitions >= due or not self._selected_at:
             self._select(dataset)

@@ -19,8 +19,6 @@ _CHARTS = (
     (_RESULT, "Policies in the cover", "cover/size"),
     (_MODEL, "Learned features' loss (on new data each time)", "representation/loss"),
     (_MODEL, "Learned features' loss on values", "representation/value_loss"),
-    (_MODEL, "Learned features' loss on rewards", "representation/reward_loss"),
-    (_MODEL, "Learned features' loss on the next inputs", "representation/input_loss"),
     (_MODEL, "Inputs or groups kept", "representation/open_groups"),
     (_MODEL, "Inputs kept", "selection/kept_inputs"),
     (_MODEL, "Conjunctions grown", "selection/conjunctions"),

@@ -156,7 +156,7 @@ class Trainer:
         if self._encoder.inputs != "vector":
             return inputs
         level = min(0.5, 2 * math.sqrt(inputs.shape[1] / sample.fitted))
-        return inputs + level * torch.randn(inputs.shape, generator=self._generator)
+        return inputs + level * torch.randn(inputs.shape, generator=self._generator).to(inputs)
 
     @torch.no_grad()
     def _evaluate_and_retarget(self, sample: Sample) -> float:

@@ -6,10 +6,11 @@ from torch.nn import functional
 
 from torchlmdp.envs.actions import entry_levels
 from torchlmdp.envs.spec import EnvSpec
+from torchlmdp.heads.base import Head
 from torchlmdp.matrices.columns import centre_and_spread, with_intercept
 
 
-class ValueLayer(nn.Module):
+class ValueLayer(Head):
     """Features [B, width] → Q [B, A], as a value of the state plus advantages.
 
     Each level of each entry of an action has an advantage, which all actions with that level share.
@@ -50,9 +51,8 @@ class ValueLayer(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         weights = self.weights().to(features)
-        return (
-            functional.linear(features, weights[:, :-1], weights[:, -1]).double().add_(self.centre)
-        )
+        values = functional.linear(features, weights[:, :-1], weights[:, -1])
+        return values.double().add_(self.centre)
 
     @torch.no_grad()
     def standardised(self, targets: Tensor) -> Tensor:
