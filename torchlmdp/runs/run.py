@@ -185,10 +185,15 @@ class Run:
             if self._signals.pending or time.perf_counter() > due:
                 wait = self._save() / _CHECKPOINT_SHARE
                 due = time.perf_counter() + min(max(wait, shortest), longest)
-                self._signals.act()
+                self._stop_if_asked(bar)
         self._save()
         self._signals.deferring = False  # Nothing that follows changes the checkpoint.
-        self._signals.act()
+        self._stop_if_asked(bar)
+
+    def _stop_if_asked(self, bar: tqdm) -> None:
+        if self._signals.pending:
+            bar.close()  # So that the message of the stop comes last.
+            self._signals.act()
 
     def _log(self, progress: Progress) -> None:
         self._curves.log(progress)
