@@ -10,37 +10,15 @@ import torch
 from torch import Tensor
 
 from torchlmdp.features.base import Encoder
-from torchlmdp.features.observed import Identity
 from torchlmdp.files import require_known_format
 from torchlmdp.heads.lsvi import LSVIHead
 from torchlmdp.heads.values import Confidence, FittedQ, StepwiseQ
-from torchlmdp.matrices.columns import MOST_SPREADS, centre_and_spread, with_intercept
+from torchlmdp.matrices.columns import centre_and_spread
 from torchlmdp.matrices.scaling import Standardizer
 from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.serialization import RETIRED
 
 EXPERIENCE_KEY = "pieces"  # Of a checkpoint's files of transitions, which are never rewritten.
-
-
-class _BesideInputs(Encoder, kind="beside_inputs"):
-    """Format 3's learned features: `encoder`'s, any standardised `inputs`, and a constant."""
-
-    centre: Tensor
-    spread: Tensor
-
-    def __init__(self, encoder: Encoder, inputs: Identity | None) -> None:
-        count = 0 if inputs is None else inputs.width
-        super().__init__(encoder.width + count + 1)
-        self.encoder, self.inputs = encoder, inputs
-        self.register_buffer("centre", torch.zeros(count))
-        self.register_buffer("spread", torch.ones(count))
-
-    def forward(self, observations: Tensor, step: int = 0) -> Tensor:
-        features = self.encoder(observations, step)
-        if self.inputs is not None:
-            scaled = (self.inputs(observations) - self.centre) / self.spread
-            features = torch.cat([features, scaled.clamp(-MOST_SPREADS, MOST_SPREADS)], -1)
-        return with_intercept(features)
 
 
 class _Nearest(Encoder, kind="nearest"):

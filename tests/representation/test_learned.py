@@ -109,7 +109,7 @@ def test_a_frozen_encoder_beside_a_trained_one_is_remembered_and_stored(tmp_path
     "actions", [spaces.Discrete(3), spaces.MultiDiscrete([2, 3]), spaces.Box(0, 1, (2,))]
 )
 def test_the_trained_layer_has_one_q_in_any_units(actions):
-    spec, features = EnvSpec.of(spaces.Discrete(1), actions), torch.tensor([[0.5, -2]])
+    spec, features = EnvSpec.of(spaces.Discrete(1), actions), torch.tensor([[-2.0, 1]])
     layer = ValueLayer(2, spec)
     nn.init.normal_(layer.weight, generator=torch.Generator().manual_seed(0))
     before = layer(features)
@@ -130,7 +130,8 @@ def test_a_network_on_more_inputs_goes_on_from_the_one_before(before, after):
         for seed, sizes in enumerate([before, after])
     )
     seen = torch.randn(50, 3, generator=generator) * 7 + 3
-    former.network.standardise(seen[:, [1, 0]], 0)
+    former.network.standardise(seen[:, [1, 0]])
+    former.network.encoder.standardise(seen[:, [1, 0]], 0)
     nn.init.normal_(former.layer.weight, generator=generator)
     former._trained_on = 1
     later.inherit(former, [1, 0, None])

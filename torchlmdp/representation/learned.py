@@ -7,13 +7,16 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchlmdp.data.dataset import Dataset
 from torchlmdp.data.steps import StepData
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.features.base import Crossed, Encoder, finite
+from torchlmdp.features.beside import BesideInputs
 from torchlmdp.features.gate import Gate
-from torchlmdp.features.learned import learned_parts
+from torchlmdp.features.learned import Learned, learned_parts
+from torchlmdp.features.observed import Identity
 from torchlmdp.features.selected import Selected
 from torchlmdp.heads.iteration import Bonus, backed_up
 from torchlmdp.heads.linear import Ridge
@@ -21,13 +24,13 @@ from torchlmdp.heads.lsvi import LSVIHead
 from torchlmdp.heads.regression import Fit, Linear, NextActions, Regressor
 from torchlmdp.heads.values import Confidence, FittedQ
 from torchlmdp.matrices.rows import Rows
-from torchlmdp.matrices.scaling import Standardizer
-from torchlmdp.memory import chunked
+from torchlmdp.memory import CHUNK_ENTRIES, chunked
 from torchlmdp.planning.exploration import Exploration
 from torchlmdp.planning.reward_scale import terminal_value
 from torchlmdp.planning.schedule import Settings
 from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.representation.base import Replan, Representation, Traits, Update
+from torchlmdp.representation.relevance import AFFORDABLE
 from torchlmdp.training.descent import Descent
 from torchlmdp.training.values import ValueLayer
 
@@ -82,16 +85,21 @@ class LearnedFeatures(Representation):
         generator: torch.Generator,
     ) -> None:
         self.spec, self._settings, self._generator = spec, settings, generator
-        self.featurizer = Crossed(encoder, spec.num_actions).to(encoder.device)
         behind = isinstance(encoder, Selected) and all(
             x.fixed for x in learned_parts(encoder.inputs)
         )
         self._selection: Any = encoder if behind else None
-        self.network: Any = self._selection.then if behind else encoder
         self._clock = behind and self._selection.clock
-        self._parts = [part for part in learned_parts(self.network) if not part.fixed]
-        widest = max((part._like for part in learned_parts(encoder)), key=Tensor.element_size)
-        self.layer = ValueLayer(encoder.width, spec).to(widest.dtype).to(encoder.device)
+        network = self._selection.then if behind else encoder
+        self._parts = [part for part in learned_parts(network) if not part.fixed]
+        self.network: Any = BesideInputs(network, _ungated_inputs(self._parts[0]))
+        if behind:
+            kept = self._selection._kept.tolist()
+            encoder = Selected(self._selection.inputs, kept, self.network, self._clock)
+        self.featurizer = Crossed(encoder if behind else self.network, spec.num_actions)
+        self.featurizer.to(network.device)
+        widest = max((part._like for part in learned_parts(network)), key=Tensor.element_size)
+        self.layer = ValueLayer(self.network.width, spec).to(widest.dtype).to(network.device)
         self._descent = Descent(
             self._parts, 0, self.layer.parameters(), _SPEED, _DECAY, _FORGETTING
         )
@@ -141,8 +149,10 @@ class LearnedFeatures(Representation):
         for done in range(passes):
             returns = self._returns(replay, terminal)
             if not done:  # The scales follow the data at every update, so the features never jump.
+                sample = replay.inputs[:: 1 + replay.inputs.numel() // CHUNK_ENTRIES]
+                self.network.standardise(sample)
                 for part in self._parts:
-                    part.standardise(replay.inputs[:: 1 + replay.inputs.numel() // 2**20], 0)
+                    part.standardise(sample, 0)
                     part.strengths.nan_to_num_(0.0)
             draws = torch.multinomial(recency, each * batch, True, generator=self._generator)
             loss = self._train(replay, returns, draws.view(each, batch).to(returns.device))
@@ -150,16 +160,14 @@ class LearnedFeatures(Representation):
 
     def regressors(self, dataset: Dataset, share: bool) -> list[Linear]:
         replay, actions = self._read(dataset), self.spec.num_actions
-        features = self._features(replay.inputs)[:, None]
-        intercept = Standardizer(0 * features[0, 0], 0 * features[0, 0] + 1, 1.0)
-        rows, ridge = replay.rows, self.traits.settings.ridge
-        regressor = Ridge(features, rows, actions, ridge, replay.next_actions, lambda _: intercept)
+        features, ridge = self._features(replay.inputs)[:, None], self.traits.settings.ridge
+        regressor = Ridge(features, replay.rows, actions, ridge, replay.next_actions)
         regressor.prior, regressor.successors = self.layer.weights(), replay.successors
         return [regressor]
 
     def head(self) -> LSVIHead:
         head = super().head()
-        head.fits.append(FittedQ(Confidence(self.layer.centre), self.layer.weights()))
+        head.fits.append(FittedQ(Confidence(self.layer.centre), pad(self.layer.weights(), (0, 1))))
         return head
 
     def policy(self, head: LSVIHead, frozen: bool) -> ValuePolicy:
@@ -174,28 +182,31 @@ class LearnedFeatures(Representation):
         shared = [(new, old) for new, old in enumerate(places) if old is not None]
         if not (shared and former.ready):
             return
-        (new, old), ours, theirs = (
-            map(list, zip(*shared, strict=True)),
-            self.network,
-            former.network,
-        )
-        layers = [getattr(x.nets[0], "module", x.nets[0]).layers for x in (ours, theirs)]
-        layers[0][1:].load_state_dict(layers[1][1:].state_dict())
-        first, former_first = layers[0][0], layers[1][0]
-        first.bias.copy_(former_first.bias)
-        gates = [
-            x.nets[0].inputs.weight if x.penalty else x.centre[0] * 0 + 1 for x in (ours, theirs)
-        ]
+        (new, old), ours, theirs = zip(*shared, strict=True), self._parts[0], former._parts[0]
+        layers, known = (getattr(x.nets[0], "module", x.nets[0]).layers for x in (ours, theirs))
+        layers[1:].load_state_dict(known[1:].state_dict())
+        layers[0].bias.copy_(known[0].bias)
+        gates, former_gates = _gates(ours), _gates(theirs)[[*old]]
         # A new input starts with no effect: by its gate if that is closed, or else by its weights.
-        first.weight.mul_(gates[0] == 0)
-        is_open = gates[1][old] != 0
-        first.weight[:, new] = former_first.weight[:, old] * gates[1][old].where(
-            is_open, 1 - gates[0][new]
-        )
-        gates[0][new] = gates[0][new].maximum(is_open.to(gates[0]))
+        layers[0].weight.mul_(gates == 0)
+        scales = former_gates.where(former_gates != 0, 1 - gates[[*new]])
+        layers[0].weight[:, new] = known[0].weight[:, old] * scales
+        gates[[*new]] = gates[[*new]].maximum((former_gates != 0).to(gates))
         ours.centre[:, new], ours.spread[:, new] = theirs.centre[:, old], theirs.spread[:, old]
-        self.layer.load_state_dict(former.layer.state_dict())
-        self._trained_on = former._trained_on
+
+        beside, weights, learned = self.network, former.layer.weight, ours.width
+        self.layer.weight[:, :learned], self.layer.weight[:, -1] = (
+            weights[:, :learned],
+            weights[:, -1],
+        )
+        for place, was in shared:
+            if place < len(beside.centre) and was < len(former.network.centre):
+                self.layer.weight[:, learned + place] = weights[:, learned + was]
+                beside.centre[place], beside.spread[place] = (
+                    ours.centre[0, place],
+                    ours.spread[0, place],
+                )
+        self.layer.units, self._trained_on = former.layer.units, former._trained_on
 
     def state(self) -> dict[str, Any]:
         modules = {name: module.state_dict() for name, module in self._modules.items()}
@@ -286,3 +297,21 @@ class LearnedFeatures(Representation):
             update.scalars["representation/open_groups"] = int(torch.cat(norms).count_nonzero())
             update.histograms["representation/group_norms"] = torch.cat(norms).cpu()
         return update
+
+
+def _gates(part: Learned) -> Tensor:
+    """The multiplier of each of a network's inputs."""
+    network = part.nets[0]
+    return network.inputs.weight if isinstance(network, Gate) else torch.ones_like(part.centre[0])  # type: ignore[union-attr]
+
+
+def _ungated_inputs(part: Learned) -> Encoder | None:
+    """The inputs that stay beside the features, if they are few: any that no gate can close."""
+    inputs, network = Identity(part.space).to(part.device), part.nets[0]
+    if inputs.width > AFFORDABLE or part.inputs == "image":
+        return None
+    if not isinstance(network, Gate) or network.inputs is None:
+        return inputs
+    # Behind a selection, the inputs that passed a test come first, and the others start closed.
+    closed = (network.inputs.weight.flatten() == 0).nonzero()
+    return Selected(inputs, range(int(closed[0]))) if len(closed) and closed[0] else None

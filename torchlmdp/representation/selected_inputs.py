@@ -162,8 +162,8 @@ class SelectedInputs(Representation):
     def _in_use(self) -> dict[int, Reason]:
         """Why each input is read. Those behind a closed gate are not."""
         kind, kept, model = self._choice.kind, self._choice.kept, self.model
-        if isinstance(model, LearnedFeatures) and model.network.penalty:
-            places = model.network.nets[0].surviving_entries().tolist()
+        if isinstance(model, LearnedFeatures) and model.network.encoder.penalty:
+            places = model.network.encoder.nets[0].surviving_entries().tolist()
             kept = [kept[place] for place in places if place < len(kept)]
         whole = kind == "table" and len(kept) == self.featurizer.width
         usual = Reason("whole" if whole else "untested")

@@ -7,11 +7,11 @@ from torch.nn import functional
 from torchlmdp.envs.actions import entry_levels
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.heads.base import Head
-from torchlmdp.matrices.columns import centre_and_spread, with_intercept
+from torchlmdp.matrices.columns import centre_and_spread
 
 
 class ValueLayer(Head):
-    """Features [B, width] → Q [B, A], as a value of the state plus advantages.
+    """Features [B, width], whose last is 1, → Q [B, A], as a value of the state plus advantages.
 
     Each level of each entry of an action has an advantage, which all actions with that level share.
     Listed combinations also have one each, which learns the more slowly the more there are. Weights
@@ -37,7 +37,7 @@ class ValueLayer(Head):
         self.register_buffer("codes", codes, persistent=False)
         self.register_buffer("scales", torch.tensor(scales), persistent=False)
         self.register_buffer("units", torch.tensor([0.0, 1.0], dtype=torch.float64))
-        self.weight = nn.Parameter(torch.zeros(int(codes.max()) + 1, width + 1))
+        self.weight = nn.Parameter(torch.zeros(int(codes.max()) + 1, width))
 
     @property
     def centre(self) -> float:
@@ -46,13 +46,11 @@ class ValueLayer(Head):
 
     @torch.no_grad()
     def weights(self) -> Tensor:
-        """[A, width + 1]: weights for Q − `centre`, with the intercept last."""
+        """[A, width]: each action's weights for Q − `centre`."""
         return (self.units[1] * (self.scales @ self.weight[self.codes])).double()
 
     def forward(self, features: Tensor) -> Tensor:
-        weights = self.weights().to(features)
-        values = functional.linear(features, weights[:, :-1], weights[:, -1])
-        return values.double().add_(self.centre)
+        return (features @ self.weights().to(features).T).double().add_(self.centre)
 
     @torch.no_grad()
     def standardised(self, targets: Tensor) -> Tensor:
@@ -73,4 +71,4 @@ class ValueLayer(Head):
         weights = functional.embedding_bag(
             codes, self.weight, mode="sum", per_sample_weights=scales
         )
-        return functional.mse_loss((weights * with_intercept(features)).sum(1), targets)
+        return functional.mse_loss((weights * features).sum(1), targets)
