@@ -17,6 +17,7 @@ from torchlmdp.selection.sequential import Episodes
 
 _SIGNIFICANT = 3.0  # Standard errors.
 _ROUNDING = 1e-4  # Of an outcome's variance. Errors that differ by less are equal.
+_SLACK = 0.05  # The share by which a line may err more than a network, on any outcome.
 _RUN = 25  # Consecutive steps, which are held out together.
 _FOURIER = 256
 _RIDGES = 0.01, 3, 100  # On features of variance 1.
@@ -57,6 +58,11 @@ def best_model(episodes: Episodes, tested: Sequence[int], limit: int | None) -> 
             losses[Model("linear", columns)] = errors
     curved = Model("fourier", core) if limit == 1 else Model("network", core, untested * few)
     losses[curved] = data.held_out(data.fourier(core, bool(limit), plain))
+    # Rare outcomes blunt the test, and a line that is wrongly chosen costs far more than a network.
+    floor = (1 + _SLACK) * losses[curved].mean(0) + _ROUNDING
+    for model, errors in [*losses.items()]:
+        if model.kind == "linear" and limit != 1 and (errors.mean(0) > floor).any():
+            del losses[model]
     model = simplest(losses)
     # One line serves all steps, unless episodes end early, which the time left then bears on.
     if model.kind == "linear" and limit != 1 and not data.outcomes[:, 1:2].any():
