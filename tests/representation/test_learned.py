@@ -15,7 +15,8 @@ from torchlmdp.evaluation import mean_return
 from torchlmdp.features import CNN, MLP, Identity, Learned, concat
 from torchlmdp.representation import learned
 from torchlmdp.representation.models import gated_network
-from torchlmdp.training.values import ValueLayer
+from torchlmdp.training import values
+from torchlmdp.training.layers import ValueLayer
 
 
 class Steer(gymnasium.Env):
@@ -117,7 +118,9 @@ def test_the_trained_layer_has_one_q_in_any_units(actions):
     value = before.gather(1, best.view(1, -1)).mean()
     target = layer.standardised(torch.tensor([value, 70, 100]))[:1]
     assert torch.allclose(layer(features), before, atol=1e-4)
-    assert layer.loss(features, layer.codes_of(best[None])[0], target) < 1e-10
+    assert (
+        layer.loss(features, *(x[0] for x in layer.terms_of(best.view(1, 1, -1))), target) < 1e-10
+    )
 
 
 @pytest.mark.parametrize(
@@ -126,14 +129,14 @@ def test_the_trained_layer_has_one_q_in_any_units(actions):
 def test_a_network_on_more_inputs_goes_on_from_the_one_before(before, after):
     spec, generator = EnvSpec.of(spaces.Discrete(1), spaces.Discrete(2)), torch.Generator()
     former, later = (
-        learned.LearnedFeatures(spec, {}, gated_network(*sizes, False, seed), generator)
+        learned.LearnedFeatures(spec, {}, gated_network(*sizes, False, seed), generator).trainer
         for seed, sizes in enumerate([before, after])
     )
     seen = torch.randn(50, 3, generator=generator) * 7 + 3
     former.network.standardise(seen[:, [1, 0]])
     former.network.encoder.standardise(seen[:, [1, 0]], 0)
     nn.init.normal_(former.layer.weight, generator=generator)
-    former._trained_on = 1
+    former.steps += 1
     later.inherit(former, [1, 0, None])
     expected = former.layer(former.network(seen[:, [1, 0]]))
     assert torch.allclose(later.layer(later.network(seen)), expected, atol=1e-4)
@@ -175,7 +178,7 @@ def test_an_image_alone_in_a_dict_has_the_features_of_that_image():
 
 
 def test_exploring_episodes_that_never_end_are_cut_beyond_the_values_reach(monkeypatch):
-    monkeypatch.setattr(learned, "_MOST_UPDATES", 0.02)
+    monkeypatch.setattr(values, "_MOST_UPDATES", 0.02)
     env = GymEnvironment("Pendulum-v1")
     learner = DiscountedLSVI(env, MLP(env.spec.observation), steps=2000, discount=1 - 1 / 80.5)
     for _ in learner.run():

@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from torchlmdp.heads.regression import Fit, Linear, NextActions, Regressor
+from torchlmdp.heads.regression import Buffer, Fit, Linear, NextActions, Regressor
 from torchlmdp.heads.values import Confidence
 
 _BONUS_EVERY = 10  # Sweeps. A bonus follows the residuals, which change slowly.
@@ -151,7 +151,7 @@ def plan_discounted(
 
 
 def backed_up(
-    regressor: Regressor,
+    buffer: Buffer,
     action_values: Tensor,
     discount: float,
     trace: float,
@@ -165,17 +165,15 @@ def backed_up(
     """
 
     def best(table: Tensor) -> Tensor:
-        return best_values(table, regressor.next_actions).clamp(*bounds)
+        return best_values(table, buffer.next_actions).clamp(*bounds)
 
     values = best(action_values if bonus is None else action_values + bonus)
-    targets = regressor.targets(discount * values, discount * terminal)
-    if not trace or regressor.successors is None:
+    targets = buffer.targets(discount * values, discount * terminal)
+    if not trace or buffer.successors is None:
         return targets
     # A return replaces the fitted value alone, so each step along it keeps its bonus.
     plain = values if bonus is None else best(action_values)
-    return lambda_returns(
-        targets, plain[regressor.rows.after], regressor.successors, discount * trace
-    )
+    return lambda_returns(targets, plain[buffer.rows.after], buffer.successors, discount * trace)
 
 
 def lambda_returns(targets: Tensor, values: Tensor, successors: Tensor, decay: float) -> Tensor:

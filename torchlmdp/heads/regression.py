@@ -49,11 +49,8 @@ class Fit(NamedTuple):
         return self.targets - self.offset - self.regressor.taken(self.values)
 
 
-class Regressor(ABC):
-    """A regression on n `rows` that start from m states.
-
-    A row's `after` indexes the `next_actions` of the next step's regressor.
-    """
+class Buffer:
+    """n `rows` that start from m states. A row's `after` indexes the next step's `next_actions`."""
 
     rows: Rows
     next_actions = NextActions()
@@ -67,6 +64,10 @@ class Regressor(ABC):
             [next_values, next_values.new_full((1, *next_values.shape[1:]), terminal)]
         )
         return _along(self.rows.rewards, padded) + padded[self.rows.after]
+
+
+class Regressor(Buffer, ABC):
+    """A regression on a buffer's rows."""
 
     @abstractmethod
     def fit(self, targets: Tensor) -> Fit:

@@ -28,6 +28,10 @@ class Rows(NamedTuple):
     def joined(*parts: "Rows") -> "Rows":
         return Rows(*map(torch.cat, zip(*parts, strict=True)))
 
+    def starts(self, actions: int) -> Tensor:
+        """[n]: the state that each row starts from, where there are so many actions."""
+        return self.pairs.view(len(self.pairs), -1)[:, 0] // actions
+
     def take(self, chosen: Tensor | slice) -> "Rows":
         """Some of the rows."""
         return Rows(*(column[chosen] for column in self))

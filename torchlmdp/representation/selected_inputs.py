@@ -10,6 +10,7 @@ from torchlmdp.data.episodes import stored_episodes
 from torchlmdp.data.time_limit import short_limit
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.features.base import Crossed, Featurizer
+from torchlmdp.features.gate import Gate
 from torchlmdp.features.observed import PerAction
 from torchlmdp.heads.lsvi import LSVIHead
 from torchlmdp.heads.regression import Linear
@@ -153,7 +154,8 @@ class SelectedInputs(Representation):
             self._use(choice)
             if isinstance(former, LearnedFeatures) and isinstance(self.model, LearnedFeatures):
                 old, new = (each.kept + [STEP] * bool(each.limit) for each in (last, choice))
-                self.model.inherit(former, [old.index(x) if x in old else None for x in new])
+                places = [old.index(column) if column in old else None for column in new]
+                self.model.trainer.inherit(former.trainer, places)
 
     def _use(self, choice: Model) -> None:
         self._choice = choice
@@ -162,8 +164,11 @@ class SelectedInputs(Representation):
     def _in_use(self) -> dict[int, Reason]:
         """Why each input is read. Those behind a closed gate are not."""
         kind, kept, model = self._choice.kind, self._choice.kept, self.model
-        if isinstance(model, LearnedFeatures) and model.network.encoder.penalty:
-            places = model.network.encoder.nets[0].surviving_entries().tolist()
+        if kind == "network" and self._choice.others:
+            (gate,) = (
+                part for part in model.featurizer.encoder.then.modules() if isinstance(part, Gate)
+            )
+            places = gate.surviving_entries().tolist()
             kept = [kept[place] for place in places if place < len(kept)]
         whole = kind == "table" and len(kept) == self.featurizer.width
         usual = Reason("whole" if whole else "untested")

@@ -59,12 +59,11 @@ class Descent:
         self._shares = (left / updates for left in range(updates, 0, -1))
 
     @torch.enable_grad()
-    def run(self, loss: Callable[[], Tensor], updates: int) -> float:
-        """Take so many steps, each on a fresh call of `loss`, and return its last value."""
+    def run(self, loss: Callable[[], Tensor], updates: int) -> None:
+        """Take so many steps, each on a fresh call of `loss`."""
         for share in islice(self._shares, updates):
             for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
                 group["lr"] = share * rate
-            (value := loss()).backward()
+            loss().backward()
             self.optimizer.step()
             self.optimizer.zero_grad()
-        return float(value.detach())

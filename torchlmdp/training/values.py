@@ -1,74 +1,162 @@
-"""The linear layer through which a network is trained on action values."""
+"""Training a network so that action values are linear in its features."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from torchlmdp.envs.actions import entry_levels
 from torchlmdp.envs.spec import EnvSpec
-from torchlmdp.heads.base import Head
-from torchlmdp.matrices.columns import centre_and_spread
+from torchlmdp.features.base import finite
+from torchlmdp.features.beside import BesideInputs
+from torchlmdp.features.gate import Gate
+from torchlmdp.features.learned import Learned, learned_parts
+from torchlmdp.heads.iteration import Bonus, backed_up
+from torchlmdp.heads.regression import Buffer, NextActions
+from torchlmdp.matrices.rows import Rows
+from torchlmdp.memory import CHUNK_ENTRIES, chunked
+from torchlmdp.training.descent import Descent
+from torchlmdp.training.layers import OutcomeLayer, ValueLayer
+
+TRACE = 0.7
+# After n steps the network has had 42·n^0.6 updates, times the cube root of the action's entries,
+# and at most 4n. Early data is scarce and worth reusing, and a long run stays affordable.
+_UPDATES, _POWER, _MOST_UPDATES = 42, 0.6, 4
+_FEWEST_UPDATES = 100  # On one set of targets.
+_BATCH = 128
+_LARGE = 1024  # With more inputs, as in an image, batches and updates are a third as many.
+# Shares of an encoder's learning rate and decay, which suit targets that do not move.
+_SPEED, _DECAY = 0.24, 0.1
+_FORGETTING = 0.2  # The decay of all weights, which keeps a network able to fit new targets.
 
 
-class ValueLayer(Head):
-    """Features [B, width], whose last is 1, → Q [B, A], as a value of the state plus advantages.
+@dataclass
+class Replay(Buffer):
+    """Transitions between m states, whose `inputs` are [m, ...]. `weights` [n] draw the batches."""
 
-    Each level of each entry of an action has an advantage, which all actions with that level share.
-    Listed combinations also have one each, which learns the more slowly the more there are. Weights
-    are in units that follow the targets, as in PopArt (van Hasselt et al., 2016).
+    rows: Rows
+    inputs: Tensor
+    weights: Tensor
+    next_actions: NextActions
+    successors: Tensor | None
+
+
+class ValueTrainer(nn.Module):
+    """Trains `network` and a linear `layer` on λ-returns, and on what each action brings about.
+
+    The returns are computed for all stored steps and then held fixed for a while, so there is no
+    target network. `steps` is the number of transitions that it has been trained on.
     """
 
-    codes: Tensor
-    scales: Tensor
-    units: Tensor
+    steps: Tensor
 
-    def __init__(self, width: int, spec: EnvSpec) -> None:
+    def __init__(self, network: BesideInputs, spec: EnvSpec, generator: torch.Generator) -> None:
         super().__init__()
-        actions = torch.arange(spec.num_actions)
-        self.entries = 1 if spec.terms is None else len(spec.terms.sizes)
-        codes = torch.stack([0 * actions, 1 + actions], 1)
-        scales = [1.0, self.entries**0.5]  # Q is the mean of the terms.
-        if spec.combinations is not None:
-            levels = entry_levels(spec.combinations)
-            scales[1] = min(1, (int(levels.max()) + 1) / len(actions)) ** 0.5
-            scales += [levels.shape[1] ** -0.5] * levels.shape[1]
-            codes = torch.cat([codes, 1 + len(actions) + levels], 1)
-        # For each action, the rows of `weight` that add up to its weights, times `scales`.
-        self.register_buffer("codes", codes, persistent=False)
-        self.register_buffer("scales", torch.tensor(scales), persistent=False)
-        self.register_buffer("units", torch.tensor([0.0, 1.0], dtype=torch.float64))
-        self.weight = nn.Parameter(torch.zeros(int(codes.max()) + 1, width))
+        self.network, self._actions, self._generator = network, spec.num_actions, generator
+        self._parts: list[Any] = [part for part in learned_parts(network) if not part.fixed]
+        self.layer = ValueLayer(network.width, spec)
+        self._outcomes = OutcomeLayer(network.width, spec.num_actions)
+        widest = max((part._like for part in learned_parts(network)), key=Tensor.element_size)
+        layers = nn.ModuleList([self.layer, self._outcomes]).to(widest.dtype).to(network.device)
+        self.descent = Descent(self._parts, 0, layers.parameters(), _SPEED, _DECAY, _FORGETTING)
+        self.register_buffer("steps", torch.tensor(0))
 
-    @property
-    def centre(self) -> float:
-        """The mean of the latest targets."""
-        return float(self.units[0])
+    def fit(self, replay: Replay, discount: float, terminal: float) -> float:
+        """Take the updates that the new transitions are due. Returns the last error in the values.
+
+        That is a share of the returns' variance. `terminal` is the value after a termination.
+        """
+        count, share = len(replay.weights), 1 / 3 if replay.inputs[0].numel() > _LARGE else 1
+        batch = int(share * _BATCH)
+        updates = share * (self._updates_by(count) - self._updates_by(int(self.steps)))
+        # New targets take a pass over the data, so they last for at least as much training.
+        passes = max(1, math.ceil(updates / max(_FEWEST_UPDATES, count / batch)))
+        each, outcomes = max(1, math.ceil(updates / passes)), self._outcomes_of(replay)
+        # Large steps follow the new targets, and small ones then leave the batches' noise behind.
+        self.descent.anneal(passes * each)
+        self.steps.fill_(count)
+        bounds = Bonus().possible(replay.rows.rewards, discount, terminal)
+        for done in range(passes):
+            values = self.layer(self.features(replay.inputs))
+            returns = backed_up(replay, values, discount, TRACE, terminal, bounds=bounds)
+            if not done:  # The scales follow the data at every update, so the features never jump.
+                self._standardise(replay.inputs[:: 1 + replay.inputs.numel() // CHUNK_ENTRIES])
+            draws = torch.multinomial(replay.weights, each * batch, True, generator=self._generator)
+            error = self._train(replay, returns, outcomes, draws.view(each, -1).to(returns.device))
+        return error
 
     @torch.no_grad()
-    def weights(self) -> Tensor:
-        """[A, width]: each action's weights for Q − `centre`."""
-        return (self.units[1] * (self.scales @ self.weight[self.codes])).double()
-
-    def forward(self, features: Tensor) -> Tensor:
-        return (features @ self.weights().to(features).T).double().add_(self.centre)
+    def features(self, inputs: Tensor) -> Tensor:
+        entries = max(_LARGE, 2 * inputs[0].numel())  # A state's activations.
+        return finite(torch.cat([self.network(chunk, 0) for chunk in chunked(inputs, entries)]))
 
     @torch.no_grad()
-    def standardised(self, targets: Tensor) -> Tensor:
-        """Change the units to those of `targets` [n], in a way that leaves Q as it is."""
-        (old_centre, old_spread), (centre, spread) = self.units, centre_and_spread(targets)
-        self.weight.mul_(old_spread / spread)
-        self.weight[0, -1] += (old_centre - centre) / spread
-        self.units = torch.stack([centre, spread])
-        return ((targets - centre) / spread).to(self.weight)
+    def inherit(self, former: "ValueTrainer", places: list[int | None]) -> None:
+        """Go on from an `MLP` of other inputs. `places` gives each input's place there, if any."""
+        new = [place for place, was in enumerate(places) if was is not None]
+        old = [was for was in places if was is not None]
+        if not (new and former.steps):
+            return
+        (ours,), (theirs,) = self._parts, former._parts
+        layers, known = (getattr(x.nets[0], "module", x.nets[0]).layers for x in (ours, theirs))
+        layers[1:].load_state_dict(known[1:].state_dict())
+        layers[0].bias.copy_(known[0].bias)
+        # An input that was not read starts with no effect: by its gate, or else by its weights.
+        gates, former_gates = _gates(ours), _gates(theirs)[old]
+        layers[0].weight.mul_(gates == 0)
+        scales = former_gates.where(former_gates != 0, 1 - gates[new])
+        layers[0].weight[:, new] = known[0].weight[:, old] * scales
+        gates[new] = gates[new].maximum((former_gates != 0).to(gates))
+        ours.centre[:, new], ours.spread[:, new] = theirs.centre[:, old], theirs.spread[:, old]
 
-    def codes_of(self, actions: Tensor) -> Tensor:
-        """Batches of actions [U, B] or [U, B, J] → the rows of `weight` that each one reads."""
-        return self.codes[actions].flatten(2)
+        beside, weights, learned = self.network, former.layer.weight, ours.width
+        count = len(beside.centre)
+        beside.centre, beside.spread = ours.centre[0, :count] + 0, ours.spread[0, :count] + 0
+        for columns in slice(learned), -1:
+            self.layer.weight[:, columns] = weights[:, columns]
+        for place, was in zip(new, old, strict=True):
+            if place < count and was < len(former.network.centre):
+                self.layer.weight[:, learned + place] = weights[:, learned + was]
+        self.layer.units, self.steps = former.layer.units, former.steps
 
-    def loss(self, features: Tensor, codes: Tensor, targets: Tensor) -> Tensor:
-        """The mean squared error on `standardised` targets [B]."""
-        scales = (self.scales / self.entries).repeat(len(codes), self.entries)
-        weights = functional.embedding_bag(
-            codes, self.weight, mode="sum", per_sample_weights=scales
-        )
-        return functional.mse_loss((weights * features).sum(1), targets)
+    def _updates_by(self, steps: int) -> float:
+        return min(_UPDATES * self.layer.entries ** (1 / 3) * steps**_POWER, _MOST_UPDATES * steps)
+
+    def _standardise(self, sample: Tensor) -> None:
+        self.network.standardise(sample)
+        for part in self._parts:
+            part.standardise(sample, 0)
+            part.strengths.nan_to_num_(0.0)  # This marks it as trained.
+
+    def _outcomes_of(self, replay: Replay) -> Tensor:
+        """[n, ·]: each transition's reward, and the change in any inputs beside the features."""
+        rows, beside = replay.rows, self.network.inputs
+        changes = 0 * rows.rewards[:, None]
+        if beside is not None:
+            seen = beside(replay.inputs)
+            changes = seen[rows.after] - seen[rows.starts(self._actions)]
+        return self._outcomes.targets(rows.rewards, changes * (rows.after >= 0)[:, None])
+
+    def _train(self, replay: Replay, returns: Tensor, outcomes: Tensor, batches: Tensor) -> float:
+        """Take a step on the transitions in each row of `batches`."""
+        actions = (replay.rows.pairs[batches] % self._actions).view(*batches.shape, -1)
+        targets = self.layer.standardised(returns)[batches]
+        by_value = zip(*self.layer.terms_of(actions), targets, strict=True)
+        by_outcome = zip(self._outcomes.tags_of(actions), outcomes[batches], strict=True)
+        starts, error = iter(replay.rows.starts(self._actions)[batches]), torch.zeros(())
+
+        def loss() -> Tensor:
+            nonlocal error
+            features = self.network(replay.inputs.index_select(0, next(starts)), 0)
+            error = self.layer.loss(features, *next(by_value))
+            return error + self._outcomes.loss(features, *next(by_outcome))
+
+        self.descent.run(loss, len(batches))
+        return float(error.detach())
+
+
+def _gates(part: Learned) -> Tensor:
+    """The multiplier of each of a network's inputs."""
+    network: Any = part.nets[0]
+    return network.inputs.weight if isinstance(network, Gate) else torch.ones_like(part.centre[0])  # type: ignore[union-attr]
