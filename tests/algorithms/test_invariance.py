@@ -13,6 +13,7 @@ from torchlmdp import InputError, algorithms, load_policy, save_policy
 from torchlmdp.envs import GymEnvironment
 from torchlmdp.evaluation import mean_return
 from torchlmdp.features import Fourier, Identity, OneHot, Softmax
+from torchlmdp.heads import LSVIHead
 
 HORIZON, STATES, ACTIONS = 3, 4, 3
 LEARNERS = {
@@ -245,3 +246,18 @@ def test_a_refusal_leaves_the_featurizer_as_it_was(options):
     with pytest.raises(InputError):
         algorithms.DiscountedLSVI(env, encoder, 10, **options)
     assert len(encoder.nets) == HORIZON
+
+
+@pytest.mark.parametrize(
+    "name", [x for x in LEARNERS if "lsvi" in x or x.endswith(("ted", "line"))]
+)
+def test_a_policy_holds_a_public_head_that_was_fitted(name, monkeypatch):
+    fitted, fit = [], LSVIHead.fit
+
+    def noted(head, *arguments, **keywords):
+        fitted.append(head)
+        return fit(head, *arguments, **keywords)
+
+    monkeypatch.setattr(LSVIHead, "fit", noted)
+    policy = learned(name, GymEnvironment(Lock, horizon=HORIZON))
+    assert fitted and isinstance(policy.head, LSVIHead) and policy.head in policy.modules()

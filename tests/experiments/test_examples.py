@@ -17,6 +17,7 @@ RUNNABLE = (
     "grids",
     "integrations",
     "learned",
+    "lsvi",
     "offline",
     "own-environment",
     "poem",
@@ -52,6 +53,8 @@ BRIEF = {
         {"machines": 600},
         lambda pair: pair[0].logged < pair[0].low < pair[1] < pair[0].high,
     ),
+    # Uniform play lasts 22 steps.
+    "gated_lsvi": ({"rounds": 5, "clutter": 4, "steps": 400}, lambda result: result[0] > 50),
     "sb3_ppo": ({"steps": 2048}, learned),
     "torchrl_q": ({"episodes": 15}, learned),
 }

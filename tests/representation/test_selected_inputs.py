@@ -3,16 +3,22 @@
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from sklearn import datasets
 
+from experiments.tasks.stock import Stock
 from torchlmdp import InputError
 from torchlmdp.algorithms import Agent, GrownLSVI, auto
 from torchlmdp.algorithms.auto import choose
+from torchlmdp.data.episodes import stored_episodes
+from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs import Clutter, GymEnvironment
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.evaluation import mean_return
-from torchlmdp.features import Identity
+from torchlmdp.features import Crossed, Identity
+from torchlmdp.policies import UniformPolicy
+from torchlmdp.representation.model_choice import best_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:The kept inputs last changed")
 
@@ -163,3 +169,79 @@ def test_one_wild_input_and_one_windfall_do_not_spoil_a_bandit():
         right.append(agent.act(seen[rows], episodes=rows) == best[rows])
         agent.observe(right[-1] + 10.0 * (rows == 205), episodes=rows)
     assert np.mean(right[-30:]) > 0.85
+
+
+class Weeks(gymnasium.Env):
+    """Replays 12 recorded weeks, which no action changes. Opening pays a linear margin."""
+
+    observation_space, action_space = reals(3), spaces.Discrete(2)
+    recorded = np.float32(np.random.default_rng(0).normal(size=(12, 7, 3)))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.week, self.day = self.np_random.choice(self.recorded), 0
+        return self.week[0], {}
+
+    def step(self, action):
+        reward, self.day = float(action * self.week[self.day, 1]), self.day + 1
+        return self.week[self.day % 7], reward, self.day == 7, False, {}
+
+
+def test_what_is_linear_on_replayed_weeks_holds_on_other_weeks():
+    policy = auto(GymEnvironment(Weeks, horizon=7), 120).learn()
+    days = np.float32(np.random.default_rng(1).normal(size=(500, 3)))
+    assert policy.act(days, 3) @ days[:, 1] > 0.95 * days[:, 1].clip(min=0).sum()
+
+
+class Dial(gymnasium.Env):
+    """Action 3 costs nothing, and the observation is idle. The fifth step may be a termination."""
+
+    observation_space, action_space = reals(2), spaces.Discrete(5)
+
+    def __init__(self, terminates):
+        self.terminates = terminates
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.float32(self.np_random.random(2)), {}
+
+    def step(self, action):
+        self.steps += 1
+        ends = self.terminates and self.steps == 5
+        return np.float32(self.np_random.random(2)), -abs(action - 3.0), ends, False, {}
+
+
+@pytest.mark.parametrize("terminates", [False, True])
+def test_a_termination_at_the_time_limit_does_as_well_as_a_cut(terminates):
+    env = GymEnvironment(Dial, {"terminates": terminates}, horizon=5)
+    policy = auto(env, 150).learn()
+    assert mean_return(env, policy, 20) == 0
+    assert abs(policy.action_values([[0.5, 0.5]], 0).max()) < 2
+
+
+def uniform_choice(env, steps):
+    """What the rule makes of so many uniform steps, with every input taken as tested."""
+    sampler = Sampler(env, None, torch.Generator().manual_seed(0), steps)
+    chunks = sampler.rollout(UniformPolicy(env.spec), steps // env.spec.horizon).chunks
+    episodes = stored_episodes(chunks, Crossed(Identity(env.spec.observation), 1))
+    return best_model(episodes, range(episodes.inputs.shape[1]), None).kind
+
+
+def test_whole_numbers_that_recur_are_not_enough_for_a_table():
+    assert uniform_choice(GymEnvironment(Stock, {"largest": 6}, horizon=100), 4000) == "network"
+
+
+def test_a_thousand_listed_actions_learn_from_each_other():
+    class Dials(Quiz):
+        def step(self, action):
+            return self.reset()[0], -float(np.abs(action - [2, 7, 4]).sum()), False, False, {}
+
+    def dials():
+        env = Dials(reals(5), lambda random: random.normal(size=5), None)
+        env.action_space = spaces.MultiDiscrete([10] * 3)
+        return env
+
+    env = GymEnvironment(dials, horizon=4)
+    # Most of the actions are never tried, and uniform play earns −36.
+    assert mean_return(env, auto(env, steps=200).learn(), 10) > -12
