@@ -186,3 +186,65 @@ def test_ridge_values_of_a_batch_have_a_column_for_each_block(batch):
     for module in q, q.bonus:
         assert module(features[:batch]).shape == (batch, 4)
         assert torch.equal(module(features[:batch]), module(features[:batch, None]))
+
+
+def fitted_head(bonus=0.0, **options):
+    (states, actions, rewards, after, ends), _ = random_task(0)
+    head, features = LSVIHead(STATES, ACTIONS, 0.8), torch.eye(STATES)
+    arguments = features[states], actions, rewards, features[after], ends
+    head.fit(*arguments, bonus=bonus, **options)
+    return head, features, arguments
+
+
+def test_single_sweeps_carry_the_bonus_as_a_whole_fit_does():
+    settled, features, arguments = fitted_head(bonus=1.0)
+    head = LSVIHead(STATES, ACTIONS, 0.8)
+    for _ in range(60):
+        head.fit(*arguments, bonus=1.0, sweeps=1)
+    torch.testing.assert_close(head(features), settled(features), atol=1e-3, rtol=0)
+
+
+def test_loading_changes_neither_snapshots_nor_a_head_that_the_state_lacks():
+    head, features, _ = fitted_head()
+    values, snapshot = head(features), head.snapshot()
+    head.load_state_dict({}, strict=False)
+    assert torch.equal(head(features), values)
+    head.load_state_dict(fitted_head(bonus=1.0)[0].state_dict())
+    assert torch.equal(snapshot(features), values) and (head(features) > values).all()
+
+
+def test_a_state_of_another_width_is_not_read_in_silence():
+    head = LSVIHead(STATES + 3, ACTIONS)
+    head.load_state_dict(fitted_head()[0].state_dict())
+    with pytest.raises(InputError, match="must end in"):
+        head(torch.eye(STATES + 3))
+
+
+def test_rows_of_whole_numbers_are_features_and_a_head_can_change_its_kind():
+    (states, actions, rewards, after, ends), _ = buffer, _ = random_task(0)
+    head, one_hot = LSVIHead(STATES, ACTIONS, 0.8), torch.eye(STATES).long()
+    assert head(one_hot).shape == (STATES, ACTIONS)
+    expected = exact_values(buffer, 0.8, 200)
+    for features in one_hot.numpy(), torch.arange(STATES), one_hot:
+        head.fit(features[states], actions, rewards, features[after], ends)
+        torch.testing.assert_close(head(features).float(), expected, atol=1e-3, rtol=0)
+
+
+def test_a_gradient_passes_before_the_first_fit():
+    features = torch.ones(2, 3, requires_grad=True)
+    LSVIHead(3, 2)(features).sum().backward()
+    assert not features.grad.any()
+
+
+def test_a_cast_leaves_the_bonus_as_it_was():
+    head, features, _ = fitted_head()
+    bonus = head.bonus(features)
+    assert torch.equal(head.bfloat16().bonus(features), bonus)
+
+
+def test_what_would_be_ignored_is_refused():
+    buffer = torch.tensor([0]), [0], [1.0], torch.tensor([2]), [False]
+    with pytest.raises(InputError, match="next_features"):
+        LSVIHead(2, 1).fit(*buffer)
+    with pytest.raises(InputError, match="no horizon"):
+        LSVIHead(3, 1, horizon=1).fit(*buffer, steps=[0], sweeps=3)

@@ -1,5 +1,7 @@
 """What `auto` makes of observations that could mislead it."""
 
+import copy
+
 import gymnasium
 import numpy as np
 import pytest
@@ -245,3 +247,66 @@ def test_a_thousand_listed_actions_learn_from_each_other():
     env = GymEnvironment(dials, horizon=4)
     # Most of the actions are never tried, and uniform play earns −36.
     assert mean_return(env, auto(env, steps=200).learn(), 10) > -12
+
+
+class Lookup(gymnasium.Env):
+    """Five states that follow each other at random, with any reward for each action."""
+
+    observation_space, action_space = reals(1), spaces.Discrete(4)
+    rewards = np.random.default_rng(1).normal(size=(5, 4))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = self.np_random.integers(5)
+        return np.float32([self.state]), {}
+
+    def step(self, action):
+        reward = self.rewards[self.state, action]
+        return self.reset()[0], reward, False, False, {}
+
+
+def test_a_few_states_with_noisy_moves_get_a_table():
+    assert uniform_choice(GymEnvironment(Lookup, horizon=5), 1000) == "table"
+
+
+def serve(agent, rounds, length, reward, show, mask=None):
+    """Ten episodes of that `length` at a time."""
+    for _ in range(rounds):
+        seen = show()
+        for step in range(length):
+            paid = reward(seen[:, 0], agent.act(seen, episodes=range(10), mask=mask))
+            seen = show()
+            agent.observe(paid, seen, step == length - 1, episodes=range(10))
+
+
+def test_an_episode_may_outlast_the_limit_that_was_inferred():
+    agent, random = Agent(reals(1), spaces.Discrete(2)), np.random.default_rng(0)
+    task = lambda x, a: (a == (abs(x) > 0.7)) * 1.0, lambda: np.float32(random.normal(size=(10, 1)))
+    serve(agent, 15, 1, *task)
+    serve(agent, 8, 3, *task)
+    assert not any("one step" in choice for choice in agent.choices())
+
+
+def test_a_table_obeys_a_mask_that_comes_late():
+    agent, random = Agent(reals(1), spaces.Discrete(3), horizon=3), np.random.default_rng(0)
+    task = (
+        lambda x, a: 10.0 * (a == 2) + (x == 1),
+        lambda: np.float32(random.integers(3, size=(10, 1))),
+    )
+    serve(agent, 6, 3, *task)
+    serve(agent, 18, 3, *task, mask=np.tile([True, True, False], (10, 1)))
+    live, copied = (x.policy.action_values([[0.0]], 0) for x in (agent, copy.deepcopy(agent)))
+    assert "table" in agent.choices()[0] and live[0, 0] < 10
+    torch.testing.assert_close(live, copied)
+
+
+def test_a_network_that_sees_the_step_values_the_last_one_by_its_reward():
+    class Bowl(Dial):
+        def step(self, action):
+            seen, self.seen = getattr(self, "seen", 0), np.float32(self.np_random.random(2))
+            ends = super().step(action)[2]
+            return self.seen, -10 + np.sin(6 * np.sum(seen)) * (action - 2) / 2, ends, False, {}
+
+    learner = auto(GymEnvironment(Bowl, {"terminates": True}, horizon=5), 130)
+    values = learner.learn().action_values([[0.5, 0.5]], 4)
+    assert "network" in learner.choices()[1] and (values + 10).abs().max() < 4

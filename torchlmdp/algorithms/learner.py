@@ -191,7 +191,9 @@ class Learner:
         # Going on from the last plan of the same kind takes fewer sweeps than a new one does.
         needed = math.ceil((0.5 if warm else 3) / (1 - head.discount)) + 6
         sweeps = self.representation.traits.sweeps or min(needed, _MOST_SWEEPS)
-        terminal = terminal_value(self.dataset, head.discount, isinstance(bonus, UpperBound))
+        terminal = 0.0
+        if not self.representation.traits.clock:
+            terminal = terminal_value(self.dataset, head.discount, isinstance(bonus, UpperBound))
         return head.fit(regressors, bonus=bonus, sweeps=sweeps, terminal_value=terminal)
 
     def _refit(self, bonus: Bonus, share: bool = False) -> tuple[LSVIHead, list[Estimate]]:

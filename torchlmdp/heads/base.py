@@ -12,12 +12,13 @@ from torchlmdp.serialization import Rebuildable
 class Head(Rebuildable, nn.Module):
     """A module over feature tensors, with its state in buffers.
 
-    Float64 buffers stay float64 when a parent module is cast, and the buffers named in `_resizable`
+    Buffers of an `_exact` dtype keep it when a parent module is cast, and those in `_resizable`
     take their shape and dtype from the `state_dict` being loaded. No buffer is ever an inference
     tensor, which could not be changed or differentiated through outside that mode.
     """
 
     _resizable: tuple[str, ...] = ()
+    _exact: tuple[torch.dtype, ...] = (torch.float64,)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         super().register_buffer(name, None if tensor is None else _ordinary(tensor), persistent)
@@ -33,7 +34,7 @@ class Head(Rebuildable, nn.Module):
         exact = {
             name: buffer
             for name, buffer in self._buffers.items()
-            if buffer is not None and buffer.dtype == torch.float64
+            if buffer is not None and buffer.dtype in self._exact
         }
         super()._apply(fn, recurse)
         for name, buffer in exact.items():

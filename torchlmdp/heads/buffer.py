@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -15,6 +16,10 @@ from torchlmdp.matrices.scaling import Standardizer
 _RIDGE, _TABLE_RIDGE = 0.01, 1e-6
 
 
+def as_tensor(values: Any) -> Tensor:
+    return torch.as_tensor(values.copy() if isinstance(values, np.ndarray) else values)
+
+
 def buffer_regressors(
     head: Any,
     features: Any,
@@ -26,26 +31,28 @@ def buffer_regressors(
     steps: Any,
 ) -> list[Linear]:
     """The regression of each step, or the one of all, for the arguments of `LSVIHead.fit`."""
-    features = torch.as_tensor(features).detach()
+    features = as_tensor(features).detach().to(head.bounds.device)
     require(features.ndim and len(features), "features is empty. Give at least one transition.")
     tabular = features.ndim == 1 and not features.is_floating_point()
     row = () if tabular else (head.num_actions,) * head.per_action + (head.dim,)
 
     def column(name: str, given: Any, *shape: int, below: int | None = None) -> Tensor:
         require(given is not None, f"fit needs {name}.")
-        values, shape = torch.as_tensor(given, device=features.device), (len(features), *shape)
+        values, shape = as_tensor(given).to(features.device), (len(features), *shape)
         if values.shape not in (shape, (*shape, 1)):
             raise InputError(f"{name} must have the shape {list(shape)}, not {list(values.shape)}.")
         values = values.detach().reshape(shape)
         if below is None:
             return values
-        valid = (values >= 0) & (values < below) & (values == values.long())
+        valid = (values >= 0) & (values.long() < below) & (values == values.long())
         require(valid.all(), f"{name} must be whole numbers from 0 to {below - 1}.")
         return values.long()
 
     going = column("terminated", terminated, below=2) == 0
     before = column("features", features, *row, below=head.dim if tabular else None)
     after = column("next_features", next_features, *row)
+    if tabular:  # What follows a termination is never read.
+        after = column("next_features", after * going, below=head.dim)
     actions = column("actions", actions, below=head.num_actions)
     rewards = column("rewards", rewards).double()
     read = {"features": before, "next_features": after[going], "rewards": rewards}
@@ -63,7 +70,7 @@ def buffer_regressors(
 
         `arrivals` [n] says which state each row leads to, and `places` [k] whose mask each has.
         """
-        states, count = torch.cat([before[rows], after[arrived].to(before)]), head.num_actions
+        states, count = torch.cat([before[rows], after[arrived]]), head.num_actions
         legal = None if masks is None else masks[places] | (places < 0)[:, None]
         starts = torch.arange(len(rows), device=rows.device)
         data = Rows.single(starts * count + actions[rows], arrivals[rows], rewards[rows])

@@ -58,6 +58,10 @@ class Bonus:
     def confidence(self, fit: Fit, step: int) -> Confidence:
         return Confidence(fit.offset)
 
+    def before_fit(self, regressor: Linear) -> Tensor | None:
+        """[m, A]: the bonus, if it does not depend on the targets."""
+        return None
+
     def bounds(self, fit: Fit, step: int) -> tuple[float, float]:
         low, high = fit.targets.aminmax()
         return float(low), float(high)
@@ -76,6 +80,9 @@ class FixedBonus(Bonus):
 
     def confidence(self, fit: Fit, step: int) -> Confidence:
         return Confidence(fit.offset, self.beta, widest=1.0)
+
+    def before_fit(self, regressor: Linear) -> Tensor | None:
+        return self.beta * regressor.leverages.clamp(max=1).sqrt() if self.beta else None
 
     def bounds(self, fit: Fit, step: int) -> tuple[float, float]:
         low, high = super().bounds(fit, step)
@@ -137,7 +144,8 @@ def plan_discounted(
     rewards = regressor.rows.rewards
     values = torch.full(regressor.shape, terminal).to(rewards) if start is None else start
     values = values.clamp(*bonus.possible(rewards, discount, terminal))
-    fit = regressor.fit(backed_up(regressor, values, discount, trace, terminal))
+    extra = None if start is None else bonus.before_fit(regressor)
+    fit = regressor.fit(backed_up(regressor, values, discount, trace, terminal, extra))
     for sweep in range((sweeps or math.ceil(-math.log(_TOLERANCE) / (1 - discount))) - 1):
         if sweep % _BONUS_EVERY == 0:
             confidence = bonus.confidence(fit, 0)

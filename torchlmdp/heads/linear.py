@@ -38,6 +38,7 @@ class Ridge(Linear):
         self.shape, self.ridge = (len(states), actions), ridge
         self._blocks = actions // states.shape[1]
         self.standardizer = None if scaling is None else scaling(states)
+        self.limits = None if self.standardizer is None else self.standardizer.limits
         self._scaled = states if self.standardizer is None else self.standardizer(states)
         self._factor()
 
@@ -78,8 +79,7 @@ class Ridge(Linear):
         return float(bonus.log_determinant()), max(freedom, 0.0)
 
     def frozen(self, fit: Fit, confidence: Confidence) -> nn.Module:
-        limits = None if self.standardizer is None else self.standardizer.limits
-        return FittedQ(confidence, self.unscaled(fit.weights), self._plain_whitener, limits)
+        return FittedQ(confidence, self.unscaled(fit.weights), self._plain_whitener, self.limits)
 
     @cached_property
     def _plain_whitener(self) -> Tensor:
@@ -149,7 +149,8 @@ class Corrected(Linear):
         """The features must be the first columns of those whose `fingerprints` are the keys."""
         assert isinstance(self.general, Ridge)
         general, table = self.parts(fit.weights)
-        return FittedQ(confidence, self.general.unscaled(general), **self.table.listed(table))
+        weights, limits = self.general.unscaled(general), self.general.limits
+        return FittedQ(confidence, weights, limits=limits, **self.table.listed(table))
 
     def evaluate(self, frozen: Any) -> Tensor:
         return frozen.fitted(self.general.states, self.table.states) + frozen.confidence.offset

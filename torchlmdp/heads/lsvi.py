@@ -1,5 +1,6 @@
 """Action values by least-squares value iteration on a buffer of transitions."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,10 @@ from torch import Tensor, nn
 
 from torchlmdp.errors import InputError, number, require, whole
 from torchlmdp.heads.base import Head
-from torchlmdp.heads.buffer import buffer_regressors
+from torchlmdp.heads.buffer import as_tensor, buffer_regressors
 from torchlmdp.heads.elliptical import as_input_dtype
 from torchlmdp.heads.iteration import Bonus, Estimate, FixedBonus, plan_backward, plan_discounted
-from torchlmdp.heads.regression import Linear
+from torchlmdp.heads.regression import Linear, Table
 from torchlmdp.heads.values import FittedQ
 
 _LEAK = 1e-3
@@ -54,21 +55,25 @@ class LSVIHead(Head, kind="lsvi_head"):
         self.register_buffer("bounds", torch.tensor([-torch.inf, torch.inf], dtype=torch.float64))
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Make room for as many steps as the state has."""
+        """Make room for as many steps as the state has, apart from what snapshots share."""
         fits = f"{prefix}fits."
         steps = {key.removeprefix(fits).split(".")[0] for key in state if key.startswith(fits)}
-        if len(steps) != len(self.fits):
-            self.fits = nn.ModuleList(FittedQ() for _ in steps).to(self.bounds.device)
+        if prefix + "bounds" in state:
+            self.bounds, held = self.bounds.clone(), len(steps) == len(self.fits)
+            empty = nn.ModuleList(FittedQ() for _ in steps).to(self.bounds.device)
+            self.fits = copy.deepcopy(self.fits) if held else empty
         super()._load_from_state_dict(state, prefix, *rest)
 
     def forward(self, features: Tensor, step: int = 0) -> Tensor:
         """[B, A]: the action values, with any bonus that they were fitted with. 0 before a fit."""
+        features = as_tensor(features)
         values = self._read(features, step, "forward", 0.0)
         # What a fit extrapolates beyond the possible returns keeps its order, but not its size.
         return as_input_dtype(values.clamp(*self.bounds).lerp(values, _LEAK), features)
 
     def bonus(self, features: Tensor, step: int = 0) -> Tensor:
         """[B, A]: √(φᵀΛ⁻¹φ) on the last buffer. For a table it is about 1/√n after n visits."""
+        features = as_tensor(features)
         return as_input_dtype(self._read(features, step, "leverages", 1.0).sqrt(), features)
 
     @torch.no_grad()
@@ -104,10 +109,15 @@ class LSVIHead(Head, kind="lsvi_head"):
         if not isinstance(bonus, Bonus):
             bonus = FixedBonus(number("bonus", bonus, -torch.inf))
         if self.horizon is not None:
+            require(
+                sweeps is None and not terminal_value,
+                "sweeps and terminal_value are for a head that has no horizon.",
+            )
             plan = list(plan_backward(regressors, bonus, None, self.discount))[::-1]
         else:
             (regressor,), sweeps = regressors, None if sweeps is None else whole("sweeps", sweeps)
-            start = regressor.evaluate(self.fits[0]) if self.fits else None
+            warm = self.fits and self._tabular == isinstance(regressor, Table)
+            start = regressor.evaluate(self.fits[0]) if warm else None
             options = self.discount, sweeps, start, self.trace, terminal_value
             plan = [plan_discounted(regressor, bonus, *options)]
             possible = bonus.possible(regressor.rows.rewards, self.discount, terminal_value)
@@ -121,21 +131,34 @@ class LSVIHead(Head, kind="lsvi_head"):
         head.bounds = self.bounds
         return head
 
+    @property
+    def _tabular(self) -> bool:
+        first = next(iter(self.fits), None)
+        return isinstance(first, FittedQ) and not first.weights.numel()
+
     def _read(self, features: Tensor, step: int, method: str, default: float) -> Tensor:
-        row = (self.num_actions, self.dim) if self.per_action else (self.dim,)
-        tabular = self.fits and not self.fits[0].weights.numel()
-        if tabular or not (self.fits or features.is_floating_point()):
-            require(not features.is_floating_point(), "This head is a table, and reads states.")
+        step = 0 if self.horizon is None else whole("step", step, 0)
+        fit, width = self.fits[step] if step < len(self.fits) else None, self.dim
+        if isinstance(fit, FittedQ) and not fit.table.numel():  # It may read selected columns.
+            width = fit.weights.shape[1] - 1
+        row = (self.num_actions, width) if self.per_action else (width,)
+        has_rows = features.shape[-len(row) :] == row
+        states = not (features.is_floating_point() or (has_rows and features.ndim > 1))
+        if self._tabular or (states and not self.fits):
+            require(states, "This head is a table, and reads states.")
             leading, inputs = features.shape, features.flatten().long()
-        elif features.shape[-len(row) :] == row:
+        elif has_rows:
             leading = features.shape[: -len(row)]
-            inputs = features.reshape(-1, self.num_actions if self.per_action else 1, self.dim)
+            inputs = features.reshape(
+                leading.numel(), self.num_actions if self.per_action else 1, width
+            )
             inputs = inputs.to(torch.promote_types(inputs.dtype, torch.float32))
         else:
             raise InputError(f"features must end in {list(row)}, not {list(features.shape)}.")
-        step = 0 if self.horizon is None else whole("step", step, 0)
-        if step >= len(self.fits):
-            values = self.bounds.new_full((inputs.shape[0], self.num_actions), default)
-        else:
-            values = getattr(self.fits[step], method)(inputs)
-        return values.reshape(*leading, self.num_actions)
+        if fit is None:  # A gradient of 0 still reaches the features.
+            values = default + 0 * inputs.reshape(len(inputs), inputs.shape[1:].numel())[:, :1].to(
+                self.bounds
+            )
+            return values.repeat(1, self.num_actions).view(*leading, self.num_actions)
+        require(hasattr(fit, method), "These values were stored without their bonus.")
+        return getattr(fit, method)(inputs).reshape(*leading, self.num_actions)

@@ -11,9 +11,7 @@ from torch import Tensor
 from torchlmdp.features.selected import fingerprints, place_among
 from torchlmdp.heads.base import Head
 from torchlmdp.heads.elliptical import whiten
-from torchlmdp.matrices.columns import (
-    with_intercept,
-)
+from torchlmdp.matrices.columns import with_intercept
 from torchlmdp.memory import chunked
 from torchlmdp.serialization import Rebuildable
 
@@ -58,6 +56,7 @@ class FittedQ(Head, kind="fitted_q"):
     """
 
     _resizable = "weights", "whitener", "limits", "states", "table", "table_leverages"
+    _exact = torch.float64, torch.float32
     weights: Tensor
     whitener: Tensor
     limits: Tensor

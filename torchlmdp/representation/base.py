@@ -22,15 +22,17 @@ from torchlmdp.policies.greedy import ValuePolicy
 class Traits:
     """How LSVI should treat some kind of features.
 
-    With a `horizon`, each step has weights of its own. Where values are `exact` the latest plan is
-    the best, and elsewhere greedy plans race. Those scale their penalty by `pessimism`. A
-    discounted plan takes so many `sweeps` on λ-returns of that `trace`, or else what its discount
-    calls for. Uniform play comes first, for at most the share `warm_up` of a budget.
+    With a `horizon`, each step has weights of its own, and with a `clock` the features show the
+    step. Where values are `exact` the latest plan is the best, and elsewhere greedy plans race.
+    Those scale their penalty by `pessimism`. A discounted plan takes so many `sweeps` on λ-returns
+    of that `trace`, or else what its discount calls for. Uniform play comes first, for at most the
+    share `warm_up` of a budget.
     """
 
     settings: Settings = Settings()  # noqa: RUF009  It is immutable.
     exploration: Exploration = Optimism()  # noqa: RUF009
     horizon: int | None = None
+    clock: bool = False
     exact: bool = False
     # Which plans pool the steps' data: the last or every other if a test allows, or always all.
     sharing: Literal["last", "alternate", "always"] = "last"

@@ -129,7 +129,7 @@ class FixedFeatures(Representation):
             return [shared] * horizon
         # An unfinished episode has a state beyond the deepest step.
         self._read(dataset, range(min(dataset.depth + 1, horizon)))
-        return [self._ridge(dataset, step) for step in range(dataset.depth)]
+        return [self._ridge(dataset, step) for step in range(min(dataset.depth, horizon))]
 
     def state(self) -> dict[str, Any]:
         return super().state() | {"featurizer": self.featurizer.state_dict()}

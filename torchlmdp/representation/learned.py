@@ -79,7 +79,9 @@ class LearnedFeatures(Representation):
         ridge = max(1, steps) * self.spec.num_actions / _RIDGE_ROWS
         settings = Settings(1.0, ridge, discount, growth=0.05, explore=0.5, race=0.1)
         exploration = Exploration(0.1 / self.trainer.layer.entries, max(100, 1.5 / (1 - discount)))
-        traits = Traits(settings, exploration, pessimism=0, sweeps=1, trace=TRACE)
+        traits = Traits(
+            settings, exploration, clock=self._clock, pessimism=0, sweeps=1, trace=TRACE
+        )
         return traits.given(self._settings)
 
     def waits(self, dataset: Dataset) -> bool:

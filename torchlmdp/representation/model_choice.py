@@ -118,14 +118,18 @@ class Halves:
         return self._ridge(inputs, taken, shared)
 
     def table(self, columns: Sequence[int], residuals: Tensor) -> Tensor:
-        """The mean residual of each state and action."""
-        keys = _keys(self._episodes, columns)[self._starts] + fingerprints(self._terms + 1)
-        cells, corrected = keys.unique(return_inverse=True)[1], residuals.clone()
-        for half, errors in enumerate(corrected):
+        """The mean residual of each state and action, shrunk as in a ridge regression."""
+        keys = _keys(self._episodes, columns)[self._starts], fingerprints(self._terms)
+        states, actions = (each.unique(return_inverse=True)[1] for each in keys)
+        cells = (states * len(actions) + actions).unique(return_inverse=True)[1]
+        tried = [residuals.clone() for _ in _RIDGES]
+        for half, errors in enumerate(residuals):
             own = cells[self._half == half]
             sums = torch.zeros_like(errors).index_add_(0, own, errors[self._half == half])
-            errors -= (sums / own.bincount(minlength=len(sums)).clamp(min=1)[:, None])[cells]
-        return corrected
+            visits = own.bincount(minlength=len(sums))[:, None]
+            for ridge, corrected in zip(_RIDGES, tried, strict=True):
+                corrected[half] -= (sums / (visits + ridge))[cells]
+        return self._best(tried)
 
     def fourier(self, columns: Sequence[int], clock: bool, residuals: Tensor) -> Tensor:
         """Cosines of the inputs, any step and a random code of the action, at several scales."""
@@ -168,6 +172,10 @@ class Halves:
                 for ridge, errors in zip(_RIDGES, tried, strict=False):
                     shrunk = gram + ridge * torch.eye(len(gram))
                     errors[half, rows] -= design @ torch.linalg.solve(shrunk, moments).float()
+        return self._best(tried)
+
+    def _best(self, tried: list[Tensor]) -> Tensor:
+        """For each target, the residuals with the least held-out error."""
         best = torch.stack([self.held_out(errors).sum(0) for errors in tried]).argmin(0)
         return torch.stack(tried).take_along_dim(best[None, None, None], 0)[0]
 

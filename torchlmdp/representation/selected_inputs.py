@@ -78,7 +78,8 @@ class SelectedInputs(Representation):
         whole = len(self._found.kept) == self.featurizer.width and self._choice.kind != "linear"
         patience = 0.5 if unsettled else 1 + whole
         due = max(_GROWTH**patience * self._selected_at, self._selected_at + _FIRST_EPISODES)
-        if dataset.transitions >= due or not self._selected_at:
+        outlasted = dataset.depth > (self._choice.limit or dataset.depth)
+        if dataset.transitions >= due or outlasted or not self._selected_at:
             self._select(dataset)
         if not self._choice.kept:
             return Update()

@@ -54,8 +54,7 @@ class Tabular(Representation):
 
     def update(self, dataset: Dataset, replan: Replan) -> Update:
         horizon = short_limit(self.spec, dataset) if self._finds_limit else self.traits.horizon
-        changed = horizon != self.traits.horizon or self._index.masked != self.spec.masked
-        if changed:
+        if changed := horizon != self.traits.horizon:
             self.traits = replace(self.traits, horizon=horizon)
             self._forget()
         return Update(changed)
@@ -80,8 +79,8 @@ class Tabular(Representation):
         self.traits = replace(self.traits, horizon=state["horizon"])
         self._forget()
 
-    def _forget(self) -> None:
-        self._index = StateIndex(self.spec.num_actions, self.spec.terms, self.spec.masked)
+    def _forget(self, masked: bool = False) -> None:
+        self._index = StateIndex(self.spec.num_actions, self.spec.terms, masked)
         self._features: list[Tensor] = []  # Of each state, for the linear function.
         self._steps = nothing = torch.zeros(0, dtype=torch.long)
         pairs = self.spec.best_actions(torch.zeros(0, self.spec.num_actions))
@@ -89,6 +88,8 @@ class Tabular(Representation):
 
     def _count(self, dataset: Dataset) -> None:
         horizon = self.traits.horizon
+        if self._index.masked != dataset.masked:
+            self._forget(dataset.masked)
         for chunk in dataset.chunks[self._counted :]:
             rows = self._index.rows(
                 chunk, torch.cat([*map(self._numbered, chunk.frames.batches())])
