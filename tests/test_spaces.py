@@ -16,6 +16,7 @@ from torchlmdp import InputError, load_policy, save_policy
 from torchlmdp.algorithms import Agent, LoggedData, collect, fit_offline
 from torchlmdp.envs import GymEnvironment, ObservationSpec
 from torchlmdp.evaluation import estimate_value, mean_return
+from torchlmdp.features import Identity
 from torchlmdp.policies import Mixture, UniformPolicy
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -256,6 +257,47 @@ def test_an_environment_with_named_observations_is_matched_by_name(policy):
     log = collect(other, policy, 20)
     assert log.rewards.all() and log.propensities.all()
     assert log.observations.equal(log.next_observations)
+
+
+def test_a_table_under_a_key_is_matched_by_name(tmp_path):
+    space, ids = spaces.Dict(day=CONTEXT, user=BITS), range(len(ROWS))
+    first, other = ({"day": 0 * ROWS.a, "user": rows} for rows in (ROWS, ROWS[ORDERS[0]]))
+    agent = Agent(space, spaces.Discrete(2), 1)
+    agent.observe(agent.act(first, episodes=ids) == ROWS.a, episodes=ids)
+    agent.learn_from(log_of(other, space))
+    fitted = fit_offline(log_of(other, space), Identity(space)).policy
+    for policy in agent.policy, fitted:
+        save_policy(policy, tmp_path)
+        for seen in other, first:
+            assert load_policy(tmp_path).act(seen, 0).tolist() == ROWS.a.tolist()
+    with pytest.raises(InputError, match="in the same order"):
+        Mixture([agent.policy, fitted])
+
+
+def test_a_policy_without_names_refuses_a_second_order():
+    policy = Agent(BITS, spaces.Discrete(2), 1).policy
+    assert policy.action_values(ROWS, 0).equal(policy.action_values(ROWS.add_prefix("next_"), 0))
+    with pytest.raises(InputError, match="came in another order before"):
+        policy.act(ROWS[ORDERS[0]], 0)
+
+
+def test_rows_that_are_indexed_by_their_episodes_are_matched_to_them():
+    agent = Agent(CONTEXT, spaces.Discrete(2), 1)
+    agent.act(pd.DataFrame({"x": {"v": 1, "u": 0}}), episodes=["u", "v"])
+    agent.observe(pd.Series({"v": 1, "u": 0}), episodes=["u", "v"])
+    assert agent.log().rewards.tolist() == agent.log().observations[:, 0].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("keys", [[("a", 1), None], [*enum.Enum("Key", "a b", type=str)]])
+def test_a_stored_policy_reads_the_keys_that_it_was_learned_with(keys, tmp_path):
+    space = spaces.Dict([(key, CONTEXT) for key in keys])
+    seen = {key: np.zeros((30, 1)) for key in keys}
+    log = LoggedData(
+        seen, [0, 1] * 15, [0, 1] * 15, seen, [1] * 30, space=space, propensities=[0.5] * 30
+    )
+    save_policy(fit_offline(log).policy, tmp_path)
+    log.rewards *= 2
+    assert estimate_value(load_policy(tmp_path), log).value == pytest.approx(2, abs=0.02)
 
 
 def test_a_frame_of_candidates_is_matched_by_name():

@@ -201,6 +201,7 @@ class Agent:
         the legal actions. Once one has been given, every call needs one.
         """
         ids, ledger = checked_ids(episodes), self._ledger
+        observations, mask = _by_id(observations, ids), _by_id(mask, ids)
         batch = self._batch("observations", observations, len(ids))
         legal = given_mask(self.spec, observations, batch, mask)
         ledger.require_free(ids)
@@ -246,6 +247,9 @@ class Agent:
         require(
             one_step or (next_observations is not None and terminated is not None),
             "observe needs next_observations and terminated, unless the horizon is 1.",
+        )
+        rewards, next_observations, terminated, truncated = (
+            _by_id(each, ids) for each in (rewards, next_observations, terminated, truncated)
         )
         paid = _numbers("rewards", rewards, len(ids))
         ended = _flags("terminated", terminated, len(ids), True)
@@ -438,6 +442,12 @@ class Agent:
 def _copied(state: dict[str, Any]) -> dict[str, Any]:
     """A deep copy of a learner's state, which shares the experience, as that never changes."""
     return copy.deepcopy(state, {id(state["experience"]): state["experience"]})
+
+
+def _by_id(given: Any, ids: Sequence[EpisodeId]) -> Any:
+    """A Series or DataFrame that is indexed by the text `ids`, in their order."""
+    texts = hasattr(given, "loc") and all(isinstance(name, str) for name in ids)
+    return given.loc[ids] if texts and {*given.index} == {*ids} else given
 
 
 def _numbers(name: str, given: Any, count: int) -> list[float]:

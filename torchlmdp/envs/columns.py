@@ -9,10 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from torchlmdp.envs.actions import storable_dtype
-from torchlmdp.envs.labels import Label, plain
+from torchlmdp.envs.labels import Label
 from torchlmdp.errors import InputError, require
-
-__all__ = ["Label", "plain"]
 
 UNKNOWN = -1  # The code of a category that is not among a column's labels.
 CONSTANT = "(constant)"  # The only column of a log that has no context. It is always 1.

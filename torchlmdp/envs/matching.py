@@ -5,8 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from torchlmdp.envs.columns import by_name
 from torchlmdp.envs.spec import MASK, ObservationSpec
 from torchlmdp.errors import require
+from torchlmdp.serialization import plain_scalar
 
 
 def matched(
@@ -33,6 +35,11 @@ def matched(
         )
     elif list(wanted.items()) != list(given.items()):
         batch = _reordered(batch, given, wanted, legal).reshape(len(batch), *target.shape)
+    for path, names in target.part_columns.items():
+        if (theirs := source.part_columns.get(path, names)) != names:
+            batch, first = batch.clone(), target.first_entry(path)
+            part = batch.view(len(batch), target.size)[:, first : first + len(names)]
+            part[:] = torch.from_numpy(by_name(dict(zip(theirs, part.T, strict=True)), names))
     if target.texts:
         return _texts_recoded(batch, source, target)
     return (
@@ -46,7 +53,7 @@ def named_parts(layout: ObservationSpec) -> dict[str, int]:
         return dict.fromkeys(layout.columns, 1)
     if not any(isinstance(key, str) for path in layout.paths for key in path):
         return {}
-    names = ("/".join(map(str, path)) for path in layout.paths)
+    names = ("/".join(str(plain_scalar(key)) for key in path) for path in layout.paths)
     return dict(zip(names, layout.sizes, strict=True))
 
 

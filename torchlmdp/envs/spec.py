@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import getitem
 from typing import Any
@@ -41,7 +41,8 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
     `high` and `categorical` have one value for each entry; `categorical` marks those of texts, and
     of Discrete and MultiDiscrete spaces. Entries that come from a table have the names `columns`,
     by which a DataFrame is matched. `labels` say what categories stand for. `column_types` has
-    each column's dtype as it was read, or "ordered" for categories that have an order.
+    each column's dtype as it was read, or "ordered" for categories that have an order. The array at
+    a path keeps the names of the first table that stands for it, in `part_columns`.
     """
 
     shape: Sequence[int]
@@ -57,6 +58,7 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
     texts: Sequence[Path] = ()
     vocabularies: Sequence[Vocabulary] = ()
     column_types: Sequence[str] | None = None
+    part_columns: Mapping[Path, Sequence[str]] = field(default_factory=dict)
 
     @staticmethod
     def of(space: "Space") -> "ObservationSpec":
@@ -89,7 +91,7 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
             return list(self.columns)
         names = []
         for path, size in zip(self.paths, self.sizes, strict=True):
-            stem = ".".join(f"x{key}" if isinstance(key, int) else key for key in path)
+            stem = ".".join(key if isinstance(key, str) else f"x{key}" for key in path)
             if not path:
                 names += [f"x{index}" for index in range(size)]
             else:
@@ -226,7 +228,7 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
             index, vocabulary = self.paths.index(path), self.vocabulary(path)
             encode = vocabulary.add if add_texts and self.vocabularies else vocabulary.codes
             leaves[index] = [encode(text) for text in leaves[index]]
-        parts = [*map(_as_tensor, leaves)]
+        parts = [*map(_as_tensor, map(self._in_order, leaves, self.paths, self.sizes))]
         if len(parts) == 1:
             return self._cast(self._shaped(parts[0]))
         count, device = len(parts[0]), max((part.device for part in parts), key=_is_off_cpu)
@@ -240,6 +242,14 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
             for part, size, path in zip(parts, self.sizes, self.paths, strict=True)
         ]
         return self._shaped(torch.cat(flat, 1))
+
+    def _in_order(self, part: Any, path: Path, size: int) -> Any:
+        """The batch of one array of a Dict or Tuple. If it is a table, it is read by name."""
+        if not path or size == 1 or (names := column_names(part)) is None:
+            return part
+        if len(names) == size:
+            vars(self)["part_columns"] = {tuple(path): names, **self.part_columns}
+        return by_name(part, self.part_columns.get(tuple(path), names))
 
     def _cast(self, given: Tensor, path: Path | None = None) -> Tensor:
         """A batch, or its array at `path`, in `dtype`. Whole numbers are never cut or wrapped."""

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlmdp.envs.columns import is_frame, plain
+from torchlmdp.envs.columns import is_frame
+from torchlmdp.envs.labels import plain
 from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.errors import require
 from torchlmdp.features.base import Encoder, Featurizer, require_features

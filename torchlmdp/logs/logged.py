@@ -273,6 +273,8 @@ def layout_of(data: LoggedData, featurizer: nn.Module) -> ObservationSpec:
         f"observations each have the shape {list(shape)}, but featurizer reads "
         f"{list(layout.shape)}.",
     )
+    if data.space is not None and data.space.part_columns and any(layout.paths):
+        return replace(layout, part_columns={**data.space.part_columns, **layout.part_columns})
     if data.space is None or data.space.columns is None or any(layout.paths):
         return layout
     return replace(layout, **data.space.naming)

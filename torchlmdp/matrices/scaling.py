@@ -74,8 +74,8 @@ def _without_sentinels(rows: Tensor) -> tuple[Tensor, Tensor | None]:
     """
     if len(rows) < 8:
         return rows, None
-    samples = (rows[first :: 2 + len(rows) // 32] for first in (0, 1))
-    spans = torch.minimum(*(each.amax(0) - each.amin(0) for each in samples))
+    sample = rows[:: 1 + len(rows) // 32].sort(0).values
+    spans = sample[-1 - len(sample) // 8] - sample[len(sample) // 8]
     suspects = ((spans > 0) & (rows.amax(0) - rows.amin(0) > _WILD * spans)).nonzero()[:, 0]
     if not len(suspects):
         return rows, None

@@ -22,6 +22,7 @@ class Policy(Rebuildable, nn.Module):
         super().__init__()
         self.spec = spec
         self._fallback_generator: torch.Generator | None = None
+        self._orders: dict[frozenset[str], Sequence[str]] = {}  # Of the tables that it has read.
 
     def start(self, episodes: int, generator: torch.Generator | None = None) -> Tensor | None:
         """The per-episode `state` that `act` needs: a mixture's member [B], otherwise None."""
@@ -94,7 +95,14 @@ class Policy(Rebuildable, nn.Module):
         return self.spec.user_actions(actions, observations)
 
     def _batch(self, observations: Any) -> Tensor:
-        return checked_batch(self.spec.observation, observations)
+        layout = self.spec.observation
+        if layout.columns is None and (names := layout.named_by(observations).columns):
+            require(
+                self._orders.setdefault(frozenset(names), names) == names,
+                f"The columns {names[:10]} came in another order before, and this policy was "
+                "learned without names. Always give them in the order that it was learned with.",
+            )
+        return checked_batch(layout, observations)
 
     def _generator(self, given: torch.Generator | None) -> torch.Generator:
         if given is not None:
@@ -140,7 +148,10 @@ class Mixture(Policy, kind="mixture"):
         )
         super().__init__(members[0].spec)
         specs = {id(member.spec): member.spec for member in members}.values()
-        meanings = [(spec.observation.names, spec.action_meanings()) for spec in specs]
+        meanings = [
+            (spec.observation.names, spec.observation.part_columns, spec.action_meanings())
+            for spec in specs
+        ]
         require(
             all(each == meanings[0] for each in meanings),
             "members must have the same entries in their observations, and the same actions, in "

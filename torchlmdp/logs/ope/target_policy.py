@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchlmdp.data.matching import rows_of
-from torchlmdp.envs.columns import is_frame, plain
+from torchlmdp.envs.columns import is_frame
+from torchlmdp.envs.labels import plain
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.logs.actions import ActionSet, Numbered, nearest_terms
