@@ -23,6 +23,18 @@ def test_a_fit_sees_the_input_beside_a_sentinel(encoder, start, sentinel):
     assert np.mean(fit_offline(log, encoder(SPACE)).policy.act(seen, 0) == best) > 0.9
 
 
+@pytest.mark.parametrize("sentinels", [2, 3, 8])
+@pytest.mark.parametrize("encoder", [None, Identity(spaces.Box(0, np.inf, (2,), np.float64))])
+def test_an_input_is_selected_whatever_its_first_few_rows_hold(encoder, sentinels):
+    random = np.random.default_rng(0)
+    seen, actions = random.uniform(0, 30, (1000, 2)), random.integers(2, size=1000)
+    best = seen[:, 0] > 15
+    seen[:sentinels, 0] = 999_999_999
+    clicks = random.random(1000) < np.where(actions == best, 0.7, 0.2)
+    log = LoggedData(seen, actions, clicks, seen, np.ones(1000, bool))
+    assert np.mean(fit_offline(log, encoder).policy.act(seen, 0) == best) > 0.9
+
+
 @pytest.mark.parametrize("encoder", [Identity, Polynomial, *KERNELS])
 @pytest.mark.parametrize(("start", "first"), [(0, 999_999_999), (1.7e9, 0), (1.7e9, 1.7e9)])
 def test_rescaling_leaves_no_trace_of_a_first_row(encoder, start, first):

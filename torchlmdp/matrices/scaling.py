@@ -25,7 +25,7 @@ class Standardizer(NamedTuple):
     @classmethod
     def by_range(cls, rows: Tensor) -> "Standardizer":
         """Brings each column to the same range, and rows to a norm near 1."""
-        rows, limits = _without_sentinels(rows.flatten(0, -2))
+        rows, limits = without_sentinels(rows.flatten(0, -2))
         low, high = rows.amin(0), rows.amax(0)
         # Sparse columns stay sparse: only one that keeps clear of zero is moved.
         shift = torch.zeros_like(low).clamp(low, high)
@@ -43,7 +43,7 @@ class Standardizer(NamedTuple):
     @classmethod
     def by_spread(cls, rows: Tensor) -> "Standardizer":
         """Brings each column to mean 0 and variance 1. The constant is too large to be shrunk."""
-        rows, limits = _without_sentinels(rows.flatten(0, -2))
+        rows, limits = without_sentinels(rows.flatten(0, -2))
         return cls(*centre_and_spread(rows), 1e4, limits)
 
     @classmethod
@@ -67,7 +67,7 @@ class Standardizer(NamedTuple):
         return torch.cat([slopes, intercepts[..., None]], -1)
 
 
-def _without_sentinels(rows: Tensor) -> tuple[Tensor, Tensor | None]:
+def without_sentinels(rows: Tensor) -> tuple[Tensor, Tensor | None]:
     """`rows` [n, c] within the limits [2, c] that pull in any sentinel, and those, if it has any.
 
     A column that is mostly flat, as an indicator or a bump is, has its rare values by design.

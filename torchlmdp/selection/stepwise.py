@@ -13,6 +13,7 @@ from torch import Tensor
 from torchlmdp.errors import number, require
 from torchlmdp.matrices.checks import as_matrix, as_real
 from torchlmdp.matrices.columns import TINY
+from torchlmdp.matrices.scaling import without_sentinels
 from torchlmdp.memory import CHUNK_ENTRIES
 from torchlmdp.selection.significance import evidence, multiplicity, tail_weight
 from torchlmdp.selection.standardised import StandardColumns, Standardised
@@ -66,6 +67,8 @@ def select(
         keep is None or ((keep >= 0) & (keep < features.shape[1])).all(),
         f"keep must list columns from 0 to {features.shape[1] - 1}.",
     )
+    if isinstance(features, Tensor) and features.is_floating_point():
+        features = without_sentinels(features)[0]
     x, y = Standardised(features, blocks), Standardised(targets, blocks)
     columns, converged = choose_columns(x, y, number("strictness", strictness), keep)
     margins = predictability(x[columns], y)
