@@ -115,9 +115,6 @@ class Policy(Rebuildable, nn.Module):
 class UniformPolicy(Policy, kind="uniform_policy"):
     """Every action with the same probability."""
 
-    def _arguments(self) -> dict[str, Any]:
-        return {"spec": self.spec}
-
     def forward(
         self,
         observations: Tensor,
