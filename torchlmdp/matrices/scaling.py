@@ -25,7 +25,7 @@ class Standardizer(NamedTuple):
     @classmethod
     def by_range(cls, rows: Tensor) -> "Standardizer":
         """Brings each column to the same range, and rows to a norm near 1."""
-        rows, limits = _without_sentinels(rows.flatten(0, -2))
+        rows, limits = without_sentinels(rows.flatten(0, -2))
         low, high = rows.amin(0), rows.amax(0)
         # Sparse columns stay sparse: only one that keeps clear of zero is moved.
         shift = torch.zeros_like(low).clamp(low, high)
@@ -43,7 +43,7 @@ class Standardizer(NamedTuple):
     @classmethod
     def by_spread(cls, rows: Tensor) -> "Standardizer":
         """Brings each column to mean 0 and variance 1. The constant is too large to be shrunk."""
-        rows, limits = _without_sentinels(rows.flatten(0, -2))
+        rows, limits = without_sentinels(rows.flatten(0, -2))
         return cls(*centre_and_spread(rows), 1e4, limits)
 
     @classmethod
@@ -67,15 +67,15 @@ class Standardizer(NamedTuple):
         return torch.cat([slopes, intercepts[..., None]], -1)
 
 
-def _without_sentinels(rows: Tensor) -> tuple[Tensor, Tensor | None]:
+def without_sentinels(rows: Tensor) -> tuple[Tensor, Tensor | None]:
     """`rows` [n, c] within the limits [2, c] that pull in any sentinel, and those, if it has any.
 
     A column that is mostly flat, as an indicator or a bump is, has its rare values by design.
     """
     if len(rows) < 8:
         return rows, None
-    samples = (rows[first :: 2 + len(rows) // 32] for first in (0, 1))
-    spans = torch.minimum(*(each.amax(0) - each.amin(0) for each in samples))
+    sample = rows[:: 1 + len(rows) // 32].sort(0).values
+    spans = sample[-1 - len(sample) // 8] - sample[len(sample) // 8]
     suspects = ((spans > 0) & (rows.amax(0) - rows.amin(0) > _WILD * spans)).nonzero()[:, 0]
     if not len(suspects):
         return rows, None
