@@ -25,7 +25,7 @@ from torchlmdp.cli.build import build_env
 from torchlmdp.cli.launch import launch
 from torchlmdp.files import FORMAT_VERSION
 from torchlmdp.integrations.sb3 import EncoderExtractor, VecEllipticalBonus
-from torchlmdp.runs.run import Run
+from torchlmdp.runs.curves import Curves
 from torchlmdp.runs.storage import read_config
 
 STORED = Path(__file__).parent / "stored" / f"format_{FORMAT_VERSION}"
@@ -65,15 +65,15 @@ RUNS = {
 
 
 def store(name, words, scratch):
-    log = Run._log
+    log = Curves.log
 
-    def log_and_stop_halfway(run, progress):
-        log(run, progress)
-        if 2 * run._algorithm.sampler.episodes >= run._config["episodes"]:
+    def log_and_stop_halfway(curves, progress):
+        log(curves, progress)
+        if curves._algorithm.sampler.spent >= 0.5:
             signal.raise_signal(signal.SIGINT)
 
     folder = scratch / name
-    with patch.object(Run, "_log", log_and_stop_halfway), suppress(SystemExit):
+    with patch.object(Curves, "log", log_and_stop_halfway), suppress(SystemExit):
         words = [*words.split(), "eval_episodes=100", "threads=1", f"hydra.run.dir={folder}"]
         launch(train.main, words)
     assert not (folder / "result.json").exists()

@@ -31,8 +31,8 @@ class Progress:
     """What happened since the last report.
 
     `scalars` and `histograms` are plotted against episodes, and `by_step` against `step`, the step
-    of the horizon that was just explored. `whole_episodes` holds the learning episodes that ran to
-    their end.
+    of the horizon that was just explored. `whole_episodes` holds the episodes that were played from
+    their start to learn from. A budget in steps, or a task without a time limit, may cut some.
     """
 
     scalars: dict[str, float] = field(default_factory=dict)

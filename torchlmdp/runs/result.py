@@ -54,7 +54,6 @@ def final_result(
         "check_episodes": tally.check_episodes,
         "seconds": tally.seconds + time.perf_counter() - started,
         "warnings": [
-            *tally.warnings,
             *algorithm.warnings(),
             *_evaluation_warnings(env, final, uniform, curves.optimal, threshold),
         ],

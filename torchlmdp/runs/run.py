@@ -13,7 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from torchlmdp import files
-from torchlmdp.algorithms.base import Algorithm, Progress
+from torchlmdp.algorithms.base import Algorithm
 from torchlmdp.envs.base import Environment
 from torchlmdp.envs.gym import GymEnvironment, check_copies
 from torchlmdp.errors import InputError, require
@@ -124,6 +124,7 @@ class Run:
     def _restore(self) -> dict[str, Any] | None:
         """Load the checkpoint. If a finished run gets a new budget, return its earlier result."""
         tally, state = self._checkpoint.load()
+        tally.pop("warnings", None)  # Formats 1 to 3 stored this field.
         self._tally, sampler = Tally(**tally), self._algorithm.sampler
         resumption.require_same_spaces(self._tally.spaces, self._env.spec)
         if isinstance(self._env, GymEnvironment):
@@ -180,7 +181,7 @@ class Run:
         shortest, longest = _CHECKPOINT_SECONDS
         due = time.perf_counter() + shortest
         for progress in self._algorithm.run():
-            self._log(progress)
+            self._curves.log(progress)
             self._show(bar)
             if self._signals.pending or time.perf_counter() > due:
                 wait = self._save() / _CHECKPOINT_SHARE
@@ -194,9 +195,6 @@ class Run:
         if self._signals.pending:
             bar.close()  # So that the message of the stop comes last.
             self._signals.act()
-
-    def _log(self, progress: Progress) -> None:
-        self._curves.log(progress)
 
     def _finish(self) -> dict[str, Any]:
         folder, algorithm, tally = self._folder, self._algorithm, self._tally

@@ -22,4 +22,3 @@ class Tally:
     dashboard: dict[str, Any] = field(default_factory=dict)
     coverage: list[float] = field(default_factory=list)
     spaces: dict[str, str] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
