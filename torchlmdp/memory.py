@@ -22,7 +22,7 @@ def require_memory(
     needed: float, job: str, remedy: str, device: torch.device | None = None
 ) -> None:
     """Refuse `job` if it needs more bytes than this process may have, here or on `device`."""
-    if needed < CHUNK_ENTRIES:  # Asking the system would cost more than such a job.
+    if needed < WORKING_SPACE / 4:  # Asking the system would cost more than such a job.
         return
     needed += WORKING_SPACE
     limits = {"this machine has": psutil.virtual_memory().total, **_group_limit()}

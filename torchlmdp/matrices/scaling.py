@@ -76,13 +76,13 @@ def without_sentinels(rows: Tensor) -> tuple[Tensor, Tensor | None]:
         return rows, None
     sample = rows[:: 1 + len(rows) // 32].sort(0).values
     spans = sample[-1 - len(sample) // 8] - sample[len(sample) // 8]
-    suspects = ((spans > 0) & (rows.amax(0) - rows.amin(0) > _WILD * spans)).nonzero()[:, 0]
-    if not len(suspects):
+    ranges = rows.amax(0) - rows.amin(0)
+    suspects = ((spans > 0) & (ranges > _WILD * spans)).nonzero()[:, 0]
+    columns, rare = rows.T[suspects], 2 + len(rows) // 100
+    low, high = (columns.topk(rare, largest=side).values[:, -1] for side in (False, True))
+    wild = (ranges[suspects] > _WILD * (high - low)) & (_WILD * spans[suspects] > high - low)
+    if not wild.any():
         return rows, None
-    ordered, edge = rows[:, suspects].sort(0).values, 1 + len(rows) // 100
-    low, high = ordered[edge], ordered[-1 - edge]
-    middle = ordered[3 * len(rows) // 4] - ordered[len(rows) // 4]
-    wild = (ordered[-1] - ordered[0] > _WILD * (high - low)) & (_WILD * middle > high - low)
     limits = rows.new_tensor([[-torch.inf], [torch.inf]]).repeat(1, rows.shape[1])
     limits[:, suspects[wild]] = torch.stack([2 * low - high, 2 * high - low])[:, wild]
     return rows.clamp(*limits), limits
