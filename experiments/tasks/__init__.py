@@ -41,3 +41,8 @@ _register_cluttered("Target", "DriftingTarget-v0", 50)
 _register_cluttered("Cliff", "CliffWalking-v1", 100, kinds=["white_bits", "slow_bits"])
 _register_cluttered("Lake", "FrozenLake-v1", 100, kinds=["white_bits", "slow_bits"])
 _register_cluttered("Catch", "Catch-v0", kinds=["slow_bits"])
+
+_register("Maze", f"{__name__}.mazes:Maze", 800)
+_register("CarvedMaze", f"{__name__}.mazes:Maze", 2700, size=15)
+_register("ClutteredMaze", f"{__name__}.mazes:cluttered_maze", 800)
+_register("Aisles", f"{__name__}.mazes:Aisles", 600)

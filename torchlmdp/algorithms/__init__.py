@@ -9,6 +9,7 @@ from torchlmdp.algorithms.baselines.olive import OLIVE
 from torchlmdp.algorithms.baselines.pcid import PCID
 from torchlmdp.algorithms.lsvi_ucb_pp import LSVIUCBPlusPlus
 from torchlmdp.algorithms.poem import POEM
+from torchlmdp.algorithms.poem_discounted import DiscountedPOEM
 from torchlmdp.algorithms.poem_published import PublishedPOEM
 from torchlmdp.algorithms.presets import (
     LSVIUCB,
@@ -31,6 +32,7 @@ __all__ = [
     "Agent",
     "Algorithm",
     "DiscountedLSVI",
+    "DiscountedPOEM",
     "EpochLasso",
     "GrownLSVI",
     "InputSelection",

@@ -49,7 +49,7 @@ def plan_for_reward(
     otherwise each step's `columns`.
     """
     featurizer, actions = copy.deepcopy(featurizer).eval(), spec.num_actions
-    rewards = _stored_rewards if reward is None else _checked_rewards(spec, reward)
+    rewards = _stored_rewards if reward is None else checked_rewards(spec, reward)
     replaced = None if reward is None else rewards
     if pooled_columns and (
         pooled := pool_steps(spec, featurizer, dataset, pooled_columns, rewards)
@@ -96,7 +96,7 @@ def _stored_rewards(transitions: Transitions) -> Tensor:
     return transitions.rewards
 
 
-def _checked_rewards(spec: EnvSpec, reward: Reward) -> Rewards:
+def checked_rewards(spec: EnvSpec, reward: Reward) -> Rewards:
     def rewards(transitions: Transitions) -> Tensor:
         step, actions = int(transitions.steps[0]), spec.own_actions(transitions.actions)
         values = torch.as_tensor(reward(transitions.observations, actions, step)).double()

@@ -1,6 +1,7 @@
 """Modules over feature tensors: bonuses, ridge values, the emulator and Greedy Cover."""
 
 from torchlmdp.heads.cover import Cover, GreedyCover
+from torchlmdp.heads.cover_head import CoverHead
 from torchlmdp.heads.elliptical import EllipticalBonus, EpisodicBonus
 from torchlmdp.heads.emulator import Emulator, EmulatorQuality
 from torchlmdp.heads.lsvi import LSVIHead
@@ -8,6 +9,7 @@ from torchlmdp.heads.ridge import RidgeQ
 
 __all__ = [
     "Cover",
+    "CoverHead",
     "EllipticalBonus",
     "Emulator",
     "EmulatorQuality",
