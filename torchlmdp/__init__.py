@@ -9,6 +9,7 @@ if "torchlmdp.train" in sys.orig_argv:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 from torchlmdp import algorithms, envs, evaluation, features, heads, integrations, policies, solvers
+from torchlmdp.cli.planner import load_planner
 from torchlmdp.errors import ConvergenceWarning, InputError
 from torchlmdp.runs.storage import load_cover, load_policy, save_policy
 
@@ -22,6 +23,7 @@ __all__ = [
     "heads",
     "integrations",
     "load_cover",
+    "load_planner",
     "load_policy",
     "policies",
     "save_policy",

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,6 +40,16 @@ def count_moves(spec: EnvSpec) -> int:
     return math.prod(sizes)
 
 
+class Sketch(NamedTuple):
+    """`anchors` [m, 2], those that covers have `covered`, the next `goals`, and `paths` [·, 2]."""
+
+    names: list[str]
+    anchors: Tensor
+    covered: Tensor
+    goals: Tensor
+    paths: list[Tensor]
+
+
 class Explorer:
     """Each round, `play` the members of a cover of the scarcest anchors, and `update`.
 
@@ -74,7 +84,7 @@ class Explorer:
         policy = policy or Wanderer(self.spec, self.members, self.hold)
         return sampler.rollout(policy, min(_round_size(sampler), sampler.remaining))
 
-    def update(self, sampler: Sampler) -> Progress:
+    def update(self, sampler: Sampler, last: bool = False) -> Progress:
         """Fit the head, and cover anew for the next round of `sampler`."""
         dataset = self._dataset
         if dataset.transitions >= 2 * self._selected_at:
@@ -87,7 +97,7 @@ class Explorer:
         read = (lambda seen: seen) if self._parts else inputs
         first, final = rows[:, 0], rows.amax(1)
         before, after = self._read("before", first, read), self._read("after", final, read)
-        updates = _UPDATES * (4 if not sampler.remaining or self.head is None else 1)
+        updates = _UPDATES * (4 if last or not sampler.remaining or self.head is None else 1)
         if self.head is None:
             discount = 1 - self.hold / max(self.spec.horizon, _DECISIONS)
             options = count_moves(self.spec), discount, self._anchors, self._seed
@@ -120,6 +130,27 @@ class Explorer:
     def policies(self, plans: list[Plan]) -> list[PlannedPolicy]:
         featurizer = frozen_copy(Crossed(self._inputs(), self.spec.num_actions))
         return [PlannedPolicy.of(self.spec, featurizer, plan) for plan in plans]
+
+    @torch.no_grad()
+    def sketch(self) -> Sketch:
+        """The anchors and the latest episodes, in the two coordinates that change most slowly."""
+        head, inputs, dataset = self.head, self._inputs(), self._dataset
+        plain = bool(head.tabular) or (not self._parts and inputs.width <= head.codes.shape[1])
+        points, moves = (head.features if plain else head.codes).cpu(), head.moves.cpu()
+        pace = (points[moves[:, 0]] - points[moves[:, 2]]).std(0) / points.std(0)
+        axes = pace.nan_to_num(torch.inf).argsort().repeat(2)[:2].sort().values
+        paths: list[Tensor] = []
+        for chunk in dataset.chunks[-_MEMBERS:]:
+            episodes = chunk.by_episode()
+            episode = episodes[: int((episodes.steps == 0).cumsum(0).le(1).sum())]
+            features = inputs(episode.observations.to(inputs.device))
+            paths.append((features if plain else head(features)).cpu()[:, axes])
+        covered = moves[:, 2].bincount(self._covered, len(points)) > 0
+        goals = torch.zeros_like(covered)
+        for member in self.members:
+            goals[~head.ended.cpu()] |= member.head.plan.goals.cpu()
+        names = [inputs.name(axis) if plain else f"Code {axis}" for axis in axes.tolist()]
+        return Sketch(names, points[:, axes], covered, goals, paths)
 
     def state(self) -> dict[str, Any]:
         return {

@@ -6,7 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from torchlmdp.algorithms.base import Algorithm, Progress
+from torchlmdp.algorithms.explorer import Explorer
 from torchlmdp.algorithms.learner import Learner
+from torchlmdp.algorithms.scout import Scout
 from torchlmdp.data.sampler import Rollout
 from torchlmdp.memory import require_memory
 from torchlmdp.migrations import current_state
@@ -24,12 +26,16 @@ class LSVI(Algorithm):
 
     def _drive(self, learner: Learner) -> None:
         self.learner, self.dataset = learner, learner.dataset
+        self._scout = Scout(learner, self.sampler)
         steps = self.sampler.most_steps
         if steps is not None and self.sampler.budget * self.spec.horizon >= steps:
             self._require_storage(steps)
 
     def run(self) -> Iterator[Progress]:
         while self.sampler.remaining:
+            if self._scout.due():
+                yield self._scout.play()
+                continue
             rollout = self._play()
             self.learner.observe(rollout, self.sampler.uncut(rollout))
             self._require_storage(self._expected_steps())
@@ -73,6 +79,11 @@ class LSVI(Algorithm):
     def policy(self) -> ValuePolicy:
         return self.learner.policy
 
+    @property
+    def explorer(self) -> Explorer | None:
+        """What explores by covers, if the reward gave no lead."""
+        return self._scout.explorer
+
     def selected(self) -> dict[int, list[str]]:
         return self._report.selected
 
@@ -80,7 +91,8 @@ class LSVI(Algorithm):
         return self._report.kept_inputs
 
     def choices(self) -> list[str]:
-        return super().choices() + self._report.choices
+        covered = ["The reward gave no lead, so it explored by covers."] * bool(self.explorer)
+        return super().choices() + self._report.choices + covered
 
     def warnings(self) -> list[str]:
         found, scale = super().warnings(), self.learner.scale
@@ -96,9 +108,11 @@ class LSVI(Algorithm):
         return self.learner.representation.report(self.dataset)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._common_state() | self.learner.state()
+        return self._common_state() | self.learner.state() | {"scout": self._scout.state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = current_state(state)
         self._load_common_state(state)
         self.learner.restore(state, self.featurizer, self.featurizer.device)
+        if "scout" in state:  # Formats before 4 have none.
+            self._scout.restore(state["scout"])

@@ -59,6 +59,9 @@ class PlannedPolicy(ValuePolicy, kind="planned_policy"):
     def heads(self) -> Any:
         return [self.head]
 
+    def _leverages(self, batch: Tensor, step: int) -> Tensor:
+        return torch.full((len(batch), self.spec.num_actions), torch.inf)  # It holds no regression.
+
 
 class Wanderer(Policy):
     """Episodes take turns among a cover's `members`, and hold each action for `hold` steps.

@@ -71,6 +71,7 @@ class Curves:
             tally.evaluations = point
             measured = self._measure(self._algorithm.draft_policy, self._point_episodes(point))
             self.add_return(measured.value)
+            self._dashboard.cover(self._algorithm)
         self.count_checks()
         dashboard.flush()
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils.tensorboard import summary
 
 from torchlmdp import files
+from torchlmdp.algorithms.base import Algorithm
 from torchlmdp.data.sampler import Rollout, Sampler
 from torchlmdp.evaluation.codes import CodeSample
 from torchlmdp.runs import storage
@@ -99,6 +100,15 @@ class Dashboard:
     def text(self, tag: str, lines: Iterable[str], position: int) -> None:
         if lines := list(lines):
             self._events.add(_text(tag, lines), position)
+
+    def cover(self, algorithm: Algorithm) -> None:
+        """Draw the anchors and the latest paths, if `algorithm` explores by a `CoverHead`."""
+        explorer, sampler = getattr(algorithm, "explorer", None), algorithm.sampler
+        if explorer and explorer.head:
+            from torchlmdp.runs import figures  # Matplotlib is slow to import.
+
+            pixels = figures.cover_figure(explorer.sketch(), sampler.steps)
+            self._image("cover", pixels, self.position(sampler.episodes, sampler.steps))
 
     def finish(
         self,

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
+from torchlmdp.algorithms.explorer import Sketch
 from torchlmdp.evaluation.codes import CodeSample
 from torchlmdp.runs.summary import printable
 
@@ -50,6 +51,26 @@ def codes_figure(sample: CodeSample) -> np.ndarray:
     axes.set(xlabel="Learned feature", ylabel=f"{rows} (a row per observation)")
     figure.suptitle(title)
     figure.colorbar(image, label="Feature's value")
+    return _pixels(figure)
+
+
+@plain_text
+def cover_figure(sketch: Sketch, steps: int) -> np.ndarray:
+    """The emulator's anchors, by what covers have made of them, under the latest paths."""
+    figure = _figure(3.8)
+    axes = figure.subplots()
+    for label, colour, shown in (
+        ("anchor", "silver", ~sketch.covered),
+        ("covered", "lightskyblue", sketch.covered),
+        ("next goal", "crimson", sketch.goals),
+    ):
+        axes.scatter(*sketch.anchors[shown].T, s=5, c=colour, lw=0, label=label)
+    for index, path in enumerate(sketch.paths):
+        axes.plot(*path.T, c="navy", lw=0.5, label=None if index else "path")
+    axes.set(xlabel=_shortened(sketch.names[0]), ylabel=_shortened(sketch.names[1]))
+    axes.set(title=f"The cover after {steps:,} steps", xticks=[], yticks=[])
+    options: Any = {"columnspacing": 0.6, "handlelength": 1, "handletextpad": 0.3, "markerscale": 3}
+    figure.legend(loc="outside lower center", ncols=4, frameon=False, **options)
     return _pixels(figure)
 
 

@@ -26,6 +26,7 @@ _CHARTS = (
     (_MODEL, "Mean features that the plan selected for a step", "lsvi/selected_features"),
     (_MODEL, "Distinct next states (anchors)", "emulator/anchors"),
     (_MODEL, "Emulator's worst prediction error", "emulator/worst_error"),
+    (_MODEL, "Emulator's held-out error (1 is no skill)", "emulator/held_out_error"),
     (_MODEL, "Bellman error (root mean square)", "lsvi/bellman_error"),
     (_MODEL, "Mean bonus (below 0: a cautious plan)", "lsvi/bonus"),
     (

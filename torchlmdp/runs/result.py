@@ -67,6 +67,7 @@ def final_result(
         "return_curve_by_steps": tally.steps_curve,
         "regret_curve": tally.regret_curve,
     }
+    dashboard.cover(algorithm)
     dashboard.finish(result, tally.coverage, gates, samples, episode)
     return result
 

@@ -106,9 +106,9 @@ def save_covers(covers: Mapping[int, Policy], folder: Path) -> None:
 
 
 def load_cover(
-    run_dir: str | os.PathLike[str], step: int, featurizer: nn.Module | None = None
+    run_dir: str | os.PathLike[str], step: int | None = None, featurizer: nn.Module | None = None
 ) -> Policy:
-    """A finished run's cover of `step`: a mixture that reaches every state it can there.
+    """A finished run's cover of `step`, or its last: a mixture that reaches all it can there.
 
     Draw its members with `state = cover.start(episodes)`, and pass `state` to `act`.
     `featurizer` is as in `load_policy`.
@@ -119,6 +119,7 @@ def load_cover(
         f"{folder} holds no covers, because its algorithm builds none. Use algo=poem.",
     )
     covers = _results_file(folder / COVERS, "covers")
+    step = max(covers) if step is None else step
     require(
         step in covers,
         f"step {step!r} has no cover. This run has them for steps {min(covers)} to {max(covers)}.",

@@ -1,0 +1,93 @@
+"""Exploring by covers on behalf of an LSVI learner, for as long as its reward gives no lead."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from torchlmdp.algorithms.base import Progress
+from torchlmdp.algorithms.explorer import MOST_MOVES, Explorer, count_moves
+from torchlmdp.algorithms.learner import Learner, Round
+from torchlmdp.data.dataset import Dataset
+from torchlmdp.data.sampler import Sampler
+from torchlmdp.features.base import Crossed
+from torchlmdp.policies.base import UniformPolicy
+from torchlmdp.representation.selected_inputs import SelectedInputs
+
+# Shares of the budget. After a lead, covers go on for as long again, and at least for the first.
+# They stop by the second, which leaves the rest to LSVI and its race.
+_LEAST, _LATEST = 0.25, 0.85
+
+
+def gives_a_lead(dataset: Dataset) -> bool:
+    """Whether the returns have depended on anything but the actions' own costs."""
+    rewards, actions = dataset.column("rewards"), dataset.column("actions")
+    if rewards.any() and dataset.column("terminated").any():
+        return True
+    kinds = actions.view(len(actions), -1).unique(dim=0, return_inverse=True)[1]
+    usual = torch.zeros_like(rewards).scatter_reduce(0, kinds, rewards, "amax", include_self=False)
+    return not torch.allclose(rewards, usual[kinds], atol=0)
+
+
+class Scout:
+    """Takes over the rounds of a `learner` that selects its inputs, if it needs that.
+
+    The learner gets all the data. Once there is a lead, the emulator's plans for the reward
+    alternate with its covers. Playing them corrects the emulator, and enters them in the race.
+    """
+
+    def __init__(self, learner: Learner, sampler: Sampler) -> None:
+        self._learner, self._sampler, spec = learner, sampler, learner.spec
+        self.explorer: Explorer | None = None
+        selects = isinstance(learner.representation, SelectedInputs)
+        self._done = not selects or count_moves(spec) > MOST_MOVES
+        self._until: float | None = None  # The share of the budget, once there is a lead.
+
+    def due(self) -> bool:
+        """Whether the next round is its own. Tables and short episodes do well by optimism."""
+        learner, features = self._learner, self._learner.representation
+        if self._done or self.explorer or not features.ready:
+            return bool(self.explorer) and not self._done
+        choice, spec = features._choice, learner.spec  # type: ignore[attr-defined]
+        if gives_a_lead(learner.dataset) or (spec.terms is not None and spec.masked):
+            self._done = True
+        elif choice.kind != "table" and not choice.limit and isinstance(features.featurizer, Crossed):
+            self._start()
+            learner.round = Round(UniformPolicy(spec), learner.round.size)
+        return self.explorer is not None
+
+    def play(self) -> Progress:
+        """One round, after which the learner's next `round` may hold a plan to be judged."""
+        learner, sampler, explorer = self._learner, self._sampler, self.explorer
+        assert explorer is not None
+        judged, size = learner.round.judged, learner.round.size
+        rollout = explorer.play(sampler, learner.round.policy if judged else None)
+        learner.observe(rollout, sampler.uncut(rollout))
+        learner.schedule.spent = spent = sampler.spent
+        if self._until is None and gives_a_lead(learner.dataset):
+            self._until = min(spent + max(spent, _LEAST), _LATEST)
+        self._done = self._until is not None and spent >= self._until
+        progress = explorer.update(sampler, last=self._done)
+        learner.round = Round(UniformPolicy(learner.spec), size)
+        if explorer.head and self._until is not None and (self._done or not judged):
+            plan = explorer.plan(learner.dataset.column("rewards"))
+            learner.round = Round(plan, size, judged=True)
+            if not (sampler.remaining or learner.race.candidates):  # It is too late to play it.
+                learner.race.record(plan, [plan.value])
+        return replace(progress, whole_episodes=rollout)
+
+    def state(self) -> dict[str, Any]:
+        explorer = self.explorer and self.explorer.state()
+        return {"done": self._done, "until": self._until, "explorer": explorer}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._done, self._until, self.explorer = state["done"], state["until"], None
+        if state["explorer"]:
+            self._start().restore(state["explorer"])
+
+    def _start(self) -> Explorer:
+        learner, seed = self._learner, self._sampler.generator.initial_seed()
+        encoder = learner.representation.featurizer.encoder
+        self.explorer = Explorer(learner.spec, encoder, learner.dataset, seed)
+        return self.explorer
