@@ -54,6 +54,13 @@ def lsvi_head(seed):
     return head
 
 
+def cover_head(seed):
+    head, features = heads.CoverHead(4, 2, 0.5), draw(9 + seed, 4, seed=seed)
+    actions = torch.arange(len(features)) % 2
+    head.fit(features, actions, -features, features[:, 1] > 0, features[:2], updates=2)
+    return head
+
+
 def ridge_q(seed):
     head = updated(heads.RidgeQ(4), seed, 9, 4)
     head.fit(draw(9, 4, seed=seed), draw(9, seed=seed))
@@ -116,6 +123,7 @@ def replay(module, inputs):
 POLICY = {"call": act, "differentiable": False}
 CASES = {
     "Conjunctions": Case(lambda seed: features.Conjunctions(BITS, 2), (draw(6, 4) > 0).float()),
+    "CoverHead": Case(cover_head),
     "Crossed": Case(lambda seed: features.Crossed(features.Fourier(BOX, 5, seed=seed), 3)),
     "EllipticalBonus": Case(lambda seed: updated(heads.EllipticalBonus(4), seed, 9, 4)),
     "EllipticalBonusTransform": Case(transform, call=replay),

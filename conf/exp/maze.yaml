@@ -11,6 +11,7 @@ steps: 50000
 eval_episodes: 10
 env:
   id: gymnasium_robotics:PointMaze_Large-v3
+  copies: 1  # Each instance has a temporary file of its own, which looks like another layout.
   kwargs:
     continuing_task: false
     maze_map:

@@ -1,6 +1,7 @@
 """Every benchmark, by the table of docs/results.md that shows it. The tasks are defined there."""
 
 from experiments.scoreboard import peers
+from experiments.scoreboard.cover_rows import COVERS
 from experiments.scoreboard.model import Job, Row, auto, command, laid_out
 
 COST = "seconds", "gigabytes"
@@ -278,6 +279,7 @@ GROUPS = {
         interval("joint", "A fit's own estimate, where two entries pay together", "joint", 40,
                  4000),
     ],
+    "covers": COVERS,
     "speed": [
         Row("replanning", "LSVI-UCB on a linear MDP, d = 256, planning after every episode",
             Job("measures.online:replanning", {"episodes": 200, "dim": 256},

@@ -14,6 +14,9 @@ HEADINGS = {
     "without_gate": "Return without the gate",
     "true_kept": "True inputs kept",
     "clutter_kept": "Clutter inputs kept",
+    "cells_reached": "Cells reached",
+    "cells": "Of",
+    "plan_seconds": "Seconds a plan",
     "steps": "Steps",
     "logged": "The log's return",
     "truth": "True value",
@@ -35,7 +38,7 @@ HEADINGS = {
     "seconds": "Seconds",
     "gigabytes": "GB",
 }
-WITH_RANGE = {"return", "share", "held_out", "episodes_to_solve", "clutter_kept"}
+WITH_RANGE = {"return", "share", "held_out", "episodes_to_solve", "clutter_kept", "cells_reached"}
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
 
 

@@ -33,7 +33,9 @@ class Maze(gymnasium.Wrapper):
     def __init__(self, size=None, layout=0, view="state"):
         import gymnasium_robotics  # noqa: F401  It registers the mazes.
 
-        options = {"maze_map": carved(size, layout), "max_episode_steps": 12 * size**2} if size else {}
+        options = (
+            {"maze_map": carved(size, layout), "max_episode_steps": 12 * size**2} if size else {}
+        )
         super().__init__(gymnasium.make("PointMaze_Large-v3", **options))
         maze, self.view = self.unwrapped.maze, view
         self.cells = np.argwhere(np.array(maze.maze_map) != 1)

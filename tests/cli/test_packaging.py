@@ -34,6 +34,8 @@ COMPANIONS = {
     "algo": "env.dim=32 env.horizon=3",
     "algo=grown_lsvi": "env=tree_lock featurizer=identity",
     "+exp=minatar": "env.id=CartPole-v1",  # The tests do without MinAtar.
+    "algo=poem_discounted": "env=tree_lock featurizer=identity",
+    "+exp=maze": "env.id=CartPole-v1 ~env.kwargs",  # And without Gymnasium-Robotics.
     "+exp=auto": "env.id=CartPole-v1",
     "+exp": "",
 }

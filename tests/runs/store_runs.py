@@ -52,6 +52,8 @@ RUNS = {
     "+env.kwargs.inputs=4 env.horizon=20 episodes=80",
     "grown_lsvi": "env=gym env.id=FrozenLake-v1 +env.kwargs.is_slippery=false env.horizon=20 "
     "+env.kwargs.desc=[SFF,HFG] featurizer=identity algo=grown_lsvi episodes=80",
+    "poem_discounted": "env=gym env.id=CartPole-v1 env.horizon=10 featurizer=identity "
+    "algo=poem_discounted episodes=4",
     "poem_pooled": "env=gym env.id=FrozenLake-v1 +env.kwargs.is_slippery=false env.horizon=7 "
     "featurizer=identity algo=poem episodes=500",
     "grown": f"env=tree_lock env.bits=5 env.depth=2 {SIZE} featurizer=grown featurizer.width=64 "

@@ -168,7 +168,11 @@ class Explorer:
 
     def _inputs(self) -> Encoder:
         narrow = self.kept and self.entries is self.encoder
-        return Selected(self.encoder, sorted(self.kept)).to(self.encoder.device) if narrow else self.encoder
+        return (
+            Selected(self.encoder, sorted(self.kept)).to(self.encoder.device)
+            if narrow
+            else self.encoder
+        )
 
     @torch.no_grad()
     def _read(self, which: str, rows: Tensor, read: Any) -> Tensor:
@@ -186,7 +190,10 @@ class Explorer:
         """The rows [n, hold] through which a move was held, with −1 after an end, and the moves."""
         dataset, moves = self._dataset, listed_moves(self.spec)
         actions, ends = dataset.column("actions"), dataset.column("terminated")
-        successors, rows = dataset.successors(), [(dataset.column("steps") % self.hold == 0).nonzero()[:, 0]]
+        successors, rows = (
+            dataset.successors(),
+            [(dataset.column("steps") % self.hold == 0).nonzero()[:, 0]],
+        )
         for _ in range(self.hold - 1):
             rows.append(successors[rows[-1]].where(rows[-1] >= 0, -1))
         spans, actions = torch.stack(rows, 1), actions.view(len(actions), -1)
@@ -211,7 +218,9 @@ class Explorer:
             part.standardise(seen, 0)
             part.strengths.nan_to_num_(0.0)
             if self.kept:
-                part.spread[0, [x not in self.kept for x in range(part.spread.shape[1])]] = torch.inf
+                part.spread[0, [x not in self.kept for x in range(part.spread.shape[1])]] = (
+                    torch.inf
+                )
         if {*self.kept} != former and self.entries is self.encoder:
             self.head = None
         states = self.entries.columns(seen, 0, torch.tensor([*self.kept])) if self.kept else seen

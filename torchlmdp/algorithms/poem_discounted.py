@@ -96,7 +96,9 @@ class DiscountedPOEM(Algorithm):
             self._require_head()
             cover = self.explorer.head.cover()
             self._cover = Mixture(self.explorer.policies(cover.policies), cover.weights.float())
-        return RollIn(self._cover, self.spec.horizon // 2 if step is None else whole("step", step, 0))
+        return RollIn(
+            self._cover, self.spec.horizon // 2 if step is None else whole("step", step, 0)
+        )
 
     def covers(self) -> dict[int, Policy]:
         return {self.spec.horizon // 2: self.cover()} if self.explorer.head else {}
@@ -110,7 +112,10 @@ class DiscountedPOEM(Algorithm):
         return {} if entries is None else named_reasons(self.explorer.kept, entries)
 
     def choices(self) -> list[str]:
-        return [*super().choices(), f"It explored with actions held for {self.explorer.hold} steps."]
+        return [
+            *super().choices(),
+            f"It explored with actions held for {self.explorer.hold} steps.",
+        ]
 
     def warnings(self) -> list[str]:
         return [] if getattr(self.policy, "in_reach", False) else [_OUT_OF_REACH]

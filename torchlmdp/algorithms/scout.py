@@ -16,8 +16,8 @@ from torchlmdp.policies.base import UniformPolicy
 from torchlmdp.representation.selected_inputs import SelectedInputs
 
 # Shares of the budget. After a lead, covers go on for as long again, and at least for the first.
-# They stop by the second, which leaves the rest to LSVI and its race.
-_LEAST, _LATEST = 0.25, 0.85
+# They stop by the second, which leaves the rest to LSVI.
+_LEAST, _LATEST = 0.25, 0.7
 
 
 def gives_a_lead(dataset: Dataset) -> bool:
@@ -35,6 +35,7 @@ class Scout:
 
     The learner gets all the data. Once there is a lead, the emulator's plans for the reward
     alternate with its covers. Playing them corrects the emulator, and enters them in the race.
+    Then LSVI takes over, until a last plan on all the data joins the final race.
     """
 
     def __init__(self, learner: Learner, sampler: Sampler) -> None:
@@ -42,17 +43,21 @@ class Scout:
         self.explorer: Explorer | None = None
         selects = isinstance(learner.representation, SelectedInputs)
         self._done = not selects or count_moves(spec) > MOST_MOVES
+        self._raced = False  # Whether a plan on all the data has joined the last race.
         self._until: float | None = None  # The share of the budget, once there is a lead.
 
     def due(self) -> bool:
         """Whether the next round is its own. Tables and short episodes do well by optimism."""
         learner, features = self._learner, self._learner.representation
         if self._done or self.explorer or not features.ready:
-            return bool(self.explorer) and not self._done
+            racing = learner.schedule.races(features.traits.settings) and not self._raced
+            return bool(self.explorer) and (racing or not self._done)
         choice, spec = features._choice, learner.spec  # type: ignore[attr-defined]
         if gives_a_lead(learner.dataset) or (spec.terms is not None and spec.masked):
             self._done = True
-        elif choice.kind != "table" and not choice.limit and isinstance(features.featurizer, Crossed):
+        elif (
+            choice.kind != "table" and not choice.limit and isinstance(features.featurizer, Crossed)
+        ):
             self._start()
             learner.round = Round(UniformPolicy(spec), learner.round.size)
         return self.explorer is not None
@@ -61,28 +66,38 @@ class Scout:
         """One round, after which the learner's next `round` may hold a plan to be judged."""
         learner, sampler, explorer = self._learner, self._sampler, self.explorer
         assert explorer is not None
-        judged, size = learner.round.judged, learner.round.size
+        if last := self._done:
+            explorer.update(sampler, last)
+            self._enter_plan(explorer)
+        judged, self._raced = learner.round.judged, last
         rollout = explorer.play(sampler, learner.round.policy if judged else None)
         learner.observe(rollout, sampler.uncut(rollout))
         learner.schedule.spent = spent = sampler.spent
+        if last:
+            return replace(learner.update(), whole_episodes=rollout)
         if self._until is None and gives_a_lead(learner.dataset):
             self._until = min(spent + max(spent, _LEAST), _LATEST)
         self._done = self._until is not None and spent >= self._until
-        progress = explorer.update(sampler, last=self._done)
-        learner.round = Round(UniformPolicy(learner.spec), size)
-        if explorer.head and self._until is not None and (self._done or not judged):
-            plan = explorer.plan(learner.dataset.column("rewards"))
-            learner.round = Round(plan, size, judged=True)
-            if not (sampler.remaining or learner.race.candidates):  # It is too late to play it.
-                learner.race.record(plan, [plan.value])
+        progress = explorer.update(sampler)
+        learner.round = Round(UniformPolicy(learner.spec), learner.round.size)
+        if self._until is not None and (self._done or not judged):
+            self._enter_plan(explorer)
         return replace(progress, whole_episodes=rollout)
+
+    def _enter_plan(self, explorer: Explorer) -> None:
+        learner = self._learner
+        if explorer.head:
+            plan = explorer.plan(learner.dataset.column("rewards"))
+            learner.round = Round(plan, learner.round.size, judged=True)
+            if not (self._sampler.remaining or learner.race.candidates):  # It cannot be played.
+                learner.race.record(plan, [plan.value])
 
     def state(self) -> dict[str, Any]:
         explorer = self.explorer and self.explorer.state()
-        return {"done": self._done, "until": self._until, "explorer": explorer}
+        return {"phase": [self._done, self._raced, self._until], "explorer": explorer}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._done, self._until, self.explorer = state["done"], state["until"], None
+        (self._done, self._raced, self._until), self.explorer = state["phase"], None
         if state["explorer"]:
             self._start().restore(state["explorer"])
 

@@ -14,14 +14,18 @@ from torchlmdp.heads.base import Head
 
 NEIGHBOURS = 6  # Anchors that share a prediction, or that give a state its values.
 _CODE, _HIDDEN, _BATCH, _RATE = 6, 128, 256, 3e-3
-_SHARPNESS = 10  # Of the likelihood, for each unit of distance between codes.
+# The likelihoods' sharpness for each unit of distance: of the next code, and of a later one.
+_NEXT, _LATER = 10, 0.5
+W = 1
+_AHEAD = 16  # The most transitions to that later one.
 
 
 class LatentModel(Head, kind="latent_model"):
     """A code ψ(x), and the code f(ψ(x), a) that follows an action.
 
     Both maximise the likelihood of a transition's successor among those of its batch, and of its
-    action against another, under a softmax of −‖ψ(x′) − f(ψ(x), a)‖.
+    action against another, under a softmax of −‖ψ(x′) − f(ψ(x), a)‖. A second, looser
+    softmax picks out a later state by ψ(x) alone, which pulls the two sides of a wall apart.
     """
 
     centre: Tensor
@@ -31,14 +35,14 @@ class LatentModel(Head, kind="latent_model"):
         super().__init__()
         self.dim, self.num_actions, self.seed = dim, num_actions, seed
         generator = torch.Generator().manual_seed(seed)
-        self.code = _perceptron([dim, _HIDDEN, _HIDDEN, _CODE], generator)
+        self.code: Any = _perceptron([dim, _HIDDEN, _HIDDEN, _CODE], generator)
         self.change = _perceptron([_CODE + num_actions, _HIDDEN, _HIDDEN, _CODE], generator)
         self.register_buffer("centre", torch.zeros(dim))
         self.register_buffer("spread", torch.ones(dim))
         self.requires_grad_(False)
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.code((features.to(self.centre.dtype) - self.centre) / self.spread)
+        return self.code(((features - self.centre) / self.spread).to(self.code[0].weight.dtype))
 
     def predict(self, codes: Tensor, actions: Tensor) -> Tensor:
         taken = functional.one_hot(actions, self.num_actions).to(codes)
@@ -60,17 +64,25 @@ class LatentModel(Head, kind="latent_model"):
         parameters = [*self.requires_grad_().parameters(), *others]
         optimizer = torch.optim.AdamW(parameters, _RATE, fused=True)
         size = min(_BATCH, len(moves))
+        onward = (
+            torch.arange(int(moves.max()) + 1).to(moves).index_put_((moves[:, 0],), moves[:, 2])
+        )
+        later = [moves[:, 2]]
+        for _ in range(_AHEAD - 1):
+            later.append(onward[later[-1]])
+        futures = torch.stack(later, 1)
         for left in range(updates, 0, -1):
             optimizer.param_groups[0]["lr"] = _RATE * left / updates
-            before, taken, after = moves[torch.randint(len(moves), (size,), generator=generator)].T
+            rows = torch.randint(len(moves), (size,), generator=generator)
+            before, taken, after = moves[rows].T
+            ahead = futures[rows, torch.randint(len(later), (size,), generator=generator)]
             untaken = torch.randint(self.num_actions, (size,), generator=generator).to(taken)
-            codes, reached = self(read(torch.cat([before, after]))).chunk(2)
+            codes, reached, future = self(read(torch.cat([before, after, ahead]))).chunk(3)
             guess, rival = self.predict(codes.repeat(2, 1), torch.cat([taken, untaken])).chunk(2)
             gaps = torch.cat([torch.cdist(reached, guess), (reached - rival).norm(2, 1, True)], 1)
-            # Probabilities too small for a float would slow the arithmetic tenfold.
-            logits = (_SHARPNESS * (gaps.detach().amin(1, True) - gaps)).clamp(min=-30)
-            own = _SHARPNESS * (gaps.detach().amin(1) - gaps.diagonal())
-            (logits.logsumexp(1) - own).mean().backward()
+            (
+                _surprise(_NEXT * gaps) + W * _surprise(_LATER * torch.cdist(future, codes))
+            ).backward()
             optimizer.step()
             optimizer.zero_grad()
         self.requires_grad_(False)
@@ -144,6 +156,13 @@ def farthest_first(points: np.ndarray, count: int) -> np.ndarray:
         gaps[last] = -np.inf
         chosen.append(int(gaps.argmax()))
     return np.array(chosen)
+
+
+def _surprise(gaps: Tensor) -> Tensor:
+    """The mean negative log-likelihood of the diagonal, under each row's softmax of −`gaps`."""
+    logits = gaps.detach().amin(1, True) - gaps
+    # Probabilities too small for a float would slow the arithmetic tenfold.
+    return (logits.clamp(min=-30).logsumexp(1) - logits.diagonal()).mean()
 
 
 def _perceptron(sizes: Sequence[int], generator: torch.Generator) -> nn.Sequential:

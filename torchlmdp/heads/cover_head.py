@@ -20,13 +20,17 @@ from torchlmdp.heads.cover import Cover, GreedyCover
 from torchlmdp.memory import chunked
 
 _HELD_OUT = 16  # One transition in so many does not train the model.
+PRIOR = 1
 _NEW = 0.05  # The features make a table if a smaller share of the transitions finds a new state.
-_REGION = 8  # Transitions for each region, on average.
+_REGION = 4  # Transitions for each region, on average.
 _HOPS = 4  # Real steps, within which a prediction may spread from a well-visited region.
-_DISTRUST = 0.1  # The log of the mass that a prediction loses for each step that it is off the data.
-_SMOOTHING = 10  # Random steps, over which visits are averaged, and which a member takes on arrival.
+_DISTRUST = (
+    0.1  # The log of the mass that a prediction loses for each step that it is off the data.
+)
+_SMOOTHING = (
+    10  # Random steps, over which visits are averaged, and which a member takes on arrival.
+)
 _COVERED = 0.1  # The probability with which a member must visit a region.
-_FARTHEST = 100  # The farthest anchor counts so many times as much as a start, in a cover.
 
 
 class Fidelity(NamedTuple):
@@ -144,7 +148,9 @@ class CoverHead(Head, kind="cover_head"):
             f"reward must give {size} finite numbers, one for each row.",
         )
         paid, mass = paid.flatten().numpy(), table.sum(1)
-        arrival, rewards = (paid, table @ paid) if callable(reward) else self._regressed(paid, table)
+        arrival, rewards = (
+            (paid, table @ paid) if callable(reward) else self._regressed(paid, table)
+        )
         floor = min(0.0, (rewards / np.maximum(mass, 1e-300)).min()) / (1 - self.discount)
         values = self._solved(table, rewards + (1 - mass) * floor, floor)
         # An end is worth heading for, or avoiding, unless nothing is paid anywhere.
@@ -161,7 +167,7 @@ class CoverHead(Head, kind="cover_head"):
         """Policies that together visit the `share` of the anchors that has the least data.
 
         Each heads for its goals, and is taken to act at random from there. `covered` [n] counts the
-        earlier covers that held each transition's next state. Each time halves its need for data,
+        earlier covers that held each transition's next state. Each counts as that data again,
         so states that stay rare under every policy cannot keep all covers to themselves.
         """
         table, anchors, count = self._table(), self._frozen_anchors(), len(self.codes)
@@ -171,7 +177,8 @@ class CoverHead(Head, kind="cover_head"):
         wanted = going & np.isfinite(distances)
         data = self._data(walk, covered)
         wanted &= data <= np.quantile(data[wanted], number("share", share, 0, 1))
-        worth = wanted * _FARTHEST ** (np.where(wanted, distances, 0) / (distances[wanted].max() + 1))
+        # The scarcest come first, and among equals the farthest, whose way leads past others.
+        worth = np.exp(-2 * (data - data.min())) * np.where(wanted, 1 + distances, 0) ** 0.5
         aimed = np.unique(regions[wanted])
 
         def planner(direction: Tensor) -> tuple[Plan, Tensor]:
@@ -216,7 +223,9 @@ class CoverHead(Head, kind="cover_head"):
             column("next_features", after, (count, *row), below),
             column("starts", starts, (max(1, len(starts)), *row), below),
         ]
-        ended = nn.functional.pad(column("terminated", terminated, (count,), 2), (count, len(starts)))
+        ended = nn.functional.pad(
+            column("terminated", terminated, (count,), 2), (count, len(starts))
+        )
         states = torch.cat(parts)
         hashes = torch.cat([fingerprints(x) for x in chunked(states.reshape(len(states), -1))])
         hashes = hashes.unique(return_inverse=True)[1]
@@ -272,7 +281,7 @@ class CoverHead(Head, kind="cover_head"):
         linked = links = links + links.T + sparse.eye_array(count, dtype=bool)
         for _ in range(_HOPS - 1):
             linked = linked @ links
-        linked, unknown = linked.toarray(), np.bincount(left, minlength=count) < _REGION / 2
+        linked, unknown = linked.toarray(), np.bincount(left, minlength=count) < _REGION
         changes = codes[moves[:, 2]] - codes[moves[:, 0]]
         stride = float(changes.norm(dim=1).mean()) or 1.0
 
@@ -289,8 +298,15 @@ class CoverHead(Head, kind="cover_head"):
         actions, here = np.divmod(np.arange(self.num_actions * count), count)
         near, weights = spread(self.codes[here], here, torch.from_numpy(actions))
         rows, slots = weights.nonzero()
-        self.places = torch.from_numpy(np.stack([rows, near[rows, slots]]))
-        self.probabilities = torch.from_numpy(weights[rows, slots])
+        # The model counts as one transition, so playing a wrong plan corrects it.
+        pairs = _array(self.moves[:, 1] * count + self.moves[:, 0])
+        places = np.r_[rows, pairs], np.r_[near[rows, slots], _array(self.moves[:, 2])]
+        shares = np.r_[weights[rows, slots] * PRIOR, np.ones(len(pairs))]
+        shares /= PRIOR + np.bincount(pairs, minlength=len(here))[places[0]]
+        self.places, self.probabilities = (
+            torch.from_numpy(np.stack(places)),
+            torch.from_numpy(shares),
+        )
         origins, actions, arrivals = moves[held].T
         near, weights = spread(codes[origins], self.moves[held, 0].numpy(), actions)
         # The true successor may be an anchor, which it would not be for a new transition.
@@ -309,7 +325,9 @@ class CoverHead(Head, kind="cover_head"):
         """What each anchor pays on arrival, beside an action's own cost, and each row's reward."""
         (origins, actions, arrivals), count = _array(self.moves).T, len(self.codes)
         # A median, since the rare large reward is for a place, and not for the action before it.
-        costs = [np.median(x) if len(x := paid[actions == a]) else 0 for a in range(self.num_actions)]
+        costs = [
+            np.median(x) if len(x := paid[actions == a]) else 0 for a in range(self.num_actions)
+        ]
         arrival = _means(arrivals, paid - np.array(costs)[actions], count)
         if self.tabular:
             return arrival, _means(actions * count + origins, paid, table.shape[0])
@@ -324,29 +342,41 @@ class CoverHead(Head, kind="cover_head"):
             action_values = (rewards + table @ values).reshape(barred.shape)
             former, values = values, (action_values + barred).max(0) * going
             values = values if prize is None else np.maximum(values, prize)
-            if (np.abs(values - former) <= (1e-8 if prize is None else 1e-3) * np.abs(values)).all():
+            if (
+                np.abs(values - former) <= (1e-8 if prize is None else 1e-3) * np.abs(values)
+            ).all():
                 break
         return action_values
 
     def _distances(self, table: Any) -> np.ndarray:
         """[m]: the fewest steps from a start in which each anchor can be reached."""
         usable = sparse.diags_array(1.0 * _array(self.legal & ~self.ended).ravel())
-        graph = sparse.hstack([sparse.eye_array(table.shape[1])] * self.num_actions) @ usable @ table
+        graph = (
+            sparse.hstack([sparse.eye_array(table.shape[1])] * self.num_actions) @ usable @ table
+        )
         starts = np.flatnonzero(_array(self.starts))
         return dijkstra(sparse.csr_matrix(graph > 0), True, starts, unweighted=True, min_only=True)
 
     def _data(self, walk: Any, covered: Tensor | None) -> np.ndarray:
         """[m]: the log of the density of the data around each anchor."""
-        arrivals, codes, count = _array(self.moves[:, 2]), _array(self.codes), len(self.codes)
+        (origins, _, arrivals), codes, count = (
+            _array(self.moves).T,
+            _array(self.codes),
+            len(self.codes),
+        )
         visits = np.bincount(arrivals, minlength=count) + _array(self.starts)
         if self.tabular:
             data = np.log1p(visits)
         else:
             gaps, near = KDTree(codes).query(codes, [*range(1, 1 + min(2 * NEIGHBOURS, count))])
-            data = np.log((1 + visits[near].sum(1)) / (gaps[:, -1] + 1e-9) ** 2)
+            # Codes spread out where the data is dense, so distances are counted in steps.
+            changes = np.linalg.norm(codes[arrivals] - codes[origins], axis=1)
+            strides = np.bincount(arrivals, changes, count)[near].sum(1) + 1e-3 * changes.mean()
+            visits = 1 + visits[near].sum(1)
+            data = np.log(visits * ((strides / visits + 1e-9) / (gaps[:, -1] + 1e-9)) ** 2)
         if covered is not None:
             require(covered.shape == arrivals.shape, "covered needs a count for each transition.")
-            data += np.log(2) * _means(arrivals, _array(covered), count)
+            data += np.log1p(_means(arrivals, _array(covered), count))
         for _ in range(0 if self.tabular else _SMOOTHING):
             data = walk @ data
         return data
@@ -370,7 +400,9 @@ class CoverHead(Head, kind="cover_head"):
         model = None if self.tabular else copy.deepcopy(self.model)
         return Anchors(model, self.codes[~self.ended])
 
-    def _policy(self, anchors: Anchors, values: Any, in_reach: bool = True, goals: Any = None) -> Plan:
+    def _policy(
+        self, anchors: Anchors, values: Any, in_reach: bool = True, goals: Any = None
+    ) -> Plan:
         going = ~_array(self.ended)
         value = float(np.where(_array(self.legal), values, -np.inf).max(0) @ _array(self.starts))
         table = torch.from_numpy(values.T[going]).float().contiguous()

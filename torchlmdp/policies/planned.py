@@ -39,7 +39,9 @@ class MoveValues(Head, kind="move_values"):
     def forward(self, rows: Tensor) -> Tensor:
         values = self.plan(rows[:, 0])
         lowest = values.amin(1, True)
-        return torch.where(self.among, values[..., None], (lowest - 1 - lowest.abs())[..., None]).amax(1)
+        return torch.where(
+            self.among, values[..., None], (lowest - 1 - lowest.abs())[..., None]
+        ).amax(1)
 
 
 class PlannedPolicy(ValuePolicy, kind="planned_policy"):
