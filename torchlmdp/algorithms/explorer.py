@@ -28,6 +28,7 @@ from torchlmdp.selection.sequential import Reason
 from torchlmdp.serialization import describe, rebuild
 
 MOST_MOVES = 81  # Four entries of a Box.
+_MOST_DRAWN = 16  # With more features, a picture shows the codes.
 _ROUNDS = 25  # In a budget.
 _UPDATES = 150  # Of the model in a round, and four times as many in the first and the last.
 _DECISIONS, _LONGEST_HOLD = 100, 8  # By default an episode has so many decisions, or more.
@@ -135,10 +136,10 @@ class Explorer:
     def sketch(self) -> Sketch:
         """The anchors and the latest episodes, in the two coordinates that change most slowly."""
         head, inputs, dataset = self.head, self._inputs(), self._dataset
-        plain = bool(head.tabular) or (not self._parts and inputs.width <= head.codes.shape[1])
+        plain = bool(head.tabular) or (not self._parts and inputs.width <= _MOST_DRAWN)
         points, moves = (head.features if plain else head.codes).cpu(), head.moves.cpu()
         pace = (points[moves[:, 0]] - points[moves[:, 2]]).std(0) / points.std(0)
-        axes = pace.nan_to_num(torch.inf).argsort().repeat(2)[:2].sort().values
+        axes = pace.where(pace > 0, torch.inf).argsort().repeat(2)[:2].sort().values
         paths: list[Tensor] = []
         for chunk in dataset.chunks[-_MEMBERS:]:
             episodes = chunk.by_episode()
@@ -148,7 +149,8 @@ class Explorer:
         covered = moves[:, 2].bincount(self._covered, len(points)) > 0
         goals = torch.zeros_like(covered)
         for member in self.members:
-            goals[~head.ended.cpu()] |= member.head.plan.goals.cpu()
+            if member.head.plan.goals is not None:
+                goals[~head.ended.cpu()] |= member.head.plan.goals.cpu()
         names = [inputs.name(axis) if plain else f"Code {axis}" for axis in axes.tolist()]
         return Sketch(names, points[:, axes], covered, goals, paths)
 

@@ -82,6 +82,9 @@ class Scout:
         learner.round = Round(UniformPolicy(learner.spec), learner.round.size)
         if self._until is not None and (self._done or not judged):
             self._enter_plan(explorer)
+        elif self._until is not None and explorer.head:  # Every other episode tries the plan.
+            plan = explorer.plan(learner.dataset.column("rewards"))
+            explorer.members = [each for member in explorer.members for each in (plan, member)]
         return replace(progress, whole_episodes=rollout)
 
     def _enter_plan(self, explorer: Explorer) -> None:

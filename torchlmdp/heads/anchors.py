@@ -12,11 +12,11 @@ from torch.nn import functional
 from torchlmdp.features.networks import _seeded
 from torchlmdp.heads.base import Head
 
-NEIGHBOURS = 6  # Anchors that share a prediction, or that give a state its values.
+NEIGHBOURS = 16  # Anchors that share a prediction, or that give a state its values.
 _CODE, _HIDDEN, _BATCH, _RATE = 6, 128, 256, 3e-3
 # The likelihoods' sharpness for each unit of distance: of the next code, and of a later one.
 _NEXT, _LATER = 10, 0.5
-W = 1
+_ARRIVED = 0.15  # The weight that goals must have among the nearest anchors.
 _AHEAD = 16  # The most transitions to that later one.
 
 
@@ -81,7 +81,7 @@ class LatentModel(Head, kind="latent_model"):
             guess, rival = self.predict(codes.repeat(2, 1), torch.cat([taken, untaken])).chunk(2)
             gaps = torch.cat([torch.cdist(reached, guess), (reached - rival).norm(2, 1, True)], 1)
             (
-                _surprise(_NEXT * gaps) + W * _surprise(_LATER * torch.cdist(future, codes))
+                _surprise(_NEXT * gaps) + _surprise(_LATER * torch.cdist(future, codes))
             ).backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -143,7 +143,7 @@ class Plan(Head, kind="anchor_plan"):
         """[B]: whether a member of a cover is at its goals."""
         assert self.goals is not None
         places, weights = self.anchors(features)
-        return (weights * self.goals[places]).sum(1) > 1 / NEIGHBOURS
+        return (weights * self.goals[places]).sum(1) > _ARRIVED
 
 
 def farthest_first(points: np.ndarray, count: int) -> np.ndarray:

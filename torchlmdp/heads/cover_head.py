@@ -20,13 +20,13 @@ from torchlmdp.heads.cover import Cover, GreedyCover
 from torchlmdp.memory import chunked
 
 _HELD_OUT = 16  # One transition in so many does not train the model.
-PRIOR = 1
 _NEW = 0.05  # The features make a table if a smaller share of the transitions finds a new state.
 _REGION = 4  # Transitions for each region, on average.
 _HOPS = 4  # Real steps, within which a prediction may spread from a well-visited region.
-_DISTRUST = (
-    0.1  # The log of the mass that a prediction loses for each step that it is off the data.
-)
+# A prediction is off the data if it is farther from an anchor than this share of the real
+# transitions' are. For each step beyond that, the log of its mass falls by the second.
+_USUAL, _DISTRUST = 0.9, 0.3
+_PATHS = 8  # A region is well visited if it is linked to as many regions as so many paths give.
 _SMOOTHING = (
     10  # Random steps, over which visits are averaged, and which a member takes on arrival.
 )
@@ -281,9 +281,12 @@ class CoverHead(Head, kind="cover_head"):
         linked = links = links + links.T + sparse.eye_array(count, dtype=bool)
         for _ in range(_HOPS - 1):
             linked = linked @ links
-        linked, unknown = linked.toarray(), np.bincount(left, minlength=count) < _REGION
+        # Where few paths cross, a missing link shows no wall.
+        linked, unknown = linked.toarray(), linked.sum(1) < _PATHS * 2 * _HOPS
         changes = codes[moves[:, 2]] - codes[moves[:, 0]]
         stride = float(changes.norm(dim=1).mean()) or 1.0
+        guesses = self.model.predict(codes[moves[:, 0]], moves[:, 1].to(codes.device))
+        usual = np.quantile(tree.query(_array(guesses))[0], _USUAL)
 
         def spread(at: Tensor, here: np.ndarray, actions: Tensor) -> tuple[np.ndarray, np.ndarray]:
             guess = _array(self.model.predict(at, actions.to(at.device)))
@@ -292,7 +295,7 @@ class CoverHead(Head, kind="cover_head"):
             blocked = ~allowed.any(1)  # It runs into a wall, and stays where it is.
             near[blocked, 0], allowed[blocked, 0] = here[blocked], True
             weights = allowed / (gaps**2 + 1e-9)
-            mass = np.exp(-_DISTRUST * np.maximum(gaps[:, :1] / stride - 0.5, 0))
+            mass = np.exp(-_DISTRUST * np.maximum(gaps[:, :1] - usual, 0) / stride)
             return near, mass * weights / weights.sum(1, keepdims=True)
 
         actions, here = np.divmod(np.arange(self.num_actions * count), count)
@@ -301,8 +304,8 @@ class CoverHead(Head, kind="cover_head"):
         # The model counts as one transition, so playing a wrong plan corrects it.
         pairs = _array(self.moves[:, 1] * count + self.moves[:, 0])
         places = np.r_[rows, pairs], np.r_[near[rows, slots], _array(self.moves[:, 2])]
-        shares = np.r_[weights[rows, slots] * PRIOR, np.ones(len(pairs))]
-        shares /= PRIOR + np.bincount(pairs, minlength=len(here))[places[0]]
+        shares = np.r_[weights[rows, slots], np.ones(len(pairs))]
+        shares /= 1 + np.bincount(pairs, minlength=len(here))[places[0]]
         self.places, self.probabilities = (
             torch.from_numpy(np.stack(places)),
             torch.from_numpy(shares),
@@ -368,7 +371,7 @@ class CoverHead(Head, kind="cover_head"):
         if self.tabular:
             data = np.log1p(visits)
         else:
-            gaps, near = KDTree(codes).query(codes, [*range(1, 1 + min(2 * NEIGHBOURS, count))])
+            gaps, near = KDTree(codes).query(codes, [*range(1, 1 + min(NEIGHBOURS, count))])
             # Codes spread out where the data is dense, so distances are counted in steps.
             changes = np.linalg.norm(codes[arrivals] - codes[origins], axis=1)
             strides = np.bincount(arrivals, changes, count)[near].sum(1) + 1e-3 * changes.mean()

@@ -54,7 +54,8 @@ def reached(env, policy, place, centre, generator):
 def maze(seed, task, steps, way="cover", goals=None):
     env = GymEnvironment(f"experiments.tasks:{task}-v0", {"layout": seed}, copies=1)
     poem, seconds = timed(explored, env, seed, steps, way)
-    centres = torch.tensor(env.instance(0).get_wrapper_attr("centres")[:goals]).float()
+    centres = torch.tensor(env.instance(0).get_wrapper_attr("centres")).float()
+    centres = centres[torch.linspace(0, len(centres) - 1, goals or len(centres)).round().long()]
     place, generator = place_reader(env), torch.Generator().manual_seed(EVALUATION_SEED + seed)
     count = planning = 0
     for centre in centres:
