@@ -80,9 +80,7 @@ class LatentModel(Head, kind="latent_model"):
             codes, reached, future = self(read(torch.cat([before, after, ahead]))).chunk(3)
             guess, rival = self.predict(codes.repeat(2, 1), torch.cat([taken, untaken])).chunk(2)
             gaps = torch.cat([torch.cdist(reached, guess), (reached - rival).norm(2, 1, True)], 1)
-            (
-                _surprise(_NEXT * gaps) + _surprise(_LATER * torch.cdist(future, codes))
-            ).backward()
+            (_surprise(_NEXT * gaps) + _surprise(_LATER * torch.cdist(future, codes))).backward()
             optimizer.step()
             optimizer.zero_grad()
         self.requires_grad_(False)
