@@ -14,7 +14,6 @@ env:
   copies: 1  # Each instance has a temporary file of its own, which looks like another layout.
   kwargs:
     continuing_task: false
-    position_noise_range: 0.0
     maze_map:
       - [1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1]
       - [1, g, 0, 0, 0, 1, 0, 0, 0, 0, 0, 1]

@@ -72,7 +72,7 @@ class Explorer:
         self._given_hold, self._anchors = hold, anchors
         self._parts = [part for part in learned_parts(encoder) if not part.fixed]
         entries = encoder if isinstance(encoder, Identity) else getattr(encoder, "flatten", None)
-        self.entries = entries if len(spec.observation.shape) == 1 else None
+        self.entries: Any = entries if len(spec.observation.shape) == 1 else None
         usual = min(max(round(spec.horizon / _DECISIONS), 1), _LONGEST_HOLD)
         self.hold = hold or (1 if spec.masked else usual)
         self.kept: dict[int, Reason] = {}  # If empty, every entry is read.
@@ -139,7 +139,9 @@ class Explorer:
         plain = bool(head.tabular) or (not self._parts and inputs.width <= _MOST_DRAWN)
         points, moves = (head.features if plain else head.codes).cpu(), head.moves.cpu()
         pace = (points[moves[:, 0]] - points[moves[:, 2]]).std(0) / points.std(0)
-        axes = pace.where(pace > 0, torch.inf).argsort().repeat(2)[:2].sort().values
+        pace = pace.where(pace > 0, torch.inf)
+        alike = points.T.corrcoef().view(len(pace), -1)[pace.argmin()].nan_to_num(1) ** 2
+        axes = torch.stack([pace.argmin(), (pace / (1 - alike).clamp(min=1e-9)).argmin()])
         paths: list[Tensor] = []
         for chunk in dataset.chunks[-_MEMBERS:]:
             episodes = chunk.by_episode()
@@ -212,10 +214,17 @@ class Explorer:
         if self.entries is not None:
             unpaid = [replace(chunk, rewards=0 * chunk.rewards) for chunk in dataset.chunks]
             episodes = stored_episodes(unpaid, Crossed(self.entries, self.spec.num_actions))
+            # What is drawn once for each episode, such as a goal, would keep episodes apart.
+            changes = episodes.inputs.diff(dim=0) != 0
+            drawn = changes.any(0) & ~changes[episodes.starts].any(0)
             found = tested_inputs(with_few_actions(episodes, self.spec), self.kept).kept | self.kept
             # Among few entries, a needless one costs less than a missing one.
             width = self.entries.width
-            self.kept = found if width > AFFORDABLE or 3 * len(found) < width else {}
+            if width > AFFORDABLE or (3 * len(found) < width and not drawn.any()):
+                self.kept = found
+            else:
+                rest = (~drawn).nonzero()[:, 0].tolist() * bool(drawn.any())
+                self.kept = {column: found.get(column, Reason("untested")) for column in rest}
         for part in self._parts:
             part.standardise(seen, 0)
             part.strengths.nan_to_num_(0.0)

@@ -141,7 +141,9 @@ class CoverHead(Head, kind="cover_head"):
         It may also be the rewards [n] of the buffer that was last fitted.
         """
         table, count = self._table(), len(self.codes)
-        paid = torch.as_tensor(reward(self.features) if callable(reward) else reward).cpu().double()
+        paid: Any = (
+            torch.as_tensor(reward(self.features) if callable(reward) else reward).cpu().double()
+        )
         size = count if callable(reward) else len(self.moves)
         require(
             paid.shape in ((size,), (size, 1)) and paid.isfinite().all(),
@@ -252,7 +254,8 @@ class CoverHead(Head, kind="cover_head"):
         Ends have anchors and regions of their own. Regions shrink as the data grows, so they tell
         the sides of ever thinner walls apart, and always have enough transitions to be linked.
         """
-        chosen, anchor_of, regions = [], np.zeros(len(codes), int), []
+        chosen: list[int] = []
+        anchor_of, regions = np.zeros(len(codes), int), []
         for rows in np.flatnonzero(~ended.numpy()), np.flatnonzero(ended.numpy()):
             if len(rows):
                 picked = rows[farthest_first(codes[rows], min(self.anchors, len(rows)))]

@@ -64,7 +64,9 @@ def cover_figure(sketch: Sketch, steps: int) -> np.ndarray:
         ("covered", "lightskyblue", sketch.covered),
         ("next goal", "crimson", sketch.goals),
     ):
-        axes.scatter(*sketch.anchors[shown].T, s=5, c=colour, lw=0, label=label)
+        axes.scatter(
+            sketch.anchors[shown, 0], sketch.anchors[shown, 1], s=5, c=colour, lw=0, label=label
+        )
     for index, path in enumerate(sketch.paths):
         axes.plot(*path.T, c="navy", lw=0.5, label=None if index else "path")
     axes.set(xlabel=_shortened(sketch.names[0]), ylabel=_shortened(sketch.names[1]))
