@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from torchlmdp.heads.regression import Fit, Linear, NextActions, Regressor
+from torchlmdp.heads.regression import Buffer, Fit, Linear, NextActions, Regressor
 from torchlmdp.heads.values import Confidence
 
 _BONUS_EVERY = 10  # Sweeps. A bonus follows the residuals, which change slowly.
@@ -58,6 +58,10 @@ class Bonus:
     def confidence(self, fit: Fit, step: int) -> Confidence:
         return Confidence(fit.offset)
 
+    def before_fit(self, regressor: Linear) -> Tensor | None:
+        """[m, A]: the bonus, if it does not depend on the targets."""
+        return None
+
     def bounds(self, fit: Fit, step: int) -> tuple[float, float]:
         low, high = fit.targets.aminmax()
         return float(low), float(high)
@@ -76,6 +80,9 @@ class FixedBonus(Bonus):
 
     def confidence(self, fit: Fit, step: int) -> Confidence:
         return Confidence(fit.offset, self.beta, widest=1.0)
+
+    def before_fit(self, regressor: Linear) -> Tensor | None:
+        return self.beta * regressor.leverages.clamp(max=1).sqrt() if self.beta else None
 
     def bounds(self, fit: Fit, step: int) -> tuple[float, float]:
         low, high = super().bounds(fit, step)
@@ -137,7 +144,8 @@ def plan_discounted(
     rewards = regressor.rows.rewards
     values = torch.full(regressor.shape, terminal).to(rewards) if start is None else start
     values = values.clamp(*bonus.possible(rewards, discount, terminal))
-    fit = regressor.fit(backed_up(regressor, values, discount, trace, terminal))
+    extra = None if start is None else bonus.before_fit(regressor)
+    fit = regressor.fit(backed_up(regressor, values, discount, trace, terminal, extra))
     for sweep in range((sweeps or math.ceil(-math.log(_TOLERANCE) / (1 - discount))) - 1):
         if sweep % _BONUS_EVERY == 0:
             confidence = bonus.confidence(fit, 0)
@@ -151,7 +159,7 @@ def plan_discounted(
 
 
 def backed_up(
-    regressor: Regressor,
+    buffer: Buffer,
     action_values: Tensor,
     discount: float,
     trace: float,
@@ -165,17 +173,15 @@ def backed_up(
     """
 
     def best(table: Tensor) -> Tensor:
-        return best_values(table, regressor.next_actions).clamp(*bounds)
+        return best_values(table, buffer.next_actions).clamp(*bounds)
 
     values = best(action_values if bonus is None else action_values + bonus)
-    targets = regressor.targets(discount * values, discount * terminal)
-    if not trace or regressor.successors is None:
+    targets = buffer.targets(discount * values, discount * terminal)
+    if not trace or buffer.successors is None:
         return targets
     # A return replaces the fitted value alone, so each step along it keeps its bonus.
     plain = values if bonus is None else best(action_values)
-    return lambda_returns(
-        targets, plain[regressor.rows.after], regressor.successors, discount * trace
-    )
+    return lambda_returns(targets, plain[buffer.rows.after], buffer.successors, discount * trace)
 
 
 def lambda_returns(targets: Tensor, values: Tensor, successors: Tensor, decay: float) -> Tensor:

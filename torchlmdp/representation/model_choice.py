@@ -17,6 +17,7 @@ from torchlmdp.selection.sequential import Episodes
 
 _SIGNIFICANT = 3.0  # Standard errors.
 _ROUNDING = 1e-4  # Of an outcome's variance. Errors that differ by less are equal.
+_SLACK = 0.05  # The share by which a line may err more than a network, on any outcome.
 _RUN = 25  # Consecutive steps, which are held out together.
 _FOURIER = 256
 _RIDGES = 0.01, 3, 100  # On features of variance 1.
@@ -57,6 +58,11 @@ def best_model(episodes: Episodes, tested: Sequence[int], limit: int | None) -> 
             losses[Model("linear", columns)] = errors
     curved = Model("fourier", core) if limit == 1 else Model("network", core, untested * few)
     losses[curved] = data.held_out(data.fourier(core, bool(limit), plain))
+    # Rare outcomes blunt the test, and a line that is wrongly chosen costs far more than a network.
+    floor = (1 + _SLACK) * losses[curved].mean(0) + _ROUNDING
+    for model, errors in [*losses.items()]:
+        if model.kind == "linear" and limit != 1 and (errors.mean(0) > floor).any():
+            del losses[model]
     model = simplest(losses)
     # One line serves all steps, unless episodes end early, which the time left then bears on.
     if model.kind == "linear" and limit != 1 and not data.outcomes[:, 1:2].any():
@@ -112,14 +118,18 @@ class Halves:
         return self._ridge(inputs, taken, shared)
 
     def table(self, columns: Sequence[int], residuals: Tensor) -> Tensor:
-        """The mean residual of each state and action."""
-        keys = _keys(self._episodes, columns)[self._starts] + fingerprints(self._terms + 1)
-        cells, corrected = keys.unique(return_inverse=True)[1], residuals.clone()
-        for half, errors in enumerate(corrected):
+        """The mean residual of each state and action, shrunk as in a ridge regression."""
+        keys = _keys(self._episodes, columns)[self._starts], fingerprints(self._terms)
+        states, actions = (each.unique(return_inverse=True)[1] for each in keys)
+        cells = (states * len(actions) + actions).unique(return_inverse=True)[1]
+        tried = [residuals.clone() for _ in _RIDGES]
+        for half, errors in enumerate(residuals):
             own = cells[self._half == half]
             sums = torch.zeros_like(errors).index_add_(0, own, errors[self._half == half])
-            errors -= (sums / own.bincount(minlength=len(sums)).clamp(min=1)[:, None])[cells]
-        return corrected
+            visits = own.bincount(minlength=len(sums))[:, None]
+            for ridge, corrected in zip(_RIDGES, tried, strict=True):
+                corrected[half] -= (sums / (visits + ridge))[cells]
+        return self._best(tried)
 
     def fourier(self, columns: Sequence[int], clock: bool, residuals: Tensor) -> Tensor:
         """Cosines of the inputs, any step and a random code of the action, at several scales."""
@@ -162,6 +172,10 @@ class Halves:
                 for ridge, errors in zip(_RIDGES, tried, strict=False):
                     shrunk = gram + ridge * torch.eye(len(gram))
                     errors[half, rows] -= design @ torch.linalg.solve(shrunk, moments).float()
+        return self._best(tried)
+
+    def _best(self, tried: list[Tensor]) -> Tensor:
+        """For each target, the residuals with the least held-out error."""
         best = torch.stack([self.held_out(errors).sum(0) for errors in tried]).argmin(0)
         return torch.stack(tried).take_along_dim(best[None, None, None], 0)[0]
 

@@ -10,6 +10,7 @@ from torchlmdp.data.episodes import stored_episodes
 from torchlmdp.data.time_limit import short_limit
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.features.base import Crossed, Featurizer
+from torchlmdp.features.gate import Gate
 from torchlmdp.features.observed import PerAction
 from torchlmdp.heads.lsvi import LSVIHead
 from torchlmdp.heads.regression import Linear
@@ -77,7 +78,8 @@ class SelectedInputs(Representation):
         whole = len(self._found.kept) == self.featurizer.width and self._choice.kind != "linear"
         patience = 0.5 if unsettled else 1 + whole
         due = max(_GROWTH**patience * self._selected_at, self._selected_at + _FIRST_EPISODES)
-        if dataset.transitions >= due or not self._selected_at:
+        outlasted = dataset.depth > (self._choice.limit or dataset.depth)
+        if dataset.transitions >= due or outlasted or not self._selected_at:
             self._select(dataset)
         if not self._choice.kept:
             return Update()
@@ -153,7 +155,8 @@ class SelectedInputs(Representation):
             self._use(choice)
             if isinstance(former, LearnedFeatures) and isinstance(self.model, LearnedFeatures):
                 old, new = (each.kept + [STEP] * bool(each.limit) for each in (last, choice))
-                self.model.inherit(former, [old.index(x) if x in old else None for x in new])
+                places = [old.index(column) if column in old else None for column in new]
+                self.model.trainer.inherit(former.trainer, places)
 
     def _use(self, choice: Model) -> None:
         self._choice = choice
@@ -162,8 +165,11 @@ class SelectedInputs(Representation):
     def _in_use(self) -> dict[int, Reason]:
         """Why each input is read. Those behind a closed gate are not."""
         kind, kept, model = self._choice.kind, self._choice.kept, self.model
-        if isinstance(model, LearnedFeatures) and model.network.penalty:
-            places = model.network.nets[0].surviving_entries().tolist()
+        if kind == "network" and self._choice.others:
+            (gate,) = (
+                part for part in model.featurizer.encoder.then.modules() if isinstance(part, Gate)
+            )
+            places = gate.surviving_entries().tolist()
             kept = [kept[place] for place in places if place < len(kept)]
         whole = kind == "table" and len(kept) == self.featurizer.width
         usual = Reason("whole" if whole else "untested")
