@@ -52,7 +52,7 @@ def test_it_finds_a_far_reward_and_plans_for_others(encoder, tmp_path):
     poem = DiscountedPOEM(env, encoder(env.spec.observation), steps=1200)
     policy = poem.learn()
     assert mean_return(env, policy, 5) > 9 and 5 < policy.value < 10
-    middle = poem.plan(lambda x, a, step: -(x[:, 0] - 0.5).abs())
+    middle = poem.plan(lambda x, a, step: 0.5 - (x[:, 0] - 0.5).abs())
     assert (collect(env, middle, 1).observations[-10:] - 0.5).abs().max() < 0.1
     with pytest.warns(UserWarning, match="nothing to head for"):
         assert not poem.plan(lambda x, a, step: x[:, 0] < -1).in_reach
