@@ -11,6 +11,7 @@ from torchlmdp.algorithms.explorer import MOST_MOVES, Explorer, count_moves
 from torchlmdp.algorithms.learner import Learner, Round
 from torchlmdp.data.dataset import Dataset
 from torchlmdp.data.sampler import Sampler
+from torchlmdp.data.time_limit import short_limit
 from torchlmdp.features.base import Crossed
 from torchlmdp.policies.base import UniformPolicy
 from torchlmdp.representation.selected_inputs import SelectedInputs
@@ -56,7 +57,9 @@ class Scout:
         if gives_a_lead(learner.dataset) or (spec.terms is not None and spec.masked):
             self._done = True
         elif (
-            choice.kind != "table" and not choice.limit and isinstance(features.featurizer, Crossed)
+            choice.kind != "table"
+            and not short_limit(spec, learner.dataset)
+            and isinstance(features.featurizer, Crossed)
         ):
             self._start()
             learner.round = Round(UniformPolicy(spec), learner.round.size)
