@@ -17,7 +17,7 @@ from torchlmdp.policies.base import UniformPolicy
 from torchlmdp.representation.selected_inputs import SelectedInputs
 
 # Shares of the budget. After a lead, covers go on for as long again, and at least for the first.
-# They stop by the second, which leaves the rest to LSVI.
+# With or without a lead they stop by the second, which leaves the rest to LSVI.
 _LEAST, _LATEST = 0.25, 0.7
 
 
@@ -80,7 +80,7 @@ class Scout:
             return replace(learner.update(), whole_episodes=rollout)
         if self._until is None and gives_a_lead(learner.dataset):
             self._until = min(spent + max(spent, _LEAST), _LATEST)
-        self._done = self._until is not None and spent >= self._until
+        self._done = spent >= (self._until or _LATEST)
         progress = explorer.update(sampler)
         learner.round = Round(UniformPolicy(learner.spec), learner.round.size)
         if self._until is not None and (self._done or not judged):
