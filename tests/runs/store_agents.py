@@ -14,6 +14,7 @@ from torch import nn
 from torchlmdp import features, files, heads, save_policy
 from torchlmdp.algorithms import Agent, LoggedData, fit_offline
 from torchlmdp.features.frozen import Frozen
+from torchlmdp.features.selected import SelectedRows
 from torchlmdp.serialization import describe
 
 LOG_COLUMNS = ["observations", "actions", "rewards", "next_observations", "terminated"]
@@ -243,5 +244,6 @@ def store_modules(stored):
     gate.inputs.weight.data[1] = gate.outputs.weight.data[0] = 0
     modules.append(gate.prune())
     modules.append(Frozen(features.Identity(Box(-9, 9, (3,)))))
+    modules.append(SelectedRows(features.Crossed(features.Identity(Box(-9, 9, (3,))), 2), [0, 2]))
     outputs = [module(inputs).detach() for module in modules]
     files.save(path, {"modules": describe(modules), "inputs": inputs, "outputs": outputs})
