@@ -310,3 +310,13 @@ def test_a_network_that_sees_the_step_values_the_last_one_by_its_reward():
     learner = auto(GymEnvironment(Bowl, {"terminates": True}, horizon=5), 130)
     values = learner.learn().action_values([[0.5, 0.5]], 4)
     assert "network" in learner.choices()[1] and (values + 10).abs().max() < 4
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_bandit_is_not_narrowed_to_the_first_of_many_inputs_that_matter(seed):
+    images, labels = datasets.load_digits(return_X_y=True)
+    agent = Agent(spaces.Box(0, 16, (64,)), spaces.Discrete(10), horizon=1, seed=seed)
+    for rows in np.random.default_rng(seed).integers(len(labels), size=(70, 10)):
+        right = agent.act(images[rows], episodes=range(10)) == labels[rows]
+        agent.observe(right, episodes=range(10))
+        assert agent.choices()[0].startswith("It kept 64 of")

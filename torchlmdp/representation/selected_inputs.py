@@ -145,9 +145,13 @@ class SelectedInputs(Representation):
         if self._by_row is not None and rows_belong_to_actions(self._by_row, dataset):
             self.featurizer, self._by_row, self._found = self._by_row, None, Relevance({}, False)
         episodes = stored_episodes(dataset.chunks, self.featurizer)
-        self._found = tested_inputs(with_few_actions(episodes, self.spec), self._found.kept)
+        known = self._found.kept
+        self._found = tested_inputs(with_few_actions(episodes, self.spec), known)
         limit = None if "discount" in self._settings else short_limit(self.spec, dataset)
-        choice = best_model(episodes, sorted(self._found.kept), limit)
+        # A bandit has no gate to let an input back in, so few inputs all stay while more are found.
+        finding = limit == 1 and not self._found.kept.keys() <= known.keys()
+        waits = finding and self.featurizer.width <= AFFORDABLE
+        choice = best_model(episodes, [] if waits else sorted(self._found.kept), limit)
         self._selected_at, former, last = dataset.transitions, self.model, self._choice
         if {*choice.kept} != {*last.kept}:
             self._changed_at = self._selected_at
