@@ -148,9 +148,11 @@ class SelectedInputs(Representation):
         known = self._found.kept
         self._found = tested_inputs(with_few_actions(episodes, self.spec), known)
         limit = None if "discount" in self._settings else short_limit(self.spec, dataset)
-        # A bandit has no gate to let an input back in, so few inputs all stay while more are found.
-        finding = limit == 1 and not self._found.kept.keys() <= known.keys()
-        waits = finding and self.featurizer.width <= AFFORDABLE
+        # A bandit has no gate to let an input back in. So few inputs all stay for as long as a
+        # little more data finds more of them.
+        gradual = dataset.transitions <= _GROWTH**2 * self._selected_at
+        finding = gradual and not self._found.kept.keys() <= known.keys()
+        waits = finding and limit == 1 and self.featurizer.width <= AFFORDABLE
         choice = best_model(episodes, [] if waits else sorted(self._found.kept), limit)
         self._selected_at, former, last = dataset.transitions, self.model, self._choice
         if {*choice.kept} != {*last.kept}:
