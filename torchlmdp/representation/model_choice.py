@@ -50,7 +50,9 @@ def best_model(episodes: Episodes, tested: Sequence[int], limit: int | None) -> 
     for others in dict.fromkeys([untested, ()]):
         # In one step no untried action leads anywhere new, so a table waits for data on each.
         if recur(episodes, core + others, actions if limit == 1 else 1):
-            losses[Model("table", core, others)] = data.held_out(data.table(core + others, plain))
+            # Shrinkage would hide what it costs to split the counts by inputs that are idle.
+            errors = data.table(core + others, plain, _RIDGES[:1] if others else _RIDGES)
+            losses[Model("table", core, others)] = data.held_out(errors)
     for columns in dict.fromkeys([widest, core]):
         errors = data.held_out(plain if columns == core else data.linear(columns))
         weights = (1 + len(columns)) * actions
@@ -117,17 +119,17 @@ class Halves:
         shared = self._ridge(inputs, 0 * taken, self.outcomes.expand(2, -1, -1))
         return self._ridge(inputs, taken, shared)
 
-    def table(self, columns: Sequence[int], residuals: Tensor) -> Tensor:
-        """The mean residual of each state and action, shrunk as in a ridge regression."""
+    def table(self, columns: Sequence[int], residuals: Tensor, ridges: Sequence[float]) -> Tensor:
+        """The mean residual of each state and action, shrunk by the best of `ridges`."""
         keys = _keys(self._episodes, columns)[self._starts], fingerprints(self._terms)
         states, actions = (each.unique(return_inverse=True)[1] for each in keys)
         cells = (states * len(actions) + actions).unique(return_inverse=True)[1]
-        tried = [residuals.clone() for _ in _RIDGES]
+        tried = [residuals.clone() for _ in ridges]
         for half, errors in enumerate(residuals):
             own = cells[self._half == half]
             sums = torch.zeros_like(errors).index_add_(0, own, errors[self._half == half])
             visits = own.bincount(minlength=len(sums))[:, None]
-            for ridge, corrected in zip(_RIDGES, tried, strict=True):
+            for ridge, corrected in zip(ridges, tried, strict=True):
                 corrected[half] -= (sums / (visits + ridge))[cells]
         return self._best(tried)
 
