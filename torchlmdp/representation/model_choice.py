@@ -51,7 +51,8 @@ def best_model(episodes: Episodes, tested: Sequence[int], limit: int | None) -> 
         # In one step no untried action leads anywhere new, so a table waits for data on each.
         if recur(episodes, core + others, actions if limit == 1 else 1):
             # Shrinkage would hide what it costs to split the counts by inputs that are idle.
-            errors = data.table(core + others, plain, _RIDGES[:1] if others else _RIDGES)
+            ridges = _RIDGES if {*core, *others} <= {*tested} else _RIDGES[:1]
+            errors = data.table(core + others, plain, ridges)
             losses[Model("table", core, others)] = data.held_out(errors)
     for columns in dict.fromkeys([widest, core]):
         errors = data.held_out(plain if columns == core else data.linear(columns))
