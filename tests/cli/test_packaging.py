@@ -77,6 +77,7 @@ def test_importing_the_library_loads_nothing_heavy_or_optional():
     loaded = python("-c", "import sys, torchlmdp; print(*sys.modules)", cwd=ROOT).split()
     assert not set(loaded) & {
         *("hydra", "omegaconf", "tensorboard", "cvxpy", "matplotlib", "sklearn", "joblib"),
+        "scipy.sparse",
         *("submitit", "stable_baselines3", "torchrl", "tensordict", "bsuite", "minigrid"),
     }
 

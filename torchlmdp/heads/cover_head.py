@@ -6,10 +6,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
-from scipy.sparse.csgraph import dijkstra
-from scipy.spatial import KDTree
 from torch import Tensor, nn
 
 from torchlmdp.errors import InputError, checked_seed, number, require, whole
@@ -27,9 +25,8 @@ _HOPS = 4  # Real steps, within which a prediction may spread from a well-visite
 # transitions' are. For each step beyond that, the log of its mass falls by the second.
 _USUAL, _DISTRUST = 0.9, 0.3
 _PATHS = 8  # A region is well visited if it is linked to as many regions as so many paths give.
-_SMOOTHING = (
-    10  # Random steps, over which visits are averaged, and which a member takes on arrival.
-)
+# Random steps, over which visits are averaged, and which a member takes on arrival.
+_SMOOTHING = 10
 _COVERED = 0.1  # The probability with which a member must visit a region.
 
 
@@ -174,7 +171,7 @@ class CoverHead(Head, kind="cover_head"):
         """
         table, anchors, count = self._table(), self._frozen_anchors(), len(self.codes)
         regions, going = _array(self.regions), ~_array(self.ended)
-        walk = sparse.hstack([sparse.eye_array(count)] * self.num_actions) @ table
+        walk = scipy.sparse.hstack([scipy.sparse.eye_array(count)] * self.num_actions) @ table
         walk, distances = _stochastic(walk + walk.T), self._distances(table)
         wanted = going & np.isfinite(distances)
         data = self._data(walk, covered)
@@ -260,8 +257,12 @@ class CoverHead(Head, kind="cover_head"):
             if len(rows):
                 picked = rows[farthest_first(codes[rows], min(self.anchors, len(rows)))]
                 centres = picked[: 1 + transitions * len(rows) // (_REGION * len(codes))]
-                anchor_of[rows] = len(chosen) + KDTree(codes[picked]).query(codes[rows])[1]
-                regions += [*(len(chosen) + KDTree(codes[centres]).query(codes[picked])[1])]
+                anchor_of[rows] = (
+                    len(chosen) + scipy.spatial.KDTree(codes[picked]).query(codes[rows])[1]
+                )
+                regions += [
+                    *(len(chosen) + scipy.spatial.KDTree(codes[centres]).query(codes[picked])[1])
+                ]
                 chosen += [*picked]
         return torch.tensor(chosen), torch.from_numpy(anchor_of), torch.tensor(regions)
 
@@ -278,10 +279,14 @@ class CoverHead(Head, kind="cover_head"):
 
     def _emulate(self, codes: Tensor, moves: Tensor, chosen: Tensor, held: Tensor) -> float:
         """Spread the model's predictions over the anchors. Returns the held-out error."""
-        count, regions, tree = len(chosen), self.regions.numpy(), KDTree(_array(self.codes))
+        count, regions, tree = (
+            len(chosen),
+            self.regions.numpy(),
+            scipy.spatial.KDTree(_array(self.codes)),
+        )
         left, entered = regions[self.moves[:, 0].numpy()], regions[self.moves[:, 2].numpy()]
-        links = sparse.csr_array((np.ones(len(left), bool), (left, entered)), (count, count))
-        linked = links = links + links.T + sparse.eye_array(count, dtype=bool)
+        links = scipy.sparse.csr_array((np.ones(len(left), bool), (left, entered)), (count, count))
+        linked = links = links + links.T + scipy.sparse.eye_array(count, dtype=bool)
         for _ in range(_HOPS - 1):
             linked = linked @ links
         # Where few paths cross, a missing link shows no wall.
@@ -325,7 +330,9 @@ class CoverHead(Head, kind="cover_head"):
         """[A·m, m]: the probabilities."""
         require(len(self.codes), "There is nothing to plan on. Call fit first.")
         shape = self.num_actions * len(self.codes), len(self.codes)
-        return sparse.csr_array((_array(self.probabilities), tuple(_array(self.places))), shape)
+        return scipy.sparse.csr_array(
+            (_array(self.probabilities), tuple(_array(self.places))), shape
+        )
 
     def _regressed(self, paid: np.ndarray, table: Any) -> tuple[np.ndarray, np.ndarray]:
         """What each anchor pays on arrival, beside an action's own cost, and each row's reward."""
@@ -356,12 +363,16 @@ class CoverHead(Head, kind="cover_head"):
 
     def _distances(self, table: Any) -> np.ndarray:
         """[m]: the fewest steps from a start in which each anchor can be reached."""
-        usable = sparse.diags_array(1.0 * _array(self.legal & ~self.ended).ravel())
+        usable = scipy.sparse.diags_array(1.0 * _array(self.legal & ~self.ended).ravel())
         graph = (
-            sparse.hstack([sparse.eye_array(table.shape[1])] * self.num_actions) @ usable @ table
+            scipy.sparse.hstack([scipy.sparse.eye_array(table.shape[1])] * self.num_actions)
+            @ usable
+            @ table
         )
         starts = np.flatnonzero(_array(self.starts))
-        return dijkstra(sparse.csr_matrix(graph > 0), True, starts, unweighted=True, min_only=True)
+        return scipy.sparse.csgraph.dijkstra(
+            scipy.sparse.csr_matrix(graph > 0), True, starts, unweighted=True, min_only=True
+        )
 
     def _data(self, walk: Any, covered: Tensor | None) -> np.ndarray:
         """[m]: the log of the density of the data around each anchor."""
@@ -374,7 +385,9 @@ class CoverHead(Head, kind="cover_head"):
         if self.tabular:
             data = np.log1p(visits)
         else:
-            gaps, near = KDTree(codes).query(codes, [*range(1, 1 + min(NEIGHBOURS, count))])
+            gaps, near = scipy.spatial.KDTree(codes).query(
+                codes, [*range(1, 1 + min(NEIGHBOURS, count))]
+            )
             # Codes spread out where the data is dense, so distances are counted in steps.
             changes = np.linalg.norm(codes[arrivals] - codes[origins], axis=1)
             strides = np.bincount(arrivals, changes, count)[near].sum(1) + 1e-3 * changes.mean()
@@ -425,4 +438,4 @@ def _means(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
 
 
 def _stochastic(matrix: Any) -> Any:
-    return sparse.diags_array(1 / np.maximum(matrix.sum(1), 1e-300)) @ matrix
+    return scipy.sparse.diags_array(1 / np.maximum(matrix.sum(1), 1e-300)) @ matrix
