@@ -120,7 +120,9 @@ class Halves:
         shared = self._ridge(inputs, 0 * taken, self.outcomes.expand(2, -1, -1))
         return self._ridge(inputs, taken, shared)
 
-    def table(self, columns: Sequence[int], residuals: Tensor, ridges: Sequence[float]) -> Tensor:
+    def table(
+        self, columns: Sequence[int], residuals: Tensor, ridges: Sequence[float] = _RIDGES[:1]
+    ) -> Tensor:
         """The mean residual of each state and action, shrunk by the best of `ridges`."""
         keys = _keys(self._episodes, columns)[self._starts], fingerprints(self._terms)
         states, actions = (each.unique(return_inverse=True)[1] for each in keys)
