@@ -20,6 +20,20 @@ def as_tensor(values: Any) -> Tensor:
     return torch.as_tensor(values.copy() if isinstance(values, np.ndarray) else values)
 
 
+def checked_column(name: str, given: Any, shape: tuple[int, ...], below: int | None) -> Tensor:
+    """One of a buffer's tensors, in `shape`. With `below`, it must hold indices under that."""
+    require(given is not None, f"fit needs {name}.")
+    values = as_tensor(given).detach()
+    if values.shape not in (shape, (*shape, 1)):
+        raise InputError(f"{name} must have the shape {list(shape)}, not {list(values.shape)}.")
+    values = values.reshape(shape)
+    if below is None:
+        return values
+    valid = (values >= 0) & (values.long() < below) & (values == values.long())
+    require(valid.all(), f"{name} must be whole numbers from 0 to {below - 1}.")
+    return values.long()
+
+
 def buffer_regressors(
     head: Any,
     features: Any,
@@ -37,16 +51,7 @@ def buffer_regressors(
     row = () if tabular else (head.num_actions,) * head.per_action + (head.dim,)
 
     def column(name: str, given: Any, *shape: int, below: int | None = None) -> Tensor:
-        require(given is not None, f"fit needs {name}.")
-        values, shape = as_tensor(given).to(features.device), (len(features), *shape)
-        if values.shape not in (shape, (*shape, 1)):
-            raise InputError(f"{name} must have the shape {list(shape)}, not {list(values.shape)}.")
-        values = values.detach().reshape(shape)
-        if below is None:
-            return values
-        valid = (values >= 0) & (values.long() < below) & (values == values.long())
-        require(valid.all(), f"{name} must be whole numbers from 0 to {below - 1}.")
-        return values.long()
+        return checked_column(name, given, (len(features), *shape), below).to(features.device)
 
     going = column("terminated", terminated, below=2) == 0
     before = column("features", features, *row, below=head.dim if tabular else None)

@@ -10,10 +10,11 @@ import scipy
 import torch
 from torch import Tensor, nn
 
-from torchlmdp.errors import InputError, checked_seed, number, require, whole
+from torchlmdp.errors import checked_seed, number, require, whole
 from torchlmdp.features.selected import fingerprints
 from torchlmdp.heads.anchors import NEIGHBOURS, Anchors, LatentModel, Plan, farthest_first
 from torchlmdp.heads.base import Head
+from torchlmdp.heads.buffer import checked_column
 from torchlmdp.heads.cover import Cover, GreedyCover
 from torchlmdp.memory import chunked
 
@@ -206,15 +207,9 @@ class CoverHead(Head, kind="cover_head"):
         count, row = len(before), before.shape[1:] if encoded or numbered else (self.dim,)
 
         def column(name: str, given: Any, shape: tuple[int, ...], below: int | None) -> Tensor:
-            values = torch.as_tensor(given).detach().cpu()
-            if values.shape not in (shape, (*shape, 1)) or not len(values):
-                raise InputError(f"{name} must have the shape {[*shape]}, not {[*values.shape]}.")
-            if below is None:
-                require(values.isfinite().all(), f"{name} must be finite, and some are not.")
-                return values.reshape(shape) if encoded else values.reshape(shape).float()
-            valid = (values >= 0) & (values < below) & (values == values.long())
-            require(valid.all(), f"{name} must be whole numbers from 0 to {below - 1}.")
-            return values.reshape(shape).long()
+            values = checked_column(name, given, shape, below).cpu()
+            require(values.isfinite().all(), f"{name} must be finite, and some are not.")
+            return values.float() if below is None and not encoded else values
 
         below = self.dim if numbered else None
         parts = [

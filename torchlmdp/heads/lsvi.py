@@ -59,9 +59,11 @@ class LSVIHead(Head, kind="lsvi_head"):
         fits = f"{prefix}fits."
         steps = {key.removeprefix(fits).split(".")[0] for key in state if key.startswith(fits)}
         if prefix + "bounds" in state:
-            self.bounds, held = self.bounds.clone(), len(steps) == len(self.fits)
-            empty = nn.ModuleList(FittedQ() for _ in steps).to(self.bounds.device)
-            self.fits = copy.deepcopy(self.fits) if held else empty
+            self.bounds = self.bounds.clone()
+            if len(steps) == len(self.fits):
+                self.fits = copy.deepcopy(self.fits)
+            else:
+                self.fits = nn.ModuleList(FittedQ() for _ in steps).to(self.bounds.device)
         super()._load_from_state_dict(state, prefix, *rest)
 
     def forward(self, features: Tensor, step: int = 0) -> Tensor:
