@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torchlmdp import InputError
 from torchlmdp.algorithms import LoggedData, collect, fit_offline
 from torchlmdp.envs import GymEnvironment
-from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.features import Identity
 from torchlmdp.logs.actions import numbered, numbered_against
 from torchlmdp.policies import UniformPolicy

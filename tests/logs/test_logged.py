@@ -14,7 +14,7 @@ import torchlmdp
 from torchlmdp import InputError
 from torchlmdp.algorithms import LoggedData, collect, fit_offline
 from torchlmdp.envs import GymEnvironment
-from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.evaluation import estimate_value
 from torchlmdp.features import Conjunctions, Identity, OneHot
 from torchlmdp.logs.recoding import recoded

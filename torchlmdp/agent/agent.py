@@ -18,8 +18,9 @@ from torch import Tensor
 from torchlmdp import files
 from torchlmdp.algorithms.auto import auto_learner
 from torchlmdp.data.sampler import Rollout
+from torchlmdp.envs.observations import Space
 from torchlmdp.envs.outcomes import observed_mask
-from torchlmdp.envs.spec import OPEN_HORIZON, EnvSpec, Space
+from torchlmdp.envs.spec import OPEN_HORIZON, EnvSpec
 from torchlmdp.errors import InputError, checked_seed, require, whole
 from torchlmdp.logs.actions import ActionSet, numbered
 from torchlmdp.logs.autoreset import ResetSteps

@@ -8,8 +8,9 @@ from torchlmdp.envs.deep_sea import DeepSea
 from torchlmdp.envs.finite import FiniteLinearMDP
 from torchlmdp.envs.gym import GymEnvironment, check_copies
 from torchlmdp.envs.locks import SignedLock, SparseLock
+from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.envs.sensor_locks import ImageLock, NoisyInputLock
-from torchlmdp.envs.spec import EnvSpec, ObservationSpec
+from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.envs.tree_lock import TreeLock
 
 __all__ = [

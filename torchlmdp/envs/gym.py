@@ -14,8 +14,9 @@ from torch import Tensor
 from torchlmdp.envs.base import Environment, Step
 from torchlmdp.envs.copies import CopyCheck, first_reset, started_with_global_seed
 from torchlmdp.envs.instances import action_space, make_instance, time_limit
+from torchlmdp.envs.observations import MASK
 from torchlmdp.envs.outcomes import legal_actions, stacked, started, stepped
-from torchlmdp.envs.spec import MASK, EnvSpec
+from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.envs.workers import Instances, Workers
 from torchlmdp.errors import number, require, whole
 

@@ -8,7 +8,7 @@ from typing import Any, SupportsFloat
 import gymnasium
 from gymnasium.wrappers import ClipAction, NormalizeObservation, NormalizeReward, TimeLimit
 
-from torchlmdp.envs.spec import MASK
+from torchlmdp.envs.observations import MASK
 from torchlmdp.errors import InputError, require
 
 RUNNING_STATISTICS = (

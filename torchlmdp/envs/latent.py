@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torchlmdp.envs.base import Environment, Step
-from torchlmdp.envs.spec import EnvSpec, ObservationSpec, Space
+from torchlmdp.envs.observations import ObservationSpec, Space
+from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.envs.tabular import TabularModel
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.envs.columns import by_name
-from torchlmdp.envs.spec import MASK, ObservationSpec
+from torchlmdp.envs.observations import MASK, ObservationSpec
 from torchlmdp.errors import require
 from torchlmdp.serialization import plain_scalar
 

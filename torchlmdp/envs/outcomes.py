@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.envs.columns import as_array, as_table, column_names, is_frame
-from torchlmdp.envs.spec import MASK, ObservationSpec
+from torchlmdp.envs.observations import MASK, ObservationSpec
 from torchlmdp.errors import InputError, require
 
 

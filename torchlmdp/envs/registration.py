@@ -11,8 +11,8 @@ from torchlmdp.envs.base import Environment
 from torchlmdp.envs.block_locks import DiabolicalLock, PCIDLock
 from torchlmdp.envs.clutter import Clutter
 from torchlmdp.envs.locks import SignedLock, SparseLock
+from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.envs.sensor_locks import ImageLock, NoisyInputLock
-from torchlmdp.envs.spec import ObservationSpec
 from torchlmdp.envs.tree_lock import TreeLock
 from torchlmdp.errors import InputError
 

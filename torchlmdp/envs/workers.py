@@ -11,7 +11,7 @@ import gymnasium
 from gymnasium.spaces import Discrete
 from gymnasium.vector import AsyncVectorEnv
 
-from torchlmdp.envs.spec import MASK
+from torchlmdp.envs.observations import MASK
 from torchlmdp.errors import InputError
 
 # A reset or a step, such as `outcomes.stepped`. The last item that it returns is the info.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlmdp.envs.spec import ObservationSpec, Space
+from torchlmdp.envs.observations import ObservationSpec, Space
 from torchlmdp.errors import InputError, require, whole
 from torchlmdp.features.observed import SpaceEncoder
 from torchlmdp.memory import require_memory

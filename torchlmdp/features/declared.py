@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import nn
 
 from torchlmdp.envs.matching import named_parts
-from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.errors import require
 from torchlmdp.features.base import Crossed, FeatureMap
 from torchlmdp.features.observed import Identity, PerAction, computes_as

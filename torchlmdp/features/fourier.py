@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlmdp.envs.spec import Space
+from torchlmdp.envs.observations import Space
 from torchlmdp.errors import checked_seed, number
 from torchlmdp.features.observed import Identity
 from torchlmdp.features.scaled import KernelEncoder

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchlmdp.envs.spec import Space
+from torchlmdp.envs.observations import Space
 from torchlmdp.errors import whole
 from torchlmdp.features.base import Encoder
 from torchlmdp.features.declared import declared_space

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchlmdp.envs.spec import ObservationSpec, Space
+from torchlmdp.envs.observations import ObservationSpec, Space
 from torchlmdp.errors import InputError, checked_seed, number, require, whole
 from torchlmdp.features.base import Encoder
 from torchlmdp.features.gate import Gate, Grouping

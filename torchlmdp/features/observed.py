@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.envs.columns import UNKNOWN
-from torchlmdp.envs.spec import ObservationSpec, Space
+from torchlmdp.envs.observations import ObservationSpec, Space
 from torchlmdp.errors import InputError, require
 from torchlmdp.features.base import Crossed, Encoder, FeatureMap, Featurizer, row_of
 

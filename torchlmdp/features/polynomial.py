@@ -7,7 +7,7 @@ from itertools import combinations_with_replacement
 import torch
 from torch import Tensor
 
-from torchlmdp.envs.spec import Space
+from torchlmdp.envs.observations import Space
 from torchlmdp.errors import require, whole
 from torchlmdp.features.observed import Identity
 from torchlmdp.features.scaled import ScaledEncoder

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.errors import require
 from torchlmdp.features.base import Encoder
 from torchlmdp.features.observed import Identity, distinct_quantiles

@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.features.declared import declared_space

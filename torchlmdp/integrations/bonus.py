@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from torchlmdp.envs.spec import ObservationSpec, Space
+from torchlmdp.envs.observations import ObservationSpec, Space
 from torchlmdp.errors import InputError, number, whole
 from torchlmdp.features.base import (
     Crossed,

@@ -10,7 +10,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecTransposeImage, unwrap_vec_wrapper
 from torch import Tensor
 
-from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.logs.actions import numbered, own_actions
 from torchlmdp.logs.logged import LoggedData

@@ -7,8 +7,9 @@ import gymnasium
 import torch
 
 from torchlmdp.envs.instances import action_space, require_no_running_statistics
+from torchlmdp.envs.observations import MASK
 from torchlmdp.envs.outcomes import legal_actions, stacked
-from torchlmdp.envs.spec import MASK, EnvSpec
+from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.policies.adapted import adapted
 from torchlmdp.policies.base import Policy, RollIn, choose

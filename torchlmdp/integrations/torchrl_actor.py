@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchrl.envs import EnvBase
 from torchrl.modules import QValueActor
 
-from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.errors import InputError, checked_seed, number, require
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
 from torchlmdp.features.declared import require_reads

@@ -11,7 +11,7 @@ from torchrl.data import Binary, Categorical, MultiCategorical, MultiOneHot, One
 from torchrl.envs import EnvBase
 
 from torchlmdp.envs.matching import named_parts
-from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.errors import require
 from torchlmdp.features.declared import declared_space
 

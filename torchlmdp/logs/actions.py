@@ -14,7 +14,8 @@ from torch import Tensor
 from torchlmdp.envs.actions import ActionTerms
 from torchlmdp.envs.columns import codes, is_missing, require_one_spelling
 from torchlmdp.envs.labels import Label, plain, restored
-from torchlmdp.envs.spec import EnvSpec, ObservationSpec
+from torchlmdp.envs.observations import ObservationSpec
+from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import InputError, require, whole
 from torchlmdp.logs.readers import arrays
 

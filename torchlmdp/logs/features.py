@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchlmdp.envs.columns import is_frame
 from torchlmdp.envs.labels import plain
-from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.errors import require
 from torchlmdp.features.base import Encoder, Featurizer, require_features
 from torchlmdp.features.declared import name_entries

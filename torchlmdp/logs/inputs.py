@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from torchlmdp.data.episodes import stored_episodes
-from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.errors import require
 from torchlmdp.features.base import Crossed, Encoder
 from torchlmdp.features.observed import Identity

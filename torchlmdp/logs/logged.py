@@ -12,8 +12,8 @@ from torchlmdp.data.matching import row_fingerprints
 from torchlmdp.envs.base import Environment
 from torchlmdp.envs.columns import column_names, is_frame
 from torchlmdp.envs.labels import Label
+from torchlmdp.envs.observations import ObservationSpec, Space
 from torchlmdp.envs.outcomes import observed_mask
-from torchlmdp.envs.spec import ObservationSpec, Space
 from torchlmdp.errors import InputError, number, require, whole
 from torchlmdp.features.declared import declared_space
 from torchlmdp.logs.actions import nearest_terms, read_actions, require_legal

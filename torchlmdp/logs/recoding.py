@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchlmdp.envs.columns import UNKNOWN, codes
 from torchlmdp.envs.matching import matched
-from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.errors import require
 
 

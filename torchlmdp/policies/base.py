@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from torchlmdp.envs.actions import ActionTerms
 from torchlmdp.envs.columns import as_array
-from torchlmdp.envs.spec import EnvSpec, ObservationSpec
+from torchlmdp.envs.observations import ObservationSpec
+from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.policies.masks import given_mask
 from torchlmdp.serialization import Rebuildable

@@ -14,7 +14,8 @@ from torchlmdp.data.dataset import Dataset, Rewards, Transitions
 from torchlmdp.data.episodes import stored_episodes
 from torchlmdp.data.matching import earlier_equals
 from torchlmdp.data.steps import StepData
-from torchlmdp.envs.spec import EnvSpec, ObservationSpec
+from torchlmdp.envs.observations import ObservationSpec
+from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.features.base import Crossed, Featurizer
 from torchlmdp.features.declared import reads_the_step
 from torchlmdp.features.grown import grown_parts

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.envs.columns import as_array, as_table
-from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.errors import InputError, require
 from torchlmdp.matrices.checks import sparse_entries
 

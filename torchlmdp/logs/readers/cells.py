@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 from torchlmdp.envs.columns import CONSTANT, as_array, category, require_one_spelling
 from torchlmdp.envs.labels import Label
-from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.errors import InputError, require
 
 MOST_LABELS = 1000

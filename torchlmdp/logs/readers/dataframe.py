@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from torchlmdp.envs.columns import column_names, is_frame
-from torchlmdp.envs.spec import ObservationSpec
+from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.errors import require
 from torchlmdp.logs.actions import ActionSet
 from torchlmdp.logs.readers import cells

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from torchlmdp.envs.columns import column_names, is_frame
+from torchlmdp.envs.observations import MASK, ObservationSpec, Space
 from torchlmdp.envs.outcomes import observed_mask
-from torchlmdp.envs.spec import MASK, ObservationSpec, Space
 from torchlmdp.errors import InputError, require
 from torchlmdp.logs.actions import ActionSet, are_labels
 from torchlmdp.logs.readers import arrays

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from torchlmdp.envs.spec import MASK
+from torchlmdp.envs.observations import MASK
 from torchlmdp.errors import require
 
 # The only columns that are read without being named.
