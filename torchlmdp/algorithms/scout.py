@@ -53,7 +53,7 @@ class Scout:
         if self._done or self.explorer or not features.ready:
             racing = learner.schedule.races(features.traits.settings) and not self._raced
             return bool(self.explorer) and (racing or not self._done)
-        choice, spec = features._choice, learner.spec  # type: ignore[attr-defined]
+        choice, spec = features.choice, learner.spec  # type: ignore[attr-defined]
         if gives_a_lead(learner.dataset) or (spec.terms is not None and spec.masked):
             self._done = True
         elif (

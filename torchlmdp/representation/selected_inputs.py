@@ -59,7 +59,7 @@ class SelectedInputs(Representation):
 
     @property
     def ready(self) -> bool:  # type: ignore[override]
-        return bool(self._choice.kept) and self.model.ready
+        return bool(self.choice.kept) and self.model.ready
 
     @property
     def traits(self) -> Traits:  # type: ignore[override]
@@ -75,13 +75,13 @@ class SelectedInputs(Representation):
 
     def update(self, dataset: Dataset, replan: Replan) -> Update:
         model, unsettled = self.model, self._changed_at == self._selected_at
-        whole = len(self._found.kept) == self.featurizer.width and self._choice.kind != "linear"
+        whole = len(self._found.kept) == self.featurizer.width and self.choice.kind != "linear"
         patience = 0.5 if unsettled else 1 + whole
         due = max(_GROWTH**patience * self._selected_at, self._selected_at + _FIRST_EPISODES)
-        outlasted = dataset.depth > (self._choice.limit or dataset.depth)
+        outlasted = dataset.depth > (self.choice.limit or dataset.depth)
         if dataset.transitions >= due or outlasted or not self._selected_at:
             self._select(dataset)
-        if not self._choice.kept:
+        if not self.choice.kept:
             return Update()
         update = self.model.update(dataset, replan)
         update.changed |= self.model is not model
@@ -98,10 +98,10 @@ class SelectedInputs(Representation):
         return self.model.policy(head, frozen)
 
     def planning_bytes(self, transitions: float) -> float:
-        return self.model.planning_bytes(transitions) if self._choice.kept else 0.0
+        return self.model.planning_bytes(transitions) if self.choice.kept else 0.0
 
     def report(self, dataset: Dataset) -> Report:
-        inputs, used, (kind, *_, limit) = self.featurizer, self._in_use(), self._choice
+        inputs, used, (kind, *_, limit) = self.featurizer, self._in_use(), self.choice
         kept = f"It kept {len(used):,} of {inputs.width:,} inputs"
         choices = [
             f"{kept}. {DESCRIPTIONS[kind]}" if used else f"{kept}, so its policy reads none."
@@ -123,7 +123,7 @@ class SelectedInputs(Representation):
             "incomplete": self._found.incomplete,
             "by_action": not isinstance(self.featurizer, Crossed),
             "inputs": self.featurizer.state_dict(),
-            "choice": tuple(self._choice),
+            "choice": tuple(self.choice),
             "model": self.model.state(),
         }
 
@@ -154,7 +154,7 @@ class SelectedInputs(Representation):
         finding = gradual and not self._found.kept.keys() <= known.keys()
         waits = finding and limit == 1 and self.featurizer.width <= AFFORDABLE
         choice = best_model(episodes, [] if waits else sorted(self._found.kept), limit)
-        self._selected_at, former, last = dataset.transitions, self.model, self._choice
+        self._selected_at, former, last = dataset.transitions, self.model, self.choice
         if {*choice.kept} != {*last.kept}:
             self._changed_at = self._selected_at
         if choice != last:
@@ -165,13 +165,13 @@ class SelectedInputs(Representation):
                 self.model.trainer.inherit(former.trainer, places)
 
     def _use(self, choice: Model) -> None:
-        self._choice = choice
+        self.choice = choice
         self.model = choice.built(self.spec, self._settings, self.featurizer, self._generator)
 
     def _in_use(self) -> dict[int, Reason]:
         """Why each input is read. Those behind a closed gate are not."""
-        kind, kept, model = self._choice.kind, self._choice.kept, self.model
-        if kind == "network" and self._choice.others:
+        kind, kept, model = self.choice.kind, self.choice.kept, self.model
+        if kind == "network" and self.choice.others:
             (gate,) = (
                 part for part in model.featurizer.encoder.then.modules() if isinstance(part, Gate)
             )
