@@ -36,10 +36,15 @@ class Rebuildable:
     def _arguments(self) -> dict[str, Any]:
         """The constructor's keywords: plain values, tensors, modules, and lists of those.
 
-        By default each is the attribute of its name.
+        By default each is the attribute of its name, public or private. A `seed` may be missing,
+        since the tensors that it drew are stored.
         """
-        values = {name: getattr(self, name) for name in _parameters(type(self).__init__)}
-        return {k: list(x) if isinstance(x, nn.ModuleList) else x for k, x in values.items()}
+        values = {}
+        for name in _parameters(type(self).__init__):
+            if name != "seed" or hasattr(self, name):
+                value = getattr(self, name if hasattr(self, name) else f"_{name}")
+                values[name] = list(value) if isinstance(value, nn.ModuleList) else value
+        return values
 
 
 @cache

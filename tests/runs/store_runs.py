@@ -71,7 +71,7 @@ def store(name, words, scratch):
 
     def log_and_stop_halfway(curves, progress):
         log(curves, progress)
-        if curves._algorithm.sampler.spent >= 0.5:
+        if curves.algorithm.sampler.spent >= 0.5:
             signal.raise_signal(signal.SIGINT)
 
     folder = scratch / name

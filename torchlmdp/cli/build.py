@@ -1,6 +1,7 @@
 """From a composed config to an environment, a featurizer and an algorithm."""
 
 import inspect
+import re
 from typing import Any, cast
 
 import torch
@@ -15,7 +16,7 @@ from torchlmdp.cli.arguments import escaped
 from torchlmdp.cli.refusals import unknown_choice, unknown_setting
 from torchlmdp.envs.base import Environment, spec_of
 from torchlmdp.errors import InputError, checked_seed, require, whole
-from torchlmdp.features.base import FeatureMap
+from torchlmdp.features.base import FeatureMap, require_features
 from torchlmdp.features.joined import concat
 from torchlmdp.runs.storage import BUDGETS, GROUPS
 
@@ -112,12 +113,7 @@ def build_featurizer(config: dict[str, Any], env: Environment) -> FeatureMap:
             for name in node.keys() - {"_target_", "parts"}:
                 raise InputError(unknown_setting(f"featurizer.{name}", ["parts"]))
             return concat(*map(build, _parts(node.get("parts"))))
-        features = _build("featurizer", node, offered)
-        require(
-            isinstance(features, FeatureMap),
-            f"featurizer made a {type(features).__name__}. Subclass torchlmdp.features.Encoder for "
-            "features of the state, or Featurizer for features of the state and the action.",
-        )
+        require_features(features := _build("featurizer", node, offered))
         return features
 
     torch.manual_seed(seed)  # A user's own layers draw their first weights from the global state.
@@ -187,11 +183,11 @@ def _build(group: str, node: dict[str, Any], offered: dict[str, Any]) -> Any:
 
 
 def _device(name: Any) -> torch.device:
-    try:
-        device = torch.device(str(name))
-    except RuntimeError as error:
-        raise InputError(f"device must be cpu, cuda or cuda:N, not {name!r}.") from error
-    require(device.type in ("cpu", "cuda"), f"device must be cpu, cuda or cuda:N, not {name!r}.")
+    require(
+        re.fullmatch(r"(cpu|cuda)(:(0|[1-9]\d*))?", str(name)),
+        f"device must be cpu, cuda or cuda:N, not {name!r}.",
+    )
+    device = torch.device(name)
     if device.type == "cuda":
         require(
             (device.index or 0) < torch.cuda.device_count(),

@@ -16,18 +16,8 @@ from torchlmdp.envs.sensor_locks import ImageLock, NoisyInputLock
 from torchlmdp.envs.tree_lock import TreeLock
 from torchlmdp.errors import InputError
 
-_LOCKS = {
-    lock.__name__: lock
-    for lock in (
-        SparseLock,
-        SignedLock,
-        TreeLock,
-        DiabolicalLock,
-        PCIDLock,
-        NoisyInputLock,
-        ImageLock,
-    )
-}
+_CLASSES = SparseLock, SignedLock, TreeLock, DiabolicalLock, PCIDLock, NoisyInputLock, ImageLock
+_LOCKS = {lock.__name__: lock for lock in _CLASSES}
 
 
 class _SingleEpisode(gymnasium.Env):

@@ -22,21 +22,17 @@ def optimal_return(env: Environment) -> float | None:
     """The best expected return within the environment's horizon, V*, or None if it is unknown."""
     if isinstance(env, GroundTruth | DeepSea):
         return env.optimal_return()
-    return _best_start_value(env) if _is_toy_text(env) else None
+    if isinstance(env, GymEnvironment) and vouches_for(env, "instance"):
+        *outer, core = layers(env.instance(0))
+        if _is_toy_text(core) and all(type(layer) in _HARMLESS for layer in outer):
+            return _best_start_value(core, env.spec.num_actions, env.spec.horizon)
+    return None
 
 
-def _layers(env: Any) -> list[Any]:
-    return layers(env.instance(0))
-
-
-def _is_toy_text(env: Environment) -> bool:
-    """Whether the table `P` and the initial distribution are the whole truth about `env`."""
-    if not isinstance(env, GymEnvironment) or not vouches_for(env, "instance"):
-        return False
-    *outer, core = _layers(env)
+def _is_toy_text(core: Any) -> bool:
+    """Whether the table `P` and the initial distribution are the whole truth about `core`."""
     return (
-        all(type(layer) in _HARMLESS for layer in outer)
-        and all(
+        all(
             getattr(method, "__module__", "").startswith("gymnasium.envs.toy_text.")
             for method in (core.step, core.reset)
         )
@@ -47,10 +43,8 @@ def _is_toy_text(env: Environment) -> bool:
     )
 
 
-def _best_start_value(env: Environment) -> float:
+def _best_start_value(core: Any, actions: int, horizon: int) -> float:
     """Backward induction on a toy-text environment's table."""
-    core = _layers(env)[-1]
-    actions = env.spec.num_actions
     entries = [
         (state * actions + action, *outcome)
         for state, by_action in core.P.items()
@@ -60,7 +54,7 @@ def _best_start_value(env: Environment) -> float:
     pairs, probabilities, successors, rewards, ends = torch.tensor(entries, dtype=torch.float64).T
     start = torch.tensor(core.initial_state_distrib, dtype=torch.float64)
     values = torch.zeros_like(start)
-    for _ in range(env.spec.horizon):
+    for _ in range(horizon):
         gains = probabilities * (rewards + (1 - ends) * values[successors.long()])
         values = pairs.long().bincount(gains, len(start) * actions).view(-1, actions).amax(1)
     return float(start @ values)

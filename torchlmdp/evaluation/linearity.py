@@ -12,9 +12,9 @@ from torch import Tensor
 from torchlmdp.data.dataset import Dataset
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.data.steps import StepData
-from torchlmdp.envs.base import Environment, Step
+from torchlmdp.envs.base import Environment
 from torchlmdp.errors import InputError, checked_seed, number, require, whole
-from torchlmdp.evaluation.monitor import Onlooker
+from torchlmdp.evaluation.monitor import Monitor
 from torchlmdp.evaluation.noise_floor import noise_floor
 from torchlmdp.features.base import Encoder, Featurizer, as_featurizer
 from torchlmdp.features.declared import require_reads
@@ -171,30 +171,6 @@ def _chosen_steps(steps: Sequence[int] | None, horizon: int) -> list[int]:
     return chosen
 
 
-class _Watched(Onlooker):
-    """Notes the latent states before and after each step, if the environment knows them."""
-
-    def __init__(self, env: Environment) -> None:
-        super().__init__(env)
-        self._moves: dict[int, list[Tensor]] = {}
-
-    def step(self, actions: Tensor) -> Step:
-        if self._truth is None:
-            return super().step(actions)
-        moves = self._moves.setdefault(self._step, [])
-        before, outcome = self._truth.latent_states().clone(), super().step(actions)
-        after, going = self._truth.latent_states(), ~(outcome.terminated | outcome.truncated)
-        # Episodes that have just ended may have left the batch already.
-        arrived = after[going] if len(after) == len(before) else after
-        after = torch.full_like(before, -1).masked_scatter(going, arrived)
-        moves.append(torch.stack([before, after], 1))
-        return outcome
-
-    def moves(self, step: int) -> Tensor | None:
-        """[n, 2], in the order of the stored transitions."""
-        return torch.cat(self._moves[step]) if step in self._moves else None
-
-
 def _sampled(
     env: Environment,
     policy: Policy | None,
@@ -205,13 +181,13 @@ def _sampled(
     entries = episodes * (steps[-1] - steps[0] + 2) * env.spec.observation.size
     one_pass = policy is None and entries <= _ONE_PASS_ENTRIES
     for served in [steps] if one_pass else [[step] for step in steps]:
-        watched = _Watched(env)
+        monitor = Monitor(env)
         roll_in = RollIn(policy or UniformPolicy(env.spec), served[0])
-        rollout = Sampler(watched, episodes, generator).rollout(
+        rollout = Sampler(monitor, episodes, generator).rollout(
             roll_in, episodes, stop=served[-1] + 1, keep_from=served[0]
         )
         dataset = Dataset(rollout.chunks)
-        yield from ((step, dataset, watched.moves(step)) for step in served)
+        yield from ((step, dataset, monitor.moves(step)) for step in served)
 
 
 def _check_step(

@@ -6,8 +6,8 @@ from torch import Tensor
 from torchlmdp.envs.base import Environment, GroundTruth, Step, spec_of
 
 
-class Onlooker(Environment):
-    """Passes episodes through, and counts their steps. Subclasses read the `_truth`, if any.
+class Monitor(Environment):
+    """Records which episodes end, their latent states, and what their actions gave up.
 
     It offers no ground truth itself, so a learner that is handed it cannot read any.
     """
@@ -15,6 +15,15 @@ class Onlooker(Environment):
     def __init__(self, env: Environment) -> None:
         self._env, self.spec, self._step = env, spec_of(env), 0
         self._truth = env if isinstance(env, GroundTruth) else None
+        self._best_reach: Tensor | None = None
+        self.clear()
+
+    def clear(self) -> None:
+        self._started, self._given_up = 0, 0.0
+        self._running = torch.arange(0)  # The numbers of the episodes that are under way.
+        self._cut: list[Tensor] = []
+        # By step, and then by batch: the latent states before and after, and which episodes ended.
+        self._moves: dict[int, list[tuple[Tensor, Tensor, Tensor]]] = {}
 
     @property
     def max_batch(self) -> int:
@@ -27,50 +36,27 @@ class Onlooker(Environment):
     def batch_size(self, episodes: int) -> int:
         return self._env.batch_size(episodes)
 
-    def reset(self, episodes: int, generator: torch.Generator) -> Tensor:
-        self._step = 0
-        return self._env.reset(episodes, generator)
-
-    def step(self, actions: Tensor) -> Step:
-        self._step += 1
-        return self._env.step(actions)
-
     def action_mask(self) -> Tensor | None:
         return self._env.action_mask()
-
-
-class Monitor(Onlooker):
-    """Records which episodes end, their latent states, and what their actions gave up."""
-
-    _running: Tensor  # The numbers of the episodes that are under way.
-    _started: int
-    _given_up: float
-
-    def __init__(self, env: Environment) -> None:
-        super().__init__(env)
-        self._best_reach: Tensor | None = None
-        self.clear()
 
     def reset(self, episodes: int, generator: torch.Generator) -> Tensor:
         self._cut.append(self._running)
         self._running = torch.arange(self._started, self._started + episodes)
-        self._started += episodes
-        return super().reset(episodes, generator)
+        self._started, self._step = self._started + episodes, 0
+        return self._env.reset(episodes, generator)
 
     def step(self, actions: Tensor) -> Step:
-        if self._truth is not None:
-            self._visits.setdefault(self._step, []).append(self._truth.latent_states())
-            values = self._truth.optimal_action_values()
+        if truth := self._truth:
+            before, values = truth.latent_states().clone(), truth.optimal_action_values()
             self._given_up += float(values.amax(1).sum() - values.gather(1, actions[:, None]).sum())
-        outcome = super().step(actions)
+        outcome = self._env.step(actions)
         if (ended := outcome.terminated | outcome.truncated).any():
             self._running = self._running[~ended]
+        if truth:
+            move = before, truth.latent_states().clone(), ended
+            self._moves.setdefault(self._step, []).append(move)
+        self._step += 1
         return outcome
-
-    def clear(self) -> None:
-        self._started, self._given_up, self._running = 0, 0.0, torch.arange(0)
-        self._visits: dict[int, list[Tensor]] = {}
-        self._cut: list[Tensor] = []
 
     def whole(self, episodes: int) -> Tensor:
         """Whether each of the latest `episodes` reached its end, and was not cut before."""
@@ -84,12 +70,22 @@ class Monitor(Onlooker):
         """
         return None if self._truth is None else self._given_up
 
+    def moves(self, step: int) -> Tensor | None:
+        """[n, 2]: the latent states before and after `step`, if known. An end counts as −1."""
+        pairs = []
+        for before, after, ended in self._moves.get(step, ()):
+            # Episodes that have just ended may have left the batch already.
+            arrived = after[~ended] if len(after) == len(before) else after
+            after = torch.full_like(before, -1).masked_scatter(~ended, arrived)
+            pairs.append(torch.stack([before, after], 1))
+        return torch.cat(pairs) if pairs else None
+
     def coverage(self, step: int) -> float | None:
         """α since `clear`: the worst ratio of a state's frequency at `step` to its best."""
-        if self._truth is None or step not in self._visits:
+        if self._truth is None or (moves := self.moves(step)) is None:
             return None
         if self._best_reach is None:
             self._best_reach = self._truth.best_reach()
         best = self._best_reach[step]
-        frequency = torch.cat(self._visits[step]).bincount(minlength=len(best)) / self._started
+        frequency = moves[:, 0].bincount(minlength=len(best)) / self._started
         return float((frequency / best)[best > 1e-9].min())

@@ -1,7 +1,6 @@
 """Random Fourier features."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,9 +42,6 @@ class Fourier(KernelEncoder, kind="fourier"):
             "frequencies", directions * 2**0.5 / (self.bandwidth * orders * min(entries, 6) / 2)
         )
         self.register_buffer("phases", 2 * math.pi * torch.rand(self.width, generator=generator))
-
-    def _arguments(self) -> dict[str, Any]:
-        return {"space": self.space, "width": self.width, "bandwidth": self.bandwidth}
 
     def _default_name(self, column: int) -> str:
         return f"fourier{column}"

@@ -99,9 +99,6 @@ class Gate(Rebuildable, nn.Module, kind="gate"):
                     self._like = module._like
                 break
 
-    def _arguments(self) -> dict[str, Any]:
-        return {"module": self.module, "inputs": self.inputs, "outputs": self.outputs}
-
     def forward(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """Further arguments go to the module."""
         return self._after(self.module(self._before(inputs), *args, **kwargs))

@@ -37,10 +37,7 @@ class ItemFeatures(Featurizer, kind="item_features"):
         self.register_buffer("indicated", indicated)
 
     def _arguments(self) -> dict[str, Any]:
-        names = "encoder", "items", "item_names", "indicated"
-        return {name: getattr(self, name) for name in names} | {
-            "labels": [*map(stored, self.labels)]
-        }
+        return super()._arguments() | {"labels": [*map(stored, self.labels)]}
 
     def of_actions(self, labels: Sequence[Label]) -> "ItemFeatures":
         """The same features of these actions. One that is no item here is the average item."""

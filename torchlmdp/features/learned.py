@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchlmdp.envs.observations import ObservationSpec, Space
-from torchlmdp.errors import InputError, checked_seed, number, require, whole
+from torchlmdp.errors import InputError, number, require, whole
 from torchlmdp.features.base import Encoder
 from torchlmdp.features.gate import Gate, Grouping
 from torchlmdp.features.networks import Convolutions, NormalisedPerceptron, Perceptron
@@ -304,12 +304,8 @@ def _perceptron(
     space: Space, hidden: Sequence[int], width: int, softmax: bool, seed: int
 ) -> Perceptron:
     require(isinstance(hidden, Sequence), f"hidden must be a list of layer sizes, not {hidden!r}.")
-    sizes = [
-        Identity(space).width,
-        *(whole("hidden", size) for size in hidden),
-        whole("width", width),
-    ]
-    return Perceptron(sizes, softmax, checked_seed("seed", seed))
+    layers = [whole("hidden", size) for size in hidden]
+    return Perceptron([Identity(space).width, *layers, whole("width", width)], softmax, seed)
 
 
 @torch.no_grad()

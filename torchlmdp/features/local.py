@@ -1,7 +1,6 @@
 """Features that respond to a neighbourhood: radial basis functions and tile coding."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,9 +33,6 @@ class RadialBasis(KernelEncoder, kind="radial_basis"):
         nearest = torch.cdist(centres, centres).topk(2, largest=False).values[:, 1].mean()
         self.register_buffer("centres", centres)
         self.register_buffer("length", self.overlap * nearest.clamp(min=1 / self.width))
-
-    def _arguments(self) -> dict[str, Any]:
-        return {"space": self.space, "width": self.width, "overlap": self.overlap}
 
     def _default_name(self, column: int) -> str:
         return f"rbf{column}"
@@ -73,9 +69,6 @@ class Tiles(KernelEncoder, kind="tiles"):
         self.register_buffer("shifts", _spread_points(self.tilings, sides, seed))
         spots = torch.randint(self.bins, (self.tilings, 1, inputs.width), generator=generator)
         self.register_buffer("spots", spots)
-
-    def _arguments(self) -> dict[str, Any]:
-        return {"space": self.space, "tilings": self.tilings, "bins": self.bins}
 
     def _default_name(self, column: int) -> str:
         tiling, tile = divmod(column, self.width // self.tilings)

@@ -115,9 +115,6 @@ class PerAction(_ReadsEntries, Featurizer, kind="per_action"):
         super().__init__(spec.shape[0], spec.shape[1], names)
         self.space = spec
 
-    def _arguments(self) -> dict[str, Any]:
-        return {"space": self.space, "names": self._names}
-
     def _default_name(self, column: int) -> str:
         return f"x{column}"
 
@@ -142,9 +139,6 @@ class SpaceEncoder(Encoder):
     def __init__(self, space: ObservationSpec, width: int, names: list[str] | None = None) -> None:
         super().__init__(width, names)
         self.space = space
-
-    def _arguments(self) -> dict[str, Any]:
-        return {"space": self.space, "names": self._names}
 
     def _flat(self, observations: Tensor) -> Tensor:
         """[..., *shape] → [..., size]."""

@@ -11,25 +11,15 @@ from torch import Tensor
 
 from torchlmdp.envs.observations import ObservationSpec, Space
 from torchlmdp.errors import InputError, number, whole
-from torchlmdp.features.base import (
-    Crossed,
-    Encoder,
-    FeatureMap,
-    Featurizer,
-    as_featurizer,
-    require_features,
-)
-from torchlmdp.features.declared import reading_layout, require_reads
+from torchlmdp.features.base import Encoder, Featurizer, as_featurizer, require_features
+from torchlmdp.features.declared import reading_layout, reads_the_step, require_reads
 from torchlmdp.features.fourier import Fourier
-from torchlmdp.features.observed import Identity, OneHot, PerAction
 from torchlmdp.heads.base import Head
 from torchlmdp.heads.elliptical import EllipticalBonus, EpisodicBonus
 from torchlmdp.matrices.columns import in_blocks
 
 _DEFAULT_WIDTH = 64
 _CALIBRATION_STEPS, _CALIBRATION_ENVS = 256, 4
-# These need one call for a batch whose episodes are at different steps.
-_SAME_AT_EVERY_STEP = {Crossed, Fourier, Identity, OneHot, PerAction}
 
 
 class BonusOptions(TypedDict, total=False):
@@ -95,8 +85,7 @@ class RewardBonus(Head):
             featurizer._by_density = False
         self.featurizer, self._first_action = featurizer, _first_action(featurizer, actions)
         require_reads(featurizer, self.space)
-        maps = {type(part) for part in featurizer.modules() if isinstance(part, FeatureMap)}
-        self._reads_step = not maps <= _SAME_AT_EVERY_STEP
+        self._reads_step = reads_the_step(featurizer)
         self._blocks = featurizer.blocks if isinstance(featurizer, Featurizer) else 1
         ridge = (0.1 if episodic else 1.0) if ridge is None else ridge
         self.head = (
@@ -113,15 +102,6 @@ class RewardBonus(Head):
         unscaled = self.default_features or not featurizer.calibrated
         self.register_buffer("unscaled", torch.tensor(unscaled))
         self.to(featurizer.device)
-
-    def options(self) -> BonusOptions:
-        """The keywords that rebuild this, up to its `state_dict`."""
-        return BonusOptions(
-            episodic=self.episodic,
-            weight=self.weight,
-            ridge=self.head.ridge,
-            normalize=self.normalize,
-        )
 
     # State that was made in inference mode could not be changed outside it.
     @torch.inference_mode(False)

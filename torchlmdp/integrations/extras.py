@@ -1,13 +1,14 @@
 """Naming the extra that an optional import needs."""
 
-from importlib.util import find_spec
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
-def require_extra(package: str, extra: str) -> None:
-    """Raise, with the command to install it, unless `package` can be imported."""
-    if find_spec(package) is None:
-        raise ModuleNotFoundError(
-            f"torchlmdp.integrations.{extra} needs {package}. "
-            f'In a clone, install the extra: pip install ".[{extra}]"',
-            name=package,
-        )
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Give a failed import the command that installs `extra`."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        remedy = f'In a clone, install the extra: pip install ".[{extra}]"'
+        raise ModuleNotFoundError(f"{error}. {remedy}", name=error.name) from error

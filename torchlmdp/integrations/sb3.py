@@ -1,12 +1,11 @@
 """Stable-Baselines3: a bonus wrapper, a features extractor, group penalties, and replay data."""
 
-from torchlmdp.integrations.extras import require_extra
+from torchlmdp.integrations.extras import needs_extra
 
-require_extra("stable_baselines3", "sb3")
-
-from torchlmdp.integrations.sb3_bonus import VecEllipticalBonus  # noqa: E402
-from torchlmdp.integrations.sb3_extractor import EncoderExtractor  # noqa: E402
-from torchlmdp.integrations.sb3_penalty import GroupPenaltyCallback  # noqa: E402
-from torchlmdp.integrations.sb3_replay import fill_replay_buffer  # noqa: E402
+with needs_extra("sb3"):
+    from torchlmdp.integrations.sb3_bonus import VecEllipticalBonus
+    from torchlmdp.integrations.sb3_extractor import EncoderExtractor
+    from torchlmdp.integrations.sb3_penalty import GroupPenaltyCallback
+    from torchlmdp.integrations.sb3_replay import fill_replay_buffer
 
 __all__ = ["EncoderExtractor", "GroupPenaltyCallback", "VecEllipticalBonus", "fill_replay_buffer"]

@@ -66,7 +66,8 @@ class VecEllipticalBonus(VecEnvWrapper):
         """Store the options, the featurizer and the counts, with no pickled code."""
         bonus = self.bonus
         featurizer = None if bonus.default_features else describe(bonus.featurizer)
-        content = {"bonus": bonus.state_dict(), "options": bonus.options()}
+        options = {name: getattr(bonus, name) for name in ("episodic", "weight", "normalize")}
+        content = {"bonus": bonus.state_dict(), "options": options | {"ridge": bonus.head.ridge}}
         save(Path(path), content | {"featurizer": featurizer, "frozen": bonus.frozen})
 
     @classmethod

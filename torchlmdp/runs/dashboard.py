@@ -17,8 +17,8 @@ from torch.utils.tensorboard import summary
 
 from torchlmdp import files
 from torchlmdp.algorithms.base import Algorithm
-from torchlmdp.data.sampler import Rollout, Sampler
-from torchlmdp.evaluation.codes import CodeSample
+from torchlmdp.data.sampler import Rollout
+from torchlmdp.evaluation.inspection import CodeSample
 from torchlmdp.runs import storage
 from torchlmdp.runs.events import EventLog
 from torchlmdp.runs.layout import layout
@@ -39,8 +39,14 @@ class Dashboard:
     """
 
     def __init__(
-        self, run: Path, state: dict[str, Any], config: dict[str, Any], swept: Mapping[str, Any]
+        self,
+        run: Path,
+        algorithm: Algorithm,
+        state: dict[str, Any],
+        config: dict[str, Any],
+        swept: Mapping[str, Any],
     ) -> None:
+        self._algorithm, self._sampler = algorithm, algorithm.sampler
         self._folder = folder = dashboard_folder(run, config)
         folder.mkdir(exist_ok=True)
         lines = yaml.safe_dump(config, sort_keys=False, allow_unicode=True).splitlines()
@@ -53,9 +59,6 @@ class Dashboard:
         self._charted = len(self._axes)
         by_steps = config["steps"] is not None and not self._axes
         self.unit: str = state.get("unit", ENV_STEPS if by_steps else EPISODES)
-
-    def position(self, episodes: int, steps: int) -> int:
-        return steps if self.unit == ENV_STEPS else episodes
 
     def state(self) -> dict[str, Any]:
         self.flush()
@@ -71,44 +74,44 @@ class Dashboard:
         self._events.close()
 
     def scalars(
-        self, values: Mapping[str, float | None], position: int, axis: str = EPISODES
+        self, values: Mapping[str, float | None], axis: str, position: int | None = None
     ) -> None:
+        """Plot those that are not None, by default at what has been spent."""
+        position = self._spent(axis) if position is None else position
         for tag, value in values.items():
             if value is not None:
                 self._axes.setdefault(tag, axis)
                 self._events.add(_scalar(tag, value), position)
 
-    def episodes(self, rollout: Rollout, whole: Tensor, sampler: Sampler) -> None:
-        """Log the `whole` ones of the episodes that `sampler` ran last, averaged in groups."""
-        count = len(rollout.returns)
+    def episodes(self, rollout: Rollout, whole: Tensor) -> None:
+        """Log the `whole` ones of the latest episodes, averaged in groups."""
+        count, sampler = len(rollout.returns), self._sampler
         episodes, steps = sampler.episodes - count, sampler.steps - int(rollout.lengths.sum())
         points = min(count, max(1, _POINTS_PER_RUN * count // sampler.budget))
         for group in torch.arange(count).tensor_split(points):
             episodes += len(group)
             steps += int(rollout.lengths[group].sum())
             if len(returns := rollout.returns[group[whole[group]]]):
-                mean = float(returns.mean())
-                self.scalars({"train/return": mean}, self.position(episodes, steps), self.unit)
-                self.scalars({"charts/episodic_return": mean}, steps, ENV_STEPS)  # As in CleanRL.
+                mean, position = (
+                    float(returns.mean()),
+                    steps if self.unit == ENV_STEPS else episodes,
+                )
+                self.scalars({"train/return": mean}, self.unit, position)
+                self.scalars({"charts/episodic_return": mean}, ENV_STEPS, steps)  # As in CleanRL.
 
-    def histograms(self, values: Mapping[str, Tensor], position: int) -> None:
+    def histograms(self, values: Mapping[str, Tensor]) -> None:
         for tag, entries in values.items():
-            finite = entries[entries.isfinite()].detach().double()
-            if len(finite):
-                self._events.add(summary.histogram(tag, finite, 30), position)
+            if len(finite := entries[entries.isfinite()].detach().double()):
+                self._events.add(summary.histogram(tag, finite, 30), self._spent(self.unit))
 
-    def text(self, tag: str, lines: Iterable[str], position: int) -> None:
-        if lines := list(lines):
-            self._events.add(_text(tag, lines), position)
-
-    def cover(self, algorithm: Algorithm) -> None:
-        """Draw the anchors and the latest paths, if `algorithm` explores by a `CoverHead`."""
-        explorer, sampler = getattr(algorithm, "explorer", None), algorithm.sampler
+    def cover(self) -> None:
+        """Draw the anchors and the latest paths, if the algorithm explores by a `CoverHead`."""
+        explorer = getattr(self._algorithm, "explorer", None)
         if explorer and explorer.head:
             from torchlmdp.runs import figures  # Matplotlib is slow to import.
 
-            pixels = figures.cover_figure(explorer.sketch(), sampler.steps)
-            self._image("cover", pixels, self.position(sampler.episodes, sampler.steps))
+            pixels = figures.cover_figure(explorer.sketch(), self._sampler.steps)
+            self._image("cover", pixels, self.unit)
 
     def finish(
         self,
@@ -121,31 +124,36 @@ class Dashboard:
         """Show the result in words and figures, and mark the run as finished."""
         from torchlmdp.runs import figures  # Matplotlib is slow to import.
 
-        episodes = result["episodes"]
-        if selected := result["selected_features"]:
-            lines = ["The features that the final policy reads", *selected_lines(selected)]
-            self.text("features/selected", lines, episodes)
-        if inputs := kept_lines(result):
-            total = f"{len(inputs):,}{f' of {len(gates):,}' if gates else ''} inputs were kept"
-            self.text("features/kept_inputs", [total, *inputs], episodes)
-        by_steps = self.unit == ENV_STEPS
-        self._image("summary", figures.summary_figure(result, coverage, by_steps), episodes)
-        self._image("summary/episode", figures.episode_figure(episode), episodes)
+        self.cover()
+        self._image("summary", figures.summary_figure(result, coverage, self.unit == ENV_STEPS))
+        self._image("summary/episode", figures.episode_figure(episode))
         for sample in samples:
-            self._image(f"codes/{sample.name}", figures.codes_figure(sample), episodes)
+            self._image(f"codes/{sample.name}", figures.codes_figure(sample))
         if samples:
             self._project(samples)
         if gates:
-            self._image("summary/inputs", figures.gates_figure(gates), episodes)
-        self.text("choices", map(printable, result["choices"]), episodes)
-        self.text("features/rules", map(printable, result["rules"]), episodes)
-        self.text("result", result_lines(result), episodes)
-        self._events.add(_scalar(_FINISHED, 1), episodes)
+            self._image("summary/inputs", figures.gates_figure(gates))
+        inputs = kept_lines(result)
+        kept = f"{len(inputs):,}{f' of {len(gates):,}' if gates else ''} inputs were kept"
+        selected = selected_lines(result["selected_features"])
+        for tag, heading, lines in (
+            ("features/selected", ["The features that the final policy reads"], selected),
+            ("features/kept_inputs", [kept], inputs),
+            ("choices", [], result["choices"]),
+            ("features/rules", [], result["rules"]),
+            ("result", [], result_lines(result)),
+        ):
+            if lines:
+                self._events.add(_text(tag, [*heading, *lines]), result["episodes"])
+        self._events.add(_scalar(_FINISHED, 1), result["episodes"])
         self._events.add(self._success)
         self.flush()
 
-    def _image(self, tag: str, pixels: Any, position: int) -> None:
-        self._events.add(summary.image(tag, pixels, dataformats="HWC"), position)
+    def _spent(self, axis: str) -> int:
+        return self._sampler.steps if axis == ENV_STEPS else self._sampler.episodes
+
+    def _image(self, tag: str, pixels: Any, axis: str = EPISODES) -> None:
+        self._events.add(summary.image(tag, pixels, dataformats="HWC"), self._spent(axis))
 
     def _project(self, samples: Sequence[CodeSample]) -> None:
         """Write the files of the embedding projector."""
@@ -194,4 +202,4 @@ def _scalar(tag: str, value: float) -> Summary:
 def _text(tag: str, lines: Iterable[str]) -> Summary:
     # An indented block keeps users' names from being read as Markdown or HTML, but does not wrap.
     wrapper = textwrap.TextWrapper(_TEXT_WIDTH, "    ", " " * 8, break_on_hyphens=False)
-    return summary.text(tag, "\n".join(map(wrapper.fill, lines)))
+    return summary.text(tag, "\n".join(wrapper.fill(printable(line)) for line in lines))

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from torchlmdp.algorithms.explorer import Sketch
-from torchlmdp.evaluation.codes import CodeSample
+from torchlmdp.evaluation.inspection import CodeSample
 from torchlmdp.runs.summary import printable
 
 _LEVELS = (

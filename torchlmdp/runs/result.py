@@ -5,30 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchlmdp import files
-from torchlmdp.algorithms.base import Algorithm
 from torchlmdp.envs.base import Environment
 from torchlmdp.envs.gym import GymEnvironment
-from torchlmdp.evaluation.codes import sample_codes
-from torchlmdp.evaluation.episode import trace_episode
-from torchlmdp.evaluation.gates import input_gates
+from torchlmdp.evaluation.inspection import input_gates, sample_codes, trace_episode
 from torchlmdp.evaluation.returns import Measurement, beats_uniform, cut_warnings
 from torchlmdp.policies.base import Policy
 from torchlmdp.runs.curves import Curves
-from torchlmdp.runs.dashboard import Dashboard
 from torchlmdp.runs.summary import OPTIMUM_TOLERANCE
-from torchlmdp.runs.tally import Tally
 
 
-def final_result(
-    env: Environment,
-    algorithm: Algorithm,
-    policy: Policy,
-    curves: Curves,
-    tally: Tally,
-    dashboard: Dashboard,
-    auto_reason: str | None,
-) -> dict[str, Any]:
+def final_result(curves: Curves, policy: Policy) -> dict[str, Any]:
     """Evaluate `policy`, complete the dashboard, and return the content of result.json."""
+    env, algorithm, tally = curves.env, curves.algorithm, curves.tally
     started, sampler = time.perf_counter(), algorithm.sampler
     final, uniform = curves.evaluate_final(policy)
     samples, code_episodes = sample_codes(env, algorithm, policy, curves.evaluation_seed())
@@ -60,14 +48,13 @@ def final_result(
         "covers": len(algorithm.covers()),
         "selected_features": {str(step): names for step, names in algorithm.selected().items()},
         "kept_inputs": kept,
-        "choices": [*filter(None, [auto_reason]), *algorithm.choices()],
+        "choices": [*filter(None, [curves.config.get("auto")]), *algorithm.choices()],
         "rules": algorithm.rules(),
         "return_curve": tally.return_curve,
         "return_curve_by_steps": tally.steps_curve,
         "regret_curve": tally.regret_curve,
     }
-    dashboard.cover(algorithm)
-    dashboard.finish(result, tally.coverage, gates, samples, episode)
+    curves.dashboard.finish(result, tally.coverage, gates, samples, episode)
     return result
 
 

@@ -4,12 +4,14 @@ import json
 import sys
 import threading
 import time
-from collections.abc import Mapping
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict
+from errno import ENOLCK, ENOSYS, EOPNOTSUPP
 from pathlib import Path
 from typing import Any
 
+import filelock
 from tqdm import tqdm
 
 from torchlmdp import files
@@ -21,13 +23,11 @@ from torchlmdp.evaluation.monitor import Monitor
 from torchlmdp.policies.base import Policy
 from torchlmdp.runs import resumption, storage
 from torchlmdp.runs.checkpoint import Checkpoint
-from torchlmdp.runs.curves import Curves
+from torchlmdp.runs.curves import Curves, Tally
 from torchlmdp.runs.dashboard import Dashboard
-from torchlmdp.runs.lock import exclusive
 from torchlmdp.runs.result import final_result
 from torchlmdp.runs.signals import StopSignals
 from torchlmdp.runs.summary import dashboard_lines, resume_command
-from torchlmdp.runs.tally import Tally
 
 _CHECKPOINT_SHARE = 0.02  # Of the run's time.
 _CHECKPOINT_SECONDS = 1, 300  # The shortest and the longest wait between checkpoints.
@@ -55,7 +55,7 @@ class Run:
     ) -> dict[str, Any]:
         """Learn, evaluate and store; return the content of result.json."""
         folder, config = self._folder, self._config
-        with exclusive(folder), self._signals:
+        with _exclusive(folder), self._signals:
             if resume and (result := self._result_if_done()) is not None:
                 return result
             with resumption.undone_if_refused(folder, config) if resume else nullcontext():
@@ -63,19 +63,11 @@ class Run:
                     earlier = self._restore()
                 else:
                     self._start()
-                self._started = time.perf_counter() - self._tally.seconds
+                algorithm, tally = self._algorithm, self._tally
+                self._started = time.perf_counter() - tally.seconds
                 storage.write_config(folder, config)
-                self._dashboard = Dashboard(folder, self._tally.dashboard, config, swept)
-                with closing(self._dashboard):
-                    self._curves = Curves(
-                        self._env,
-                        self._monitor,
-                        self._algorithm,
-                        self._tally,
-                        self._dashboard,
-                        config["eval_episodes"],
-                        config["seed"],
-                    )
+                with closing(Dashboard(folder, algorithm, tally.dashboard, config, swept)) as board:
+                    self._curves = Curves(self._env, self._monitor, algorithm, tally, board, config)
                     if resume and self._changed_budgets():
                         self._adopt_budget(earlier)
                     if show_address:
@@ -197,17 +189,13 @@ class Run:
             self._signals.act()
 
     def _finish(self) -> dict[str, Any]:
-        folder, algorithm, tally = self._folder, self._algorithm, self._tally
-        policy = algorithm.policy
+        folder, policy = self._folder, self._algorithm.policy
         # A first policy is stored at once. An earlier one stays as long as its result does.
         replacing = (folder / storage.UNFINISHED).exists()
         if not replacing:
             self._store(policy)
-        tally.seconds = time.perf_counter() - self._started
-        reason = self._config.get("auto")
-        result = final_result(
-            self._env, algorithm, policy, self._curves, tally, self._dashboard, reason
-        )
+        self._tally.seconds = time.perf_counter() - self._started
+        result = final_result(self._curves, policy)
         if replacing:
             self._store(policy)
         # These two mark the run as finished, so they come last.
@@ -224,9 +212,30 @@ class Run:
         """Write a checkpoint, and return the seconds that took."""
         before = time.perf_counter()
         self._tally.seconds = before - self._started
-        self._tally.dashboard = self._dashboard.state()
+        self._tally.dashboard = self._curves.dashboard.state()
         self._write_checkpoint()
         return time.perf_counter() - before
 
     def _write_checkpoint(self) -> None:
         self._checkpoint.save(self._config, asdict(self._tally), self._algorithm.state_dict())
+
+
+@contextmanager
+def _exclusive(folder: Path) -> Iterator[None]:
+    """Keep other processes out of `folder`."""
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(
+            f"{folder} is in use by a run that is still going. If none is, on any machine, "
+            f"delete {lock.lock_file}."
+        ) from None
+    except (NotImplementedError, OSError) as error:
+        if getattr(error, "errno", ENOSYS) not in (ENOLCK, ENOSYS, EOPNOTSUPP):
+            raise
+        print(f"{folder} cannot be locked. Keep any second process out of it.", file=sys.stderr)
+    try:
+        yield
+    finally:
+        lock.release()

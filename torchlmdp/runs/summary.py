@@ -16,19 +16,17 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def selected_lines(
-    selected: Mapping[str, Sequence[str]], most_names: int | None = None
-) -> list[str]:
+def selected_lines(selected: Mapping[str, Sequence[str]], most: int | None = None) -> list[str]:
     lines = []
     for step, names in selected.items():
-        shown = names[:most_names]
+        shown = names[:most]
         rest = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
-        lines.append(printable(f"step {step}: {', '.join(shown) or 'none'}{rest}"))
+        lines.append(f"step {step}: {', '.join(shown) or 'none'}{rest}")
     return lines
 
 
 def kept_lines(result: Mapping[str, Any]) -> list[str]:
-    return [printable(f"{name}: {why}") for name, why in result.get("kept_inputs", {}).items()]
+    return [f"{name}: {why}" for name, why in result.get("kept_inputs", {}).items()]
 
 
 def return_text(value: float, optimal: float | None) -> str:
@@ -58,20 +56,19 @@ def result_lines(result: Mapping[str, Any]) -> list[str]:
 
 
 def closing_summary(result: dict[str, Any], folder: Path) -> str:
-    kept = kept_lines(result)
-    return "\n".join(
-        [
-            *_listing(
-                "Selected features", selected_lines(result["selected_features"], _MOST_NAMES)
-            ),
-            *_listing(f"Kept inputs: {len(kept):,}", kept),
-            *_listing("Choices", [printable(choice) for choice in result.get("choices", ())]),
-            *_listing("Learned rules", [printable(rule) for rule in result["rules"]]),
-            *result_lines(result),
-            f"Run folder  {folder}",
-            dashboard_lines(folder),
-        ]
-    )
+    kept, lines = kept_lines(result), []
+    for title, entries in (
+        ("Selected features", selected_lines(result["selected_features"], _MOST_NAMES)),
+        (f"Kept inputs: {len(kept):,}", kept),
+        ("Choices", result.get("choices", [])),
+        ("Learned rules", result["rules"]),
+    ):
+        if entries:
+            lines += [title, *(f"  {printable(entry)}" for entry in entries[:_MOST_LINES])]
+        if len(entries) > _MOST_LINES:
+            lines.append(f"  and {len(entries) - _MOST_LINES} more lines, in result.json")
+    lines += [*result_lines(result), f"Run folder  {folder}", dashboard_lines(folder)]
+    return "\n".join(lines)
 
 
 def dashboard_lines(folder: Path) -> str:
@@ -89,10 +86,3 @@ def resume_command(folder: Path) -> str:
 def shell_word(text: str) -> str:
     """`text` as one word for the user's shell. To cmd.exe, a single quote is just a character."""
     return f'"{text}"' if sys.platform == "win32" else shlex.quote(text)
-
-
-def _listing(title: str, lines: list[str]) -> list[str]:
-    shown = lines[:_MOST_LINES]
-    if len(lines) > len(shown):
-        shown.append(f"and {len(lines) - len(shown)} more lines, in result.json")
-    return [title, *(f"  {line}" for line in shown)] if lines else []

@@ -1,17 +1,18 @@
-"""Learned state features, or codes, on episodes that no learner sees."""
+"""What a final policy sees and does: its learned features, or codes, its gates and an episode."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchlmdp.algorithms.base import Algorithm
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs.base import Environment, GroundTruth, Step
-from torchlmdp.evaluation.monitor import Onlooker
+from torchlmdp.evaluation.monitor import Monitor
+from torchlmdp.features.gate import Gate
 from torchlmdp.features.learned import learned_parts
 from torchlmdp.policies.base import Policy, RollIn
 from torchlmdp.policies.greedy import ValuePolicy
@@ -19,6 +20,7 @@ from torchlmdp.policies.greedy import ValuePolicy
 _EPISODES_PER_POLICY = 20
 _MOST_EPISODES = 140
 _MOST_ROWS = 500
+_MOST_INPUTS = 6
 
 
 class CodeSample(NamedTuple):
@@ -86,7 +88,7 @@ def _network_outputs(policy: Policy, observations: Tensor, step: int) -> Tensor 
     return torch.cat(outputs, -1) if outputs else None
 
 
-class _Recorder(Onlooker):
+class _Recorder(Monitor):
     """Keeps the code and the group of each observation that is acted on."""
 
     def __init__(self, env: Environment, encode: Callable[[Tensor, int], Tensor | None]) -> None:
@@ -117,3 +119,40 @@ class _Recorder(Onlooker):
         rows = steps.argsort(stable=True) if step is None else (steps == step).nonzero()[:, 0]
         rows = rows[torch.linspace(0, len(rows) - 1, min(len(rows), _MOST_ROWS)).round().long()]
         return CodeSample(step, codes[rows], steps[rows], groups[rows])
+
+
+def input_gates(featurizer: nn.Module) -> dict[str, float]:
+    """The size of each gated input's gate, by name: its largest in any trained network."""
+    sizes: dict[str, float] = {}
+    for part in learned_parts(featurizer):
+        for net, strength in zip(part.nets, part.strengths, strict=True):
+            if not isinstance(net, Gate) or net.inputs is None or strength.isnan():
+                continue
+            gates, flatten = net.inputs.weight.detach().abs().flatten(), part.flatten
+            names = [*map(flatten.name, range(flatten.width))] if flatten else part.space.names
+            if net.inputs.places is None and len(gates) != len(names):  # They cover whole channels.
+                names = [f"channel {index}" for index in range(len(gates))]
+            places = net.inputs.source(torch.arange(len(gates), device=gates.device))
+            for place, size in zip(places.tolist(), gates.tolist(), strict=True):
+                sizes[names[place]] = max(size, sizes.get(names[place], 0))
+    return sizes
+
+
+def trace_episode(
+    env: Environment, policy: Policy, kept: Iterable[str], seed: int
+) -> list[tuple[str, Tensor]]:
+    """Named series: inputs [T, 1], then the actions' entries [T, k] and the rewards [T, 1].
+
+    Of many inputs it gives those that were `kept`, and then the first that change.
+    """
+    (chunk,), *_ = Sampler(env, 1, torch.Generator().manual_seed(seed)).rollout(policy, 1)
+    length, names = len(chunk.rewards), env.spec.observation.names
+    inputs = chunk.observations.reshape(length, -1)
+    changing = (inputs != inputs[0]).any(0).tolist()
+    ranks = {name: rank for rank, name in enumerate(kept)}
+    order = sorted(range(len(names)), key=lambda i: (ranks.get(names[i], len(ranks)), -changing[i]))
+    return [
+        *((names[i], inputs[:, [i]]) for i in order[:_MOST_INPUTS]),
+        ("Action", env.spec.own_actions(chunk.actions).reshape(length, -1)),
+        ("Reward", chunk.rewards[:, None]),
+    ]
