@@ -64,7 +64,9 @@ class Learner:
         self.dataset, self.schedule, self.race = Dataset(), Schedule(), Race()
         known = spec.reward_range
         self.scale = RewardScale(spec.horizon, None, known is not None, *known or ())
-        self.round = Round(UniformPolicy(spec), BatchSize(1, math.inf))
+        # The tests of inputs and models read an action's nearest levels, so they get exact ones.
+        self._uniform = UniformPolicy(spec, on_levels=True)
+        self.round = Round(self._uniform, BatchSize(1, math.inf))
         self._heads: dict[bool, LSVIHead] = {}  # With and without optimism. Each goes on as it was.
         self._planned_at = 0  # The dataset's chunks at that time.
 
@@ -129,7 +131,7 @@ class Learner:
         if features.traits.exact:
             self.race.clear()
         if not features.ready:
-            self.round = Round(UniformPolicy(self.spec), schedule.uniform_size(dataset))
+            self.round = Round(self._uniform, schedule.uniform_size(dataset))
         elif self._evaluates:
             head, scalars = self._planned(self._bonus())
             size = schedule.size(dataset, features.traits.settings)

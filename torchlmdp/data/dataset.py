@@ -74,7 +74,8 @@ class Frames(Rebuildable, kind="frames"):
 class Transitions(Rebuildable, kind="transitions"):
     """n transitions, as tensors of shape [n]. `before` and `after` index `frames`.
 
-    Where an action is J terms, `actions` is [n, J].
+    Where an action has J entries, `actions` [n, J] are their nearest levels. It may be given
+    positions between those, and `offsets` then holds the rest.
     """
 
     frames: Frames
@@ -85,13 +86,24 @@ class Transitions(Rebuildable, kind="transitions"):
     rewards: Tensor
     terminated: Tensor
     truncated: Tensor
+    offsets: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        if self.actions.ndim == 2 and self.actions.is_floating_point():
+            nearest = self.actions.round()
+            vars(self).update(actions=nearest.long(), offsets=(self.actions - nearest).float())
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def __getitem__(self, rows: Tensor | slice) -> "Transitions":
         frames, *columns = vars(self).values()
-        return Transitions(frames, *(column[rows] for column in columns))
+        return Transitions(frames, *(x if x is None else x[rows] for x in columns))
+
+    @property
+    def positions(self) -> Tensor:
+        """The actions, as a policy gave them."""
+        return self.actions if self.offsets is None else self.actions + self.offsets
 
     @property
     def observations(self) -> Tensor:
@@ -173,14 +185,11 @@ class Dataset:
 
     def rows(self, step: int | None, num_actions: int, chunks: range | None = None) -> Rows:
         """A row for each transition at `step`, oldest first."""
-        return Rows.joined(
-            *(
-                Rows.single(
-                    pairs_of(start, rows.actions, num_actions), successor, rows.rewards.double()
-                )
-                for rows, _, start, successor in self.parts(step, chunks)
-            )
-        )
+        found = []
+        for rows, _, start, successor in self.parts(step, chunks):
+            pairs = pairs_of(start, rows.actions, num_actions)
+            found.append(Rows.single(pairs, successor, rows.rewards.double(), rows.offsets))
+        return Rows.joined(*found)
 
     def successors(self) -> Tensor:
         """[n]: the pooled row that continues each one's episode, or −1."""

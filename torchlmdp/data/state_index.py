@@ -61,7 +61,7 @@ class StateIndex(Numbering):
             )
         pairs = pairs_of(states[transitions.before], transitions.actions, self.num_actions)
         after = arrivals[transitions.after].masked_fill(transitions.terminated, -1)
-        return Rows.single(pairs, after, transitions.rewards.double())
+        return Rows.single(pairs, after, transitions.rewards.double(), transitions.offsets)
 
 
 def _appended(known: Tensor | None, more: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ class GymEnvironment(Environment):
     If instances differ in anything but that seed, or share state, one plays every episode.
     A mask in a Dict observation, in `info` or from `action_masks()` is obeyed, unless `action_mask`
     is false. `workers` above 1 share the instances among so many processes, with the same results.
-    Each entry of a Box action takes one of `levels` evenly spaced values.
+    With `levels`, each entry of a Box action takes only so many evenly spaced values.
     """
 
     def __init__(
@@ -78,6 +78,8 @@ class GymEnvironment(Environment):
         self._levels = levels
         self._obeys_masks, self._mask_is_observed = action_mask, spec.masked
         self._mask_is_required = spec.masked or (action_mask and info.get(MASK) is not None)
+        if self._mask_is_required and spec.terms is not None:  # A mask marks levels.
+            spec = spec.with_terms(replace(spec.terms, smooth=False))
         self.spec = replace(
             spec,
             reward_range=None if reward_range is None else _checked_range(reward_range),

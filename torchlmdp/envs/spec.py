@@ -1,7 +1,7 @@
 """What a learner may know about an environment before its first episode."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,7 @@ class EnvSpec(Rebuildable, kind="env_spec"):
         """The spec of an environment with these Gymnasium spaces. Without `horizon` it is open.
 
         With `action_mask`, a Dict's entry of that name is the mask, and no part of the layout.
-        `levels` is the number of values that each entry of a Box action takes.
+        With `levels`, each entry of a Box action takes only so many evenly spaced values.
         """
         masked = action_mask and MASK in getattr(observation_space, "spaces", ())
         if masked and not isinstance(observation_space, ObservationSpec):
@@ -84,7 +84,8 @@ class EnvSpec(Rebuildable, kind="env_spec"):
             count, first = int(action_space.n), int(action_space.start)
         elif needs_terms(action_space):
             terms = action_terms(action_space, levels)
-            count = len(terms.values)
+            terms = replace(terms, smooth=False) if masked else terms  # A mask marks levels.
+            count = terms.count
         else:
             combinations = action_combinations(action_space)
             count = len(combinations)
@@ -100,9 +101,17 @@ class EnvSpec(Rebuildable, kind="env_spec"):
             action_dtype=np.dtype(action_space.dtype).name,
         )
 
+    def with_terms(self, terms: ActionTerms) -> "EnvSpec":
+        return replace(self, terms=terms, num_actions=terms.count)
+
+    @property
+    def smooth(self) -> bool:
+        """Whether an action's entries may lie between their levels."""
+        return self.terms is not None and self.terms.smooth
+
     def best_actions(self, scores: Tensor) -> Tensor:
-        """[B, A] → the library's actions of the highest scores."""
-        return scores.argmax(1) if self.terms is None else self.terms.best(scores)
+        """[B, A] → the listed actions, or the levels, of the highest scores."""
+        return scores.argmax(1) if self.terms is None else self.terms.best_levels(scores)
 
     def own_actions(self, actions: Tensor) -> Tensor:
         """The library's actions, on the CPU → the environment's own, [B] or [B, ...]."""

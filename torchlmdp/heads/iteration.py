@@ -204,6 +204,9 @@ def best_values(action_values: Tensor, next_actions: NextActions) -> Tensor:
     if probabilities is not None:
         values = legal_values(action_values, next_actions._replace(legal=None)) * probabilities
         return values.sum(1) if terms is None else values.sum(1) / len(terms.sizes)
+    if terms is not None and terms.smooth and next_actions.legal is None:
+        values = legal_values(action_values, next_actions)
+        return values[:, 0] + (terms.shares(terms.best(values)) * (values - values[:, :1])).sum(1)
     if terms is not None:
         return terms.by_entry(legal_values(action_values, next_actions)).amax(2).mean(1)
     if next_actions.legal is None and next_actions.states is not None:

@@ -14,6 +14,8 @@ from torchlmdp.heads.values import Confidence, FittedQ, fitted, leverages
 from torchlmdp.matrices.rows import Rows
 from torchlmdp.matrices.scaling import Standardizer
 
+_MOST_TERM_ROWS = 2**18
+
 Scaling = Callable[[Tensor], Standardizer]
 
 
@@ -43,7 +45,8 @@ class Ridge(Linear):
         self._factor()
 
     def _factor(self) -> None:
-        states, actions, rows = self._scaled, self.shape[1], self.rows.by_term()
+        states, actions, rows = self._scaled, self.shape[1], self.rows
+        rows = rows if rows.pairs.ndim == 1 else self._by_term()
         rows = rows if rows.counts.all() else rows.take(rows.counts > 0)
         taken = states.flatten(0, 1).index_select(0, rows.pairs // self._blocks)
         self.q = RidgeQ(states.shape[2], self.ridge, blocks=self._blocks).to(states.device)
@@ -52,6 +55,18 @@ class Ridge(Linear):
         self.whitener = self.q.bonus.whitener.to(states.dtype)
         for name in "leverages", "_plain_whitener":
             vars(self).pop(name, None)
+
+    def _by_term(self) -> Rows:
+        """A row for each term of each action, or of evenly spaced ones that stand for the rest.
+
+        Their Λ gives the bonus, and only guides the joint fit, which reads every row.
+        """
+        stride = 1 + int(self.shares.count_nonzero()) // _MOST_TERM_ROWS
+        shares, rows = self.shares[::stride], self.rows.take(slice(None, None, stride))
+        owners, terms = shares.nonzero().T
+        counts = stride * rows.pairs.shape[1] * shares[owners, terms] * rows.counts[owners]
+        pairs = rows.starts(self.shape[1])[owners] * self.shape[1] + terms
+        return Rows(pairs, pairs, counts, counts, counts)
 
     @cached_property
     def leverages(self) -> Tensor:

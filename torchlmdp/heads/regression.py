@@ -19,8 +19,8 @@ class NextActions(NamedTuple):
     """Where the rows of the step before arrive: at `states` [k], with `legal` [k, A] actions.
 
     None stands for each state in turn, and for every action. To evaluate a policy, its
-    `probabilities` [k, A, ...] take the place of the best action. With `terms`, each entry of
-    the action is chosen on its own.
+    `probabilities` [k, A, ...] take the place of the best action. With `terms`, they are J times
+    its mean shares.
     """
 
     legal: Tensor | None = None
@@ -77,7 +77,7 @@ class Regressor(Buffer, ABC):
 class Linear(Regressor):
     """Ridge regression on fixed features. It shrinks towards the mean target.
 
-    Where an action is several terms, its value is the mean of theirs, and they are fitted jointly.
+    Where actions have terms, Q is a weighted mean of those, and they are fitted jointly.
     """
 
     ridge: float
@@ -85,6 +85,7 @@ class Linear(Regressor):
     states: Tensor  # As the frozen values read them.
     prior: Tensor | float = 0.0  # The weights that the ridge pulls towards.
     _weights: Tensor | float = 1.0  # How `weighted` has scaled the rows' counts.
+    _shares: tuple[Any, Any] = None, None  # The rows' pairs, and the `shares` of those.
 
     @property
     def leverages(self) -> Tensor:
@@ -119,19 +120,33 @@ class Linear(Regressor):
         visits = self.visits()
         return float((visits / self.ridge).log1p().sum()), float((visits * self.leverages).sum())
 
+    @property
+    def shares(self) -> Tensor:
+        """[n, A]: the weight of each term in each row's value."""
+        if self._shares[0] is not self.rows.pairs:
+            assert self.next_actions.terms is not None
+            found = self.next_actions.terms.shares(self.rows.positions(self.shape[1]))
+            self._shares = self.rows.pairs, found
+        return self._shares[1]
+
     def taken(self, table: Tensor) -> Tensor:
-        """[m, A, ...] → [n, ...]: each row's entry, or the mean of its terms' entries."""
-        pairs = self.rows.pairs
-        entries = table.flatten(0, 1).index_select(0, pairs.flatten())
-        return entries if pairs.ndim == 1 else entries.unflatten(0, pairs.shape).mean(1)
+        """[m, A, ...] → [n, ...]: each row's entry, or the weighted mean of its terms' entries."""
+        if self.rows.pairs.ndim == 1:
+            return table.flatten(0, 1).index_select(0, self.rows.pairs)
+        by_term = table.index_select(0, self.rows.starts(self.shape[1]))
+        return torch.einsum("na,na...->n...", self.shares.to(table), by_term)
 
     def totals(self, amounts: Tensor) -> Tensor:
-        """[n, ...] → [m, A, ...]: the sum over the transitions from each state and action."""
-        totals = amounts.new_zeros(self.shape[0] * self.shape[1], *amounts.shape[1:])
-        counted, pairs = amounts * _along(self.rows.counts, amounts), self.rows.pairs
-        for column in [pairs] if pairs.ndim == 1 else pairs.unbind(1):
-            totals.index_add_(0, column, counted)
-        return totals.unflatten(0, self.shape)
+        """[n, ...] → [m, A, ...]: the sum over the transitions from each state and action.
+
+        Each entry of an action counts once, spread over the terms by their `shares`.
+        """
+        totals, pairs = amounts.new_zeros(*self.shape, *amounts.shape[1:]), self.rows.pairs
+        counted = amounts * _along(self.rows.counts, amounts)
+        if pairs.ndim == 1:
+            return totals.flatten(0, 1).index_add_(0, pairs, counted).view_as(totals)
+        spread = torch.einsum("na,n...->na...", self.shares.to(counted), pairs.shape[1] * counted)
+        return totals.index_add_(0, self.rows.starts(self.shape[1]), spread)
 
     def visits(self) -> Tensor:
         """[m, A]: the number of transitions from each state and action."""

@@ -1,6 +1,7 @@
 """Transitions as the rows of a regression."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ class Rows(NamedTuple):
     """n rows, each of which stands for `counts` transitions that differ only in their reward.
 
     `pairs` is state·A + action, and [n, J] where an action is J terms. `after` is the next state,
-    and −1 where nothing follows. `rewards` is the mean reward and `scatter` its variance.
+    and −1 where nothing follows. `rewards` is the mean reward and `scatter` its variance. An
+    action that lies between levels is at `offsets` [n, J] from its `pairs`.
     """
 
     pairs: Tensor
@@ -18,15 +20,28 @@ class Rows(NamedTuple):
     counts: Tensor
     rewards: Tensor
     scatter: Tensor
+    offsets: Tensor | None = None
 
     @staticmethod
-    def single(pairs: Tensor, after: Tensor, rewards: Tensor) -> "Rows":
+    def single(
+        pairs: Tensor, after: Tensor, rewards: Tensor, offsets: Tensor | None = None
+    ) -> "Rows":
         """Rows of one transition each."""
-        return Rows(pairs, after, torch.ones_like(rewards), rewards, torch.zeros_like(rewards))
+        ones, zeros = torch.ones_like(rewards), torch.zeros_like(rewards)
+        return Rows(pairs, after, ones, rewards, zeros, offsets)
 
     @staticmethod
     def joined(*parts: "Rows") -> "Rows":
-        return Rows(*map(torch.cat, zip(*parts, strict=True)))
+        *columns, offsets = zip(*parts, strict=True)
+        joined = Rows(*map(torch.cat, columns))
+        if all(each is None for each in offsets):
+            return joined
+        filled = [0.0 * x.pairs if x.offsets is None else x.offsets for x in parts]
+        return joined._replace(offsets=torch.cat(filled))
+
+    def positions(self, actions: int) -> Tensor:
+        """[n] or [n, J]: each row's action, where there are so many actions or terms."""
+        return self.pairs % actions + (0 if self.offsets is None else self.offsets)
 
     def starts(self, actions: int) -> Tensor:
         """[n]: the state that each row starts from, where there are so many actions."""
@@ -34,21 +49,18 @@ class Rows(NamedTuple):
 
     def take(self, chosen: Tensor | slice) -> "Rows":
         """Some of the rows."""
-        return Rows(*(column[chosen] for column in self))
+        return self._map(lambda column: column[chosen])
 
     def to(self, device: torch.device) -> "Rows":
-        return Rows(*(column.to(device) for column in self))
+        return self._map(lambda column: column.to(device))
 
-    def by_term(self) -> "Rows":
-        """A row for each term of each row's action."""
-        if self.pairs.ndim == 1:
-            return self
-        entries = self.pairs.shape[1]
-        return Rows(self.pairs.flatten(), *(x.repeat_interleave(entries) for x in self[1:]))
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Rows":
+        columns: Any = (None if column is None else change(column) for column in self)
+        return Rows(*columns)
 
     def pair_numbers(self) -> Tensor:
-        """[n]: `pairs`, or with terms a number for each distinct row of them."""
-        pairs = self.pairs
+        """[n]: `pairs`, or with terms a number for each distinct state and action."""
+        pairs = self.pairs if self.offsets is None else self.pairs + self.offsets.double()
         return pairs if pairs.ndim == 1 else pairs.unique(dim=0, return_inverse=True)[1]
 
     def merged(self, groups: Tensor | None = None) -> tuple["Rows", Tensor]:
@@ -72,7 +84,7 @@ class Rows(NamedTuple):
         mean = total(shares * excess)
         scatter = total(shares * (self.scatter + (excess - mean[owners]).square()))
         rewards = self.rewards[firsts] + mean
-        return Rows(self.pairs[firsts], self.after[firsts], counts, rewards, scatter), firsts
+        return self.take(firsts)._replace(counts=counts, rewards=rewards, scatter=scatter), firsts
 
 
 def pairs_of(states: Tensor, actions: Tensor, num_actions: int) -> Tensor:

@@ -20,16 +20,14 @@ class _Adapted(Follower):
     def __init__(self, first: Policy, spec: EnvSpec) -> None:
         super().__init__(first)
         self.spec = replace(spec, horizon=first.spec.horizon)
-        self._places = _places(first.spec, spec)
+        self._places = None if _lies_within(first.spec, spec) else _places(first.spec, spec)
         nothing = torch.zeros(0, *spec.observation.shape, dtype=spec.observation.dtype)
         self._seen(nothing, torch.ones(0, spec.num_actions, dtype=torch.bool))
 
     def _seen(self, observations: Tensor, legal: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The observations and the mask, as `first` reads them."""
-        layout, legal = (
-            self.first.spec.observation,
-            None if legal is None else legal[:, self._places],
-        )
+        layout = self.first.spec.observation
+        legal = None if legal is None or self._places is None else legal[:, self._places]
         return layout.batch(matched(observations, self.spec.observation, layout, legal)), legal
 
     def forward(
@@ -41,18 +39,37 @@ class _Adapted(Follower):
         legal: Tensor | None = None,
     ) -> Tensor:
         seen, legal = self._seen(observations, legal)
-        return self._places[choose(self.first, seen, step, generator, state, legal)]
+        actions = choose(self.first, seen, step, generator, state, legal)
+        if self._places is not None:
+            return self._places[actions]
+        return self.spec.terms.positions(self.first.spec.own_actions(actions))  # type: ignore[union-attr]
 
     def _probabilities(
         self, observations: Tensor, step: int, legal: Tensor | None
     ) -> Tensor | None:
         seen, legal = self._seen(observations, legal)
         known = known_probabilities(self.first, seen, min(step, self.spec.horizon - 1), legal)
-        return None if known is None else known[:, self._places.argsort()]
+        return None if known is None or self._places is None else known[:, self._places.argsort()]
+
+
+def _lies_within(own: EnvSpec, other: EnvSpec) -> bool:
+    """Whether `other` is a Box that can play every action of `own`."""
+    ours, box = own.terms, other.terms
+    if ours is None or box is None or not box.smooth or list(ours.shape) != list(box.shape):
+        return False
+    return bool(
+        ((box.low.float() <= ours.low.float()) & (ours.high.float() <= box.high.float())).all()
+    )
 
 
 def _places(own: EnvSpec, other: EnvSpec) -> Tensor:
     """[A]: the number that `other` has for each action, or each term, of `own`."""
+    require(
+        not own.smooth,
+        "The policy plays real-valued actions, and the environment's Box has another shape, "
+        "narrower bounds or levels. Give the environment the policy's action space, or call "
+        "policy.act in a loop of your own.",
+    )
     require(
         own.num_actions == other.num_actions,
         f"env has {other.num_actions} actions, but the policy was learned for {own.num_actions}.",

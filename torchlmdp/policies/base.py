@@ -39,8 +39,8 @@ class Policy(Rebuildable, nn.Module):
     ) -> Tensor:
         """[B, *shape] → actions from 0, [B], among the `legal` ones [B, A] if those are given.
 
-        Where the spec has `terms`, actions are [B, J]. The generator, the mask and the actions are
-        on the CPU.
+        Where the spec has `terms`, actions are positions [B, J]. The generator, the mask and the
+        actions are on the CPU.
         """
         raise NotImplementedError
 
@@ -92,7 +92,8 @@ class Policy(Rebuildable, nn.Module):
             rows = steps == value
             members = None if state is None else torch.as_tensor(state)[rows]
             allowed = None if legal is None else legal[rows]
-            actions[rows] = choose(self, batch[rows], value, generator, members, allowed)
+            chosen = choose(self, batch[rows], value, generator, members, allowed)
+            actions[rows] = chosen.to(actions)
         return self.spec.user_actions(actions, observations)
 
     def _batch(self, observations: Any) -> Tensor:
@@ -114,7 +115,11 @@ class Policy(Rebuildable, nn.Module):
 
 
 class UniformPolicy(Policy, kind="uniform_policy"):
-    """Every action with the same probability."""
+    """Every action with the same probability, or with `on_levels` only those at the levels."""
+
+    def __init__(self, spec: EnvSpec, on_levels: bool = False) -> None:
+        super().__init__(spec)
+        self.on_levels = on_levels
 
     def forward(
         self,
@@ -124,6 +129,9 @@ class UniformPolicy(Policy, kind="uniform_policy"):
         state: Tensor | None,
         legal: Tensor | None = None,
     ) -> Tensor:
+        if self.on_levels and self.spec.smooth:
+            ties = torch.zeros(len(observations), self.spec.num_actions)
+            return best_listed(ties, generator, legal, self.spec.terms)
         return uniform_actions(len(observations), self.spec, generator, legal)
 
     def _probabilities(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor:
@@ -194,9 +202,8 @@ class Mixture(Policy, kind="mixture"):
             rows = (drawn == index).nonzero().squeeze(1)
             if len(rows):
                 allowed = None if legal is None else legal[rows]
-                actions[rows] = choose(
-                    member, observations[rows], step, generator, inner[rows], allowed
-                )
+                seen, own = observations[rows], inner[rows]
+                actions[rows] = choose(member, seen, step, generator, own, allowed).to(actions)
         return actions
 
 
@@ -263,6 +270,8 @@ def known_probabilities(
     policy: Policy, observations: Tensor, step: int, legal: Tensor | None
 ) -> Tensor | None:
     """[B, A]: each action's probability, unless a subclass has since changed how it is chosen."""
+    if policy.spec.smooth:
+        return None
     for owner in type(policy).__mro__:
         if "_probabilities" in vars(owner):
             return policy._probabilities(observations, step, legal)
@@ -281,7 +290,7 @@ def choose(
 ) -> Tensor:
     """The policy's actions. One that the mask forbids is refused, and so never played."""
     actions = policy.forward(observations, step, generator, state, legal)
-    if legal is not None and not legal.gather(1, actions.view(len(legal), -1)).all():
+    if legal is not None and not legal.gather(1, actions.view(len(legal), -1).long()).all():
         raise InputError(
             f"{type(policy).__name__} chose an action that the mask forbids at step {step}. "
             "Its forward must choose among the actions that its argument legal marks."
@@ -304,15 +313,35 @@ def best_actions(
     terms: ActionTerms | None = None,
 ) -> Tensor:
     """[B, A] → on the CPU, the legal action of the highest value, ties broken at random."""
+    if terms is None or not terms.smooth or legal is not None:
+        return best_listed(action_values, generator, legal, terms)
+    values = action_values.cpu()
+    tied = (values == values[:, :1]).all(1, keepdim=True)
+    uniform = terms.at(torch.rand(len(values), len(terms.sizes), generator=generator))
+    return uniform if tied.all() else uniform.where(tied, terms.best(values))
+
+
+def best_listed(
+    action_values: Tensor,
+    generator: torch.Generator,
+    legal: Tensor | None = None,
+    terms: ActionTerms | None = None,
+) -> Tensor:
+    """`best_actions` among the listed actions, or among each entry's levels."""
     best = _is_best(action_values, legal, terms)
     scores = torch.add(best, torch.rand(best.shape, generator=generator), alpha=0.5)
-    return scores.argmax(-1) if terms is None else terms.best(scores)
+    return scores.argmax(-1) if terms is None else terms.best_levels(scores)
 
 
 def greedy_probabilities(
     action_values: Tensor, legal: Tensor | None = None, terms: ActionTerms | None = None
 ) -> Tensor:
-    """[B, A] → float64 [B, A] on the CPU: the probability that `best_actions` gives each."""
+    """[B, A] → float64 [B, A] on the CPU: the probability that `best_actions` gives each.
+
+    For smooth terms it is J times the best action's shares.
+    """
+    if terms is not None and terms.smooth and legal is None:
+        return len(terms.sizes) * terms.shares(terms.best(action_values.cpu()))
     best = _is_best(action_values, legal, terms).double()
     return best / entry_totals(best, terms)
 
@@ -330,9 +359,9 @@ def _is_best(action_values: Tensor, legal: Tensor | None, terms: ActionTerms | N
         values = values.masked_fill(~legal, -torch.inf)
     if terms is None:
         return values == values.amax(1, keepdim=True)
-    return values == terms.by_entry(values).amax(2)[:, terms.entries]
+    return values[:, : len(terms.values)] == terms.by_entry(values).amax(2)[:, terms.entries]
 
 
 def _room_for_actions(spec: EnvSpec, count: int) -> Tensor:
     entries = () if spec.terms is None else (len(spec.terms.sizes),)
-    return torch.empty(count, *entries, dtype=torch.long)
+    return torch.empty(count, *entries, dtype=torch.float32 if spec.smooth else torch.long)

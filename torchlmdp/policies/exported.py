@@ -28,7 +28,7 @@ class ActionValues(nn.Module):
         super().__init__()
         self.featurizer, self.shape = policy.featurizer, tuple(policy.spec.observation.shape)
         self.num_actions, self.masked = policy.spec.num_actions, policy.spec.masked
-        self.terms = policy.spec.terms
+        self.terms, self.on_levels = policy.spec.terms, policy._on_levels
         self.indexed = not isinstance(policy.featurizer, Featurizer)
         device, heads = policy.featurizer.device, policy.heads
         horizon = 1 if policy.stationary else policy.spec.horizon
@@ -72,7 +72,10 @@ class ActionValues(nn.Module):
         values = self._values(observations, step)
         if mask is not None:
             values = torch.where(mask.bool(), values, -torch.inf)
-        return values if self.terms is None else self.terms.actions(self.terms.best(values))
+        if self.terms is None:
+            return values
+        best = self.terms.best_levels if self.on_levels or mask is not None else self.terms.best
+        return self.terms.actions(best(values))
 
     def _values(self, observations: Tensor, step: Tensor) -> Tensor:
         batch = observations.reshape(observations.shape[0], *self.shape)

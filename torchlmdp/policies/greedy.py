@@ -18,6 +18,7 @@ from torchlmdp.policies.base import (
     Follower,
     Policy,
     best_actions,
+    best_listed,
     checked_steps,
     choose,
     greedy_probabilities,
@@ -27,6 +28,7 @@ from torchlmdp.policies.base import (
 from torchlmdp.policies.exported import ActionValues, demoted
 
 _BUCKETS = 1021
+_NOISE = 0.1  # The standard deviation of a real-valued entry's dither, as a share of its range.
 
 
 class ValuePolicy(Policy, kind="greedy_policy"):
@@ -39,6 +41,7 @@ class ValuePolicy(Policy, kind="greedy_policy"):
     """
 
     _like: Tensor
+    _on_levels = False  # Whether the head's values are those of levels, even for smooth terms.
 
     def __init__(
         self,
@@ -125,7 +128,8 @@ class ValuePolicy(Policy, kind="greedy_policy"):
         legal: Tensor | None = None,
     ) -> Tensor:
         batch = self.spec.observation.batch(observations)
-        return best_actions(self._values(batch, step), generator, legal, self.spec.terms)
+        best = best_listed if self._on_levels else best_actions
+        return best(self._values(batch, step), generator, legal, self.spec.terms)
 
     def _probabilities(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor:
         return greedy_probabilities(self._values(observations, step), legal, self.spec.terms)
@@ -163,12 +167,16 @@ class RepeatPenalised(Policy):
         places = torch.arange(len(state)), fingerprints(observations.flatten(1)).cpu() % _BUCKETS
         values = self.policy._values(observations, step).cpu() - self.penalty * state[places]
         actions = best_actions(values, generator, legal, self.spec.terms)
-        state[places[0][:, None], places[1][:, None], actions.view(len(state), -1)] += 1
+        nearest = (actions.view(len(state), -1) + 0.5).long()
+        state[places[0][:, None], places[1][:, None], nearest] += 1
         return actions
 
 
 class Dithered(Follower):
-    """Follows `first`, but acts uniformly with probability `epsilon`, at each step and entry."""
+    """Follows `first`, but acts uniformly with probability `epsilon`, at each step and entry.
+
+    A real-valued entry also moves a little at every step, which shows the slope where it plays.
+    """
 
     def __init__(self, first: Policy, epsilon: float) -> None:
         super().__init__(first)
@@ -183,7 +191,10 @@ class Dithered(Follower):
         legal: Tensor | None = None,
     ) -> Tensor:
         actions = choose(self.first, observations, step, generator, state, legal)
-        uniform = uniform_actions(len(actions), self.spec, generator, legal)
+        uniform, terms = uniform_actions(len(actions), self.spec, generator, legal), self.spec.terms
+        if terms is not None and uniform.is_floating_point():
+            noise = _NOISE * torch.randn(actions.shape, generator=generator)
+            actions = terms.at((terms.fractions(actions).float() + noise).clamp(0, 1))
         random = torch.rand(actions.shape, generator=generator) < self.epsilon
         return torch.where(random, uniform, actions)
 

@@ -24,7 +24,7 @@ def inverse_gap_draw(
     """
     values = action_values if legal is None else action_values.masked_fill(~legal, -torch.inf)
     # From here on in NumPy, whose calls cost a fraction of torch's on a single row.
-    scores = values.numpy()[:, None] if terms is None else terms.by_entry(values).numpy()
+    scores = values.numpy()[:, None] if terms is None else terms.profiles(values).numpy()
     gaps, allowed = scores.max(2, keepdims=True) - scores, scores > -np.inf
     count, best = allowed.sum(2, keepdims=True), gaps == 0
     probabilities = 1 / (count + sharpness * gaps)
@@ -34,5 +34,11 @@ def inverse_gap_draw(
     waits = torch.empty(scores.shape, dtype=torch.float64).exponential_(generator=generator)
     levels = (probabilities / waits.numpy()).argmax(2)
     drawn = levels[..., None] == np.arange(scores.shape[2])
-    actions = levels[:, 0] if terms is None else levels + terms.firsts.numpy()
-    return torch.from_numpy(actions), torch.from_numpy(probabilities.prod((1, 2), where=drawn))
+    cells, chances = (
+        torch.from_numpy(levels),
+        torch.from_numpy(probabilities.prod((1, 2), where=drawn)),
+    )
+    if terms is None:
+        return cells[:, 0], chances
+    positions, volumes = terms.within(cells, generator)
+    return positions, chances / volumes

@@ -47,6 +47,8 @@ class MoveValues(Head, kind="move_values"):
 class PlannedPolicy(ValuePolicy, kind="planned_policy"):
     """Greedy on a `Plan` at every step. `value` and `in_reach` are that plan's."""
 
+    _on_levels = True
+
     def __init__(self, spec: EnvSpec, featurizer: Any, head: MoveValues) -> None:
         super().__init__(spec, featurizer, head)  # type: ignore[arg-type]
         self.stationary, self.value, self.in_reach = True, head.plan.value, head.plan.in_reach

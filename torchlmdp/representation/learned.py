@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -34,7 +33,6 @@ _FIRST_STEPS = 400  # Of uniform play.
 # The head's ridge rises by 1 with so many transitions times actions: the trained layer improves
 # with the former, and with the latter a maximum gains more by the head's errors.
 _RIDGE_ROWS = 2000
-_SMALL_REWARD = 1e-4  # The unit while all rewards are 0. The first real one should outweigh it.
 
 
 class LearnedFeatures(Representation):
@@ -90,7 +88,7 @@ class LearnedFeatures(Representation):
     def update(self, dataset: Dataset, replan: Replan) -> Update:
         if not self.featurizer.calibrated:
             self.featurizer.calibrate(dataset.sample().to(self.featurizer.device))
-        replay = self._with_novelty(self._read(dataset), dataset)
+        replay = self._read(dataset)
         discount = self._traits_at(dataset.transitions).settings.discount
         terminal = 0.0 if self._clock else terminal_value(dataset, discount)
         error = self.trainer.fit(replay, discount, terminal)
@@ -155,20 +153,6 @@ class LearnedFeatures(Representation):
         self._replay = Replay(rows, inputs, recency, arrivals, successors.to(inputs.device))
         self._unread = chunks.stop
         return self._replay
-
-    def _with_novelty(self, replay: Replay, dataset: Dataset) -> Replay:
-        """While no policy is seen to earn more than another, each step is paid its bonus too.
-
-        The values then lead to what is new from afar, such as the top of a hill.
-        """
-        rows = replay.rows
-        low, high = map(float, rows.rewards.aminmax())
-        if low < high or (low and (rows.after < 0).any()) or not self.ready:
-            return replay
-        (regressor,) = self.regressors(dataset, False)
-        novelty = regressor.taken(regressor.leverages).sqrt()
-        novelty *= self.traits.settings.beta * (abs(low) or _SMALL_REWARD) / novelty.max()
-        return replace(replay, rows=rows._replace(rewards=rows.rewards + novelty))
 
 
 def _trainable(encoder: Encoder) -> list[Learned]:

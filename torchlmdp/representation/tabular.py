@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -64,9 +65,8 @@ class Tabular(Representation):
         horizon = self.traits.horizon
         if horizon and share and counts_agree(self._rows, self._steps):
             return self._tables([self._rows.merged()[0]]) * horizon
-        sizes = self._steps.bincount().tolist()
-        by_step = zip(*(column.split(sizes) for column in self._rows), strict=True)
-        return self._tables([Rows(*columns) for columns in by_step])
+        ends = self._steps.bincount().cumsum(0).tolist()
+        return self._tables([self._rows.take(slice(*span)) for span in pairwise([0, *ends])])
 
     def planning_bytes(self, transitions: float) -> float:
         states = self.featurizer.width if isinstance(self.featurizer, OneHot) else len(self._index)

@@ -38,7 +38,7 @@ def _describe_actions(spec: EnvSpec) -> str:
     if (terms := spec.terms) is not None:
         levels = [list(terms.sizes), terms.values.tolist()]
         checksum = zlib.crc32(repr(levels).encode())
-        return f"{list(terms.shape)} with {spec.num_actions} levels of checksum {checksum:x}"
+        return f"{list(terms.shape)} with {len(terms.values)} levels of checksum {checksum:x}"
     actions = spec.own_actions(torch.arange(spec.num_actions)).tolist()
     return f"{len(actions)} actions, from {actions[0]} to {actions[-1]}"
 

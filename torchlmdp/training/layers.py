@@ -4,11 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from torchlmdp.envs.actions import entry_levels
+from torchlmdp.envs.actions import ActionTerms, entry_levels
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.heads.base import Head
 from torchlmdp.matrices.columns import centre_and_spread, with_intercept
 
+OWN = PAIR = QUAD = LEV = 1.0
 _TAGS, _CHANGES = 4, 8  # Numbers that stand for an action, and for the inputs' change.
 _OUTCOME_WEIGHT = 0.1  # Of the outcomes' mean squared error, beside that of the values.
 
@@ -16,31 +17,31 @@ _OUTCOME_WEIGHT = 0.1  # Of the outcomes' mean squared error, beside that of the
 class ValueLayer(Head):
     """Features [B, width], whose last is 1, → Q [B, A], as a value of the state plus advantages.
 
-    Each level of each entry of an action has an advantage, which all actions with that level share.
-    Listed combinations also have one each, which learns the more slowly the more there are. Weights
-    are in units that follow the targets, as in PopArt (van Hasselt et al., 2016).
+    Each action or term has an advantage of its `own`. It shares the others, as `codes` says. The
+    weights are in units that follow the targets, as in PopArt (van Hasselt et al., 2016).
     """
 
     codes: Tensor
-    scales: Tensor
     units: Tensor
 
     def __init__(self, width: int, spec: EnvSpec) -> None:
         super().__init__()
-        actions = torch.arange(spec.num_actions)
         self.entries = 1 if spec.terms is None else len(spec.terms.sizes)
-        codes = torch.stack([0 * actions, 1 + actions], 1)
-        scales = [1.0, self.entries**0.5]  # Q is the mean of the terms.
-        if spec.combinations is not None:
+        codes, self._own_scale = torch.zeros(spec.num_actions, 0), self.entries**0.5
+        if spec.terms is not None:
+            codes = _term_trends(spec.terms)
+            self._own_scale *= OWN if spec.smooth else 1
+        elif spec.combinations is not None:
             levels = entry_levels(spec.combinations)
-            scales[1] = min(1, (int(levels.max()) + 1) / len(actions)) ** 0.5
-            scales += [levels.shape[1] ** -0.5] * levels.shape[1]
-            codes = torch.cat([codes, 1 + len(actions) + levels], 1)
-        # For each action, the rows of `weight` that add up to its weights, times `scales`.
-        self.register_buffer("codes", codes, persistent=False)
-        self.register_buffer("scales", torch.tensor(scales), persistent=False)
+            first, last = levels.aminmax(dim=0)
+            trends = _trends((levels - first) / (last - first).clamp(min=1))
+            codes = functional.one_hot(levels).sum(1) * levels.shape[1] ** -0.5
+            self._own_scale = min(1, codes.shape[1] / len(codes)) ** 0.5
+            codes = torch.cat([LEV * codes, trends], 1)
+        self.register_buffer("codes", with_intercept(codes.float()), persistent=False)
         self.register_buffer("units", torch.tensor([0.0, 1.0], dtype=torch.float64))
-        self.weight = nn.Parameter(torch.zeros(int(codes.max()) + 1, width))
+        self.shared = nn.Parameter(torch.zeros(self.codes.shape[1], width))
+        self.own = nn.Parameter(torch.zeros(spec.num_actions, width))
 
     @property
     def centre(self) -> float:
@@ -50,7 +51,7 @@ class ValueLayer(Head):
     @torch.no_grad()
     def weights(self) -> Tensor:
         """[A, width]: each action's weights for Q − `centre`."""
-        return (self.units[1] * (self.scales @ self.weight[self.codes])).double()
+        return (self.units[1] * (self.codes @ self.shared + self._own_scale * self.own)).double()
 
     def forward(self, features: Tensor) -> Tensor:
         return (features @ self.weights().to(features).T).double().add_(self.centre)
@@ -59,22 +60,15 @@ class ValueLayer(Head):
     def standardised(self, targets: Tensor) -> Tensor:
         """Change the units to those of `targets` [n], in a way that leaves Q as it is."""
         (old_centre, old_spread), (centre, spread) = self.units, centre_and_spread(targets)
-        self.weight.mul_(old_spread / spread)
-        self.weight[0, -1] += (old_centre - centre) / spread
+        for weights in self.parameters():
+            weights.mul_(old_spread / spread)
+        self.shared[-1, -1] += (old_centre - centre) / spread
         self.units = torch.stack([centre, spread])
-        return ((targets - centre) / spread).to(self.weight)
+        return ((targets - centre) / spread).to(self.own)
 
-    def terms_of(self, actions: Tensor) -> tuple[Tensor, Tensor]:
-        """Batches of actions [U, B, J] → the rows of `weight` that each reads, and scales."""
-        codes = self.codes[actions].flatten(2)
-        scales = (self.scales / self.entries).repeat(codes.shape[1], self.entries)
-        return codes, scales.expand(codes.shape)
-
-    def loss(self, features: Tensor, codes: Tensor, scales: Tensor, targets: Tensor) -> Tensor:
-        """The mean squared error on one batch, whose `targets` [B] are `standardised`."""
-        weights = functional.embedding_bag(
-            codes, self.weight, mode="sum", per_sample_weights=scales
-        )
+    def loss(self, features: Tensor, actions: Tensor, codes: Tensor, targets: Tensor) -> Tensor:
+        """The mean squared error on one batch, with its `codes` picked and its targets standard."""
+        weights = torch.addmm(picked(self.own, actions), codes, self.shared, beta=self._own_scale)
         return functional.mse_loss((weights * features).sum(1), targets)
 
 
@@ -89,7 +83,7 @@ class OutcomeLayer(nn.Module):
     def __init__(self, width: int, actions: int) -> None:
         super().__init__()
         drawn = torch.randn(actions, _TAGS, generator=torch.Generator().manual_seed(0))
-        self.register_buffer("tags", with_intercept(drawn), persistent=False)
+        self.register_buffer("tags", drawn, persistent=False)
         self.weight = nn.Parameter(torch.zeros((1 + _TAGS) * (1 + _CHANGES), width))
 
     def targets(self, rewards: Tensor, changes: Tensor) -> Tensor:
@@ -101,13 +95,34 @@ class OutcomeLayer(nn.Module):
         return _standardised(torch.cat(columns, 1)).to(self.weight)
 
     def tags_of(self, actions: Tensor) -> Tensor:
-        """Batches of actions [U, B, J] → [U, B, ·, 1]."""
-        tags = self.tags[actions].sum(2) / actions.shape[2] ** 0.5
-        return tags.index_fill(2, torch.tensor(_TAGS, device=tags.device), 1)[..., None]
+        """[n, ·, 1]: the tags of `actions`, as `picked` takes them."""
+        return with_intercept(_standardised(picked(self.tags, actions)))[..., None]
 
     def loss(self, features: Tensor, tags: Tensor, targets: Tensor) -> Tensor:
         by_tag = functional.linear(features, self.weight).view(len(features), 1 + _TAGS, -1)
         return _OUTCOME_WEIGHT * functional.mse_loss((by_tag * tags).sum(1), targets)
+
+
+def picked(table: Tensor, actions: Tensor) -> Tensor:
+    """The rows of `table` [A, ·] for listed `actions` [n], or their mean by the shares [n, A]."""
+    return table.index_select(0, actions) if actions.ndim == 1 else actions @ table
+
+
+def _trends(fractions: Tensor, pairs: bool = True) -> Tensor:
+    """Entries from 0 to 1 [n, J] → a line and a parabola in each, and the product of each pair."""
+    points, entries = 2 * fractions - 1, fractions.shape[1]
+    first, second = torch.triu_indices(entries, entries, 1 if pairs else entries)
+    products = PAIR * points[:, first] * points[:, second] / max(1, entries - 1) ** 0.5
+    return torch.cat([points, QUAD * (1.5 * points.square() - 0.5), products], 1) / entries**0.5
+
+
+def _term_trends(terms: ActionTerms) -> Tensor:
+    """[A, ·]: the terms' values that make Q each of the `_trends`."""
+    generator, entries = torch.Generator().manual_seed(0), len(terms.sizes)
+    drawn = terms.at(torch.rand(8 * terms.count, entries, generator=generator))
+    drawn = drawn if terms.smooth else drawn.round()
+    trends = _trends(terms.fractions(drawn), terms.count > len(terms.values))
+    return torch.linalg.pinv(terms.shares(drawn), rtol=1e-6) @ trends
 
 
 def _standardised(values: Tensor) -> Tensor:

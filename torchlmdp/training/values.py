@@ -17,7 +17,7 @@ from torchlmdp.heads.regression import Buffer, NextActions
 from torchlmdp.matrices.rows import Rows
 from torchlmdp.memory import CHUNK_ENTRIES, chunked
 from torchlmdp.training.descent import Descent
-from torchlmdp.training.layers import OutcomeLayer, ValueLayer
+from torchlmdp.training.layers import OutcomeLayer, ValueLayer, picked
 
 TRACE = 0.7
 # After n steps the network has had 42·n^0.6 updates, times the cube root of the action's entries,
@@ -54,6 +54,7 @@ class ValueTrainer(nn.Module):
     def __init__(self, network: BesideInputs, spec: EnvSpec, generator: torch.Generator) -> None:
         super().__init__()
         self.network, self._actions, self._generator = network, spec.num_actions, generator
+        self._terms = spec.terms
         self._parts: list[Any] = [part for part in learned_parts(network) if not part.fixed]
         self.layer = ValueLayer(network.width, spec)
         self._outcomes = OutcomeLayer(network.width, spec.num_actions)
@@ -110,14 +111,15 @@ class ValueTrainer(nn.Module):
         gates[new] = gates[new].maximum((former_gates != 0).to(gates))
         ours.centre[:, new], ours.spread[:, new] = theirs.centre[:, old], theirs.spread[:, old]
 
-        beside, weights, learned = self.network, former.layer.weight, ours.width
+        beside, learned = self.network, ours.width
         count = len(beside.centre)
         beside.centre, beside.spread = ours.centre[0, :count] + 0, ours.spread[0, :count] + 0
-        for columns in slice(learned), -1:
-            self.layer.weight[:, columns] = weights[:, columns]
-        for place, was in zip(new, old, strict=True):
-            if place < count and was < len(former.network.centre):
-                self.layer.weight[:, learned + place] = weights[:, learned + was]
+        for weights, known in zip(self.layer.parameters(), former.layer.parameters(), strict=True):
+            for columns in slice(learned), -1:
+                weights[:, columns] = known[:, columns]
+            for place, was in zip(new, old, strict=True):
+                if place < count and was < len(former.network.centre):
+                    weights[:, learned + place] = known[:, learned + was]
         self.layer.units, self.steps = former.layer.units, former.steps
 
     def _updates_by(self, steps: int) -> float:
@@ -140,10 +142,17 @@ class ValueTrainer(nn.Module):
 
     def _train(self, replay: Replay, returns: Tensor, outcomes: Tensor, batches: Tensor) -> float:
         """Take a step on the transitions in each row of `batches`."""
-        actions = (replay.rows.pairs[batches] % self._actions).view(*batches.shape, -1)
-        targets = self.layer.standardised(returns)[batches]
-        by_value = zip(*self.layer.terms_of(actions), targets, strict=True)
-        by_outcome = zip(self._outcomes.tags_of(actions), outcomes[batches], strict=True)
+        actions = replay.rows.take(batches.flatten()).positions(self._actions)
+        if self._terms is not None:
+            actions = self._terms.shares(actions).to(self.layer.own)
+
+        def batched(*columns: Tensor) -> Any:
+            return zip(*(column.unflatten(0, batches.shape) for column in columns), strict=True)
+
+        rows = batches.flatten()
+        targets = self.layer.standardised(returns)[rows]
+        by_value = batched(actions, picked(self.layer.codes, actions), targets)
+        by_outcome = batched(self._outcomes.tags_of(actions), outcomes[rows])
         starts, error = iter(replay.rows.starts(self._actions)[batches]), torch.zeros(())
 
         def loss() -> Tensor:
