@@ -6,7 +6,8 @@ import torch
 from gymnasium import spaces
 
 from torchlmdp.algorithms import LoggedData, fit_offline
-from torchlmdp.features import Fourier, Identity, Polynomial, RadialBasis, Tiles
+from torchlmdp.features import MLP, Fourier, Identity, Polynomial, RadialBasis, Tiles
+from torchlmdp.matrices.scaling import without_sentinels
 
 SPACE = spaces.Box(0, np.inf, (1,), np.float64)
 KERNELS = [Tiles, lambda s: Fourier(s, 32), lambda s: RadialBasis(s, 8)]
@@ -44,3 +45,27 @@ def test_rescaling_leaves_no_trace_of_a_first_row(encoder, start, first):
     for each in misled, spared:
         each.rescale(seen)
     assert torch.equal(misled(seen), spared(seen)) and not misled.rescale(seen)
+
+
+@pytest.mark.parametrize("share", [0.05, 0.3])
+@pytest.mark.parametrize("sentinel", [999_999_999, -9999])
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_sentinel_may_fill_many_rows(share, sentinel, whole):
+    random = np.random.default_rng(0)
+    seen, actions = random.uniform(0, 6, (600, 1)), random.integers(2, size=600)
+    seen = seen.astype(int).astype(float) if whole else seen
+    seen[random.random(600) < share] = sentinel
+    best = seen[:, 0] >= 3
+    log = LoggedData(seen, actions, actions == best, seen, np.ones(600, bool))
+    encoder = Identity(spaces.Box(-np.inf, np.inf, (1,), np.float64))
+    assert np.mean(fit_offline(log, encoder).policy.act(seen, 0) == best) > 0.8
+
+    network = MLP(encoder.space)
+    network.standardise(torch.from_numpy(seen), 0)
+    assert network.prepared(torch.tensor([[0.0], [5.0]]), 0).diff(dim=0) > 0.3
+
+
+def test_a_saturated_feature_is_no_sentinel():
+    codes = torch.rand(500, 1, generator=torch.Generator().manual_seed(0)) / 1e4
+    codes[::10] = 1
+    assert without_sentinels(codes)[1] is None

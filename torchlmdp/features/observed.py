@@ -11,23 +11,10 @@ from torchlmdp.envs.columns import UNKNOWN
 from torchlmdp.envs.observations import ObservationSpec, Space
 from torchlmdp.errors import InputError, require
 from torchlmdp.features.base import Crossed, Encoder, FeatureMap, Featurizer, row_of
+from torchlmdp.matrices.columns import quantiles
 
 _MOST_STATES = 10_000_000
 _FAR = 1024  # An entry that is this many times its range from 0 would lose ten bits as a float.
-_QUANTILE_ROWS = 4096
-
-
-def distinct_quantiles(values: Tensor, tail: float) -> tuple[Tensor, Tensor, Tensor]:
-    """[n, c] → of each column's distinct values, the `tail` quantile from each end, and the median.
-
-    A sentinel counts once, however often it occurs, and among four or more it is never one of them.
-    """
-    ordered = values[:: 1 + len(values) // _QUANTILE_ROWS].sort(0).values
-    ranks = torch.nn.functional.pad(ordered.diff(dim=0) != 0, (0, 0, 1, 0)).cumsum(0)
-    last = ranks[-1]
-    edge = torch.where(last < 3, 0, (tail * last).long().clamp(min=1))
-    places = torch.stack([edge, last - edge, last // 2], 1)
-    return ordered.T.gather(1, torch.searchsorted(ranks.T.contiguous(), places)).unbind(1)  # type: ignore[return-value]
 
 
 def may_lose_digits(space: ObservationSpec) -> bool:
@@ -41,7 +28,7 @@ def origins(values: Tensor, present: Tensor | None = None) -> Tensor:
 
     A column of one value shows nothing, since it may as well be a sentinel as a timestamp.
     """
-    low, high, middle = distinct_quantiles(values.double().cpu(), 0.25)
+    low, high, middle = quantiles(values.double().cpu(), 0.25)
     present = torch.zeros(len(low)) if present is None else present.cpu()
     far = (high > low) & ((middle - present).abs() > _FAR * (high - low).clamp(min=1))
     return torch.where(far, middle, present).float()

@@ -6,7 +6,8 @@ from torch import Tensor
 from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.errors import require
 from torchlmdp.features.base import Encoder
-from torchlmdp.features.observed import Identity, distinct_quantiles
+from torchlmdp.features.observed import Identity
+from torchlmdp.matrices.columns import quantiles
 
 # Bounds beyond this, such as the largest float32, only stand in for infinity.
 _HUGE = 1e6
@@ -84,7 +85,7 @@ class ScaledEncoder(Encoder):
         """The centre and the radius that `observations` suggest for each entry."""
         seen = self.inputs(observations).reshape(-1, self.inputs.width).double().cpu()
         require(len(seen) and seen.isfinite().all(), "observations must be finite, and not none.")
-        low, high, _ = distinct_quantiles(seen, 0.01)
+        low, high, _ = quantiles(seen, 0.01)
         margin = torch.where(high > low, _LOOSE * (high - low), torch.inf)
         seen = torch.where(
             (seen < low - margin) | (seen > high + margin), seen.clamp(low, high), seen

@@ -6,6 +6,7 @@ from torch import Tensor
 TINY = 1e-30
 MOST_SPREADS = 10.0
 _QUANTILE_ROWS = 4096
+_SMALLEST_CODE = 100  # Of the values that stand for "unknown" or "never", such as 999.
 
 
 def centre_and_spread(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -19,14 +20,31 @@ def centre_and_spread(values: Tensor) -> tuple[Tensor, Tensor]:
     return centre, torch.where(varies, spread, centre.abs().clamp(min=1))
 
 
+def quantiles(values: Tensor, tail: float) -> tuple[Tensor, Tensor, Tensor]:
+    """[n, c] → each column's `tail` quantile from either end, and its median.
+
+    Where a column has large values, its repeats count once, so that a sentinel is never among
+    these, however often it occurs. Elsewhere they count in full: a feature that saturates at 1 is
+    no sentinel. So they do among three values, of which each may be the odd one.
+    """
+    ordered = values[:: 1 + len(values) // _QUANTILE_ROWS].T.contiguous().sort().values
+    ranks = torch.nn.functional.pad(ordered.diff() != 0, (1, 0)).cumsum(1)
+    large = ordered.abs().amax(1, keepdim=True) > _SMALLEST_CODE
+    ranks = ranks.where(large & (ranks[:, -1:] != 2), torch.arange(ranks.shape[1]).to(ranks))
+    last = ranks[:, -1]
+    edge = torch.where(last < 3, 0, (tail * last).long().clamp(min=1))
+    places = torch.stack([edge, last - edge, last // 2], 1)
+    low, high, median = ordered.gather(1, torch.searchsorted(ranks, places)).unbind(1)
+    return low, high, median
+
+
 def robust_centre_and_spread(values: Tensor) -> tuple[Tensor, Tensor]:
     """`centre_and_spread`, for columns with rare values.
 
     A wild one, far beyond the middle 98% of its column, is pulled in, as a sentinel should be. No
     other is more than `MOST_SPREADS` from the centre.
     """
-    sample = values[:: 1 + len(values) // _QUANTILE_ROWS].sort(0).values
-    low, high = sample[(edge := (len(sample) + 80) // 100)], sample[-1 - edge]
+    low, high, _ = quantiles(values, 0.01)
     margin = torch.where(high > low, 3 * (high - low), torch.inf)
     values = values.clamp(low - margin, high + margin)
     centre, spread = centre_and_spread(values)

@@ -5,7 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchlmdp.matrices.columns import MOST_SPREADS, centre_and_spread, robust_centre_and_spread
+from torchlmdp.matrices.columns import (
+    MOST_SPREADS,
+    centre_and_spread,
+    quantiles,
+    robust_centre_and_spread,
+)
 
 _FINEST = 1e-8  # No column's scale is a smaller share than this of the largest.
 _WILD = 100  # A value so many times the range of the others away from them is a sentinel.
@@ -74,12 +79,12 @@ def without_sentinels(rows: Tensor) -> tuple[Tensor, Tensor | None]:
     """
     if len(rows) < 8:
         return rows, None
-    sample = rows[:: 1 + len(rows) // 32].sort(0).values
-    spans = sample[-1 - len(sample) // 8] - sample[len(sample) // 8]
-    ranges = rows.amax(0) - rows.amin(0)
+    low, high, _ = quantiles(rows[:: 1 + len(rows) // 32], 1 / 8)
+    spans, ranges = high - low, rows.amax(0) - rows.amin(0)
     suspects = ((spans > 0) & (ranges > _WILD * spans)).nonzero()[:, 0]
-    columns, rare = rows.T[suspects], 2 + len(rows) // 100
-    low, high = (columns.topk(rare, largest=side).values[:, -1] for side in (False, True))
+    if not len(suspects):
+        return rows, None
+    low, high, _ = quantiles(rows[:, suspects], 0.01)
     wild = (ranges[suspects] > _WILD * (high - low)) & (_WILD * spans[suspects] > high - low)
     if not wild.any():
         return rows, None
