@@ -16,7 +16,7 @@ from torchlmdp.features import CNN, MLP, Identity, Learned, concat
 from torchlmdp.representation import learned
 from torchlmdp.representation.models import gated_network
 from torchlmdp.training import values
-from torchlmdp.training.layers import ValueLayer
+from torchlmdp.training.layers import ValueLayer, picked
 
 
 class Steer(gymnasium.Env):
@@ -112,15 +112,15 @@ def test_a_frozen_encoder_beside_a_trained_one_is_remembered_and_stored(tmp_path
 def test_the_trained_layer_has_one_q_in_any_units(actions):
     spec, features = EnvSpec.of(spaces.Discrete(1), actions), torch.tensor([[-2.0, 1]])
     layer = ValueLayer(2, spec)
-    nn.init.normal_(layer.weight, generator=torch.Generator().manual_seed(0))
+    for weights in layer.parameters():
+        nn.init.normal_(weights, generator=torch.Generator().manual_seed(0))
     before = layer(features)
     best = spec.best_actions(before)
-    value = before.gather(1, best.view(1, -1)).mean()
+    best = best if spec.terms is None else spec.terms.shares(0.7 * best + 1.2).float()
+    value = picked(before.T.float(), best).sum()
     target = layer.standardised(torch.tensor([value, 70, 100]))[:1]
     assert torch.allclose(layer(features), before, atol=1e-4)
-    assert (
-        layer.loss(features, *(x[0] for x in layer.terms_of(best.view(1, 1, -1))), target) < 1e-10
-    )
+    assert layer.loss(features, best, picked(layer.codes, best), target) < 1e-10
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,8 @@ def test_a_network_on_more_inputs_goes_on_from_the_one_before(before, after):
     seen = torch.randn(50, 3, generator=generator) * 7 + 3
     former.network.standardise(seen[:, [1, 0]])
     former.network.encoder.standardise(seen[:, [1, 0]], 0)
-    nn.init.normal_(former.layer.weight, generator=generator)
+    for weights in former.layer.parameters():
+        nn.init.normal_(weights, generator=generator)
     former.steps += 1
     later.inherit(former, [1, 0, None])
     expected = former.layer(former.network(seen[:, [1, 0]]))

@@ -227,7 +227,7 @@ class Agent:
             allowed = None if legal is None else legal[row].clone()
             ledger.record(name, batch[row].clone(), allowed, *drawn[row], judged)
         ledger.drop_surplus()
-        actions = np.array([drawn[row][0] for row in range(len(ids))], np.int64)
+        actions = np.array([drawn[row][0] for row in range(len(ids))])
         return self.spec.user_actions(torch.from_numpy(actions), observations)
 
     @_atomic

@@ -36,6 +36,7 @@ class ActionTerms(Rebuildable, kind="action_terms"):
     sizes: Sequence[int]
     shape: Sequence[int]
     smooth: bool = False
+    box: Tensor | None = None  # [2, J]: the space's bounds, if the levels span less.
     if TYPE_CHECKING:
         count: ClassVar[int]  # A.
         entries: ClassVar[Tensor]  # [levels]: the entry that each level belongs to.
@@ -129,7 +130,12 @@ class ActionTerms(Rebuildable, kind="action_terms"):
         low, high = (end.clamp(self.low, self.high).numpy() for end in given.aminmax(dim=0))
         levels = _spaced(low, high, max(self.sizes), self.values.numpy().dtype)
         values = torch.from_numpy(np.concatenate(levels))
-        return replace(self, values=values, sizes=[*map(len, levels)])
+        return replace(self, values=values, sizes=[*map(len, levels)], box=self.bounds)
+
+    @property
+    def bounds(self) -> Tensor:
+        """[2, J]: those of the action space."""
+        return torch.stack([self.low, self.high]) if self.box is None else self.box
 
     @property
     def volume(self) -> float:
@@ -146,7 +152,7 @@ class ActionTerms(Rebuildable, kind="action_terms"):
         if not self.smooth:
             return self.by_entry(scores)
         starts, widths = self._cells()
-        middles = starts + (widths - (not self.values.is_floating_point())) / 2
+        middles = starts + (widths - int(not self.values.is_floating_point())) / 2
         points = 2 * self.fractions(self.positions(middles.T)).T - 1
         found = len(self.sizes) * self._splines.along(scores - scores[:, :1], points)
         return found.masked_fill(widths == 0, -torch.inf)

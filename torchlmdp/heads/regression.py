@@ -85,7 +85,7 @@ class Linear(Regressor):
     states: Tensor  # As the frozen values read them.
     prior: Tensor | float = 0.0  # The weights that the ridge pulls towards.
     _weights: Tensor | float = 1.0  # How `weighted` has scaled the rows' counts.
-    _shares: tuple[Any, Any] = None, None  # The rows' pairs, and the `shares` of those.
+    _known_shares: tuple[Any, Any] = None, None  # The rows' pairs, and the `shares` of those.
 
     @property
     def leverages(self) -> Tensor:
@@ -123,11 +123,11 @@ class Linear(Regressor):
     @property
     def shares(self) -> Tensor:
         """[n, A]: the weight of each term in each row's value."""
-        if self._shares[0] is not self.rows.pairs:
+        if self._known_shares[0] is not self.rows.pairs:
             assert self.next_actions.terms is not None
             found = self.next_actions.terms.shares(self.rows.positions(self.shape[1]))
-            self._shares = self.rows.pairs, found
-        return self._shares[1]
+            self._known_shares = self.rows.pairs, found
+        return self._known_shares[1]
 
     def taken(self, table: Tensor) -> Tensor:
         """[m, A, ...] → [n, ...]: each row's entry, or the weighted mean of its terms' entries."""

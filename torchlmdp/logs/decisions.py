@@ -228,7 +228,7 @@ class Ledger:
 
         return LoggedData(
             column("observations"),
-            spec.user_actions(column("actions")),
+            spec.user_actions(column("positions")),
             column("rewards"),
             column("next_observations"),
             column("terminated"),

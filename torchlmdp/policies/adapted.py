@@ -20,7 +20,7 @@ class _Adapted(Follower):
     def __init__(self, first: Policy, spec: EnvSpec) -> None:
         super().__init__(first)
         self.spec = replace(spec, horizon=first.spec.horizon)
-        self._places = None if _lies_within(first.spec, spec) else _places(first.spec, spec)
+        self._places = None if _same_box(first.spec, spec) else _places(first.spec, spec)
         nothing = torch.zeros(0, *spec.observation.shape, dtype=spec.observation.dtype)
         self._seen(nothing, torch.ones(0, spec.num_actions, dtype=torch.bool))
 
@@ -52,23 +52,21 @@ class _Adapted(Follower):
         return None if known is None or self._places is None else known[:, self._places.argsort()]
 
 
-def _lies_within(own: EnvSpec, other: EnvSpec) -> bool:
-    """Whether `other` is a Box that can play every action of `own`."""
+def _same_box(own: EnvSpec, other: EnvSpec) -> bool:
+    """Whether `other` takes any real value within the bounds that `own` was made for."""
     ours, box = own.terms, other.terms
     if ours is None or box is None or not box.smooth or list(ours.shape) != list(box.shape):
         return False
-    return bool(
-        ((box.low.float() <= ours.low.float()) & (ours.high.float() <= box.high.float())).all()
-    )
+    return torch.equal(ours.bounds.float(), box.bounds.float())
 
 
 def _places(own: EnvSpec, other: EnvSpec) -> Tensor:
     """[A]: the number that `other` has for each action, or each term, of `own`."""
+    remedy = "Give the environment the policy's action space, or call policy.act in your own loop."
     require(
         not own.smooth,
-        "The policy plays real-valued actions, and the environment's Box has another shape, "
-        "narrower bounds or levels. Give the environment the policy's action space, or call "
-        "policy.act in a loop of your own.",
+        "The policy plays any value in its Box, and some are not among the environment's actions, "
+        f"or those have other bounds. {remedy}",
     )
     require(
         own.num_actions == other.num_actions,
@@ -79,7 +77,6 @@ def _places(own: EnvSpec, other: EnvSpec) -> Tensor:
     require(
         not foreign,
         f"The policy was learned for the actions {foreign[:5]}, which are not among the "
-        f"environment's: {list(places)[:10]}. Give the environment the policy's action space, or "
-        "call policy.act in a loop of your own.",
+        f"environment's: {list(places)[:10]}. {remedy}",
     )
     return torch.tensor([places[action] for action in own.action_meanings()])

@@ -129,10 +129,10 @@ class UniformPolicy(Policy, kind="uniform_policy"):
         state: Tensor | None,
         legal: Tensor | None = None,
     ) -> Tensor:
-        if self.on_levels and self.spec.smooth:
-            ties = torch.zeros(len(observations), self.spec.num_actions)
-            return best_listed(ties, generator, legal, self.spec.terms)
-        return uniform_actions(len(observations), self.spec, generator, legal)
+        count, terms = len(observations), self.spec.terms
+        if terms is not None and terms.smooth and legal is None and not self.on_levels:
+            return terms.at(torch.rand(count, len(terms.sizes), generator=generator))
+        return uniform_actions(count, self.spec, generator, legal)
 
     def _probabilities(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor:
         return greedy_probabilities(
@@ -301,9 +301,10 @@ def choose(
 def uniform_actions(
     count: int, spec: EnvSpec, generator: torch.Generator, legal: Tensor | None
 ) -> Tensor:
+    """Uniform among the listed actions, or among each entry's levels."""
     if legal is None and spec.terms is None:
         return torch.randint(spec.num_actions, (count,), generator=generator)
-    return best_actions(torch.zeros(count, spec.num_actions), generator, legal, spec.terms)
+    return best_listed(torch.zeros(count, spec.num_actions), generator, legal, spec.terms)
 
 
 def best_actions(

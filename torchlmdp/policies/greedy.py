@@ -173,9 +173,9 @@ class RepeatPenalised(Policy):
 
 
 class Dithered(Follower):
-    """Follows `first`, but acts uniformly with probability `epsilon`, at each step and entry.
+    """Follows `first`, but with probability `epsilon` takes a uniform action, or level of an entry.
 
-    A real-valued entry also moves a little at every step, which shows the slope where it plays.
+    An entry inside its range also moves a little at every step, which shows the slope there.
     """
 
     def __init__(self, first: Policy, epsilon: float) -> None:
@@ -192,9 +192,10 @@ class Dithered(Follower):
     ) -> Tensor:
         actions = choose(self.first, observations, step, generator, state, legal)
         uniform, terms = uniform_actions(len(actions), self.spec, generator, legal), self.spec.terms
-        if terms is not None and uniform.is_floating_point():
-            noise = _NOISE * torch.randn(actions.shape, generator=generator)
-            actions = terms.at((terms.fractions(actions).float() + noise).clamp(0, 1))
+        if terms is not None and actions.is_floating_point():
+            fractions = terms.fractions(actions).float()
+            noise = _NOISE * torch.randn(actions.shape, generator=generator) * (fractions % 1 > 0)
+            actions = terms.at((fractions + noise).clamp(0, 1))
         random = torch.rand(actions.shape, generator=generator) < self.epsilon
         return torch.where(random, uniform, actions)
 
