@@ -98,7 +98,8 @@ class Transitions(Rebuildable, kind="transitions"):
 
     def __getitem__(self, rows: Tensor | slice) -> "Transitions":
         frames, *columns = vars(self).values()
-        return Transitions(frames, *(x if x is None else x[rows] for x in columns))
+        taken: Any = (column if column is None else column[rows] for column in columns)
+        return Transitions(frames, *taken)
 
     @property
     def positions(self) -> Tensor:
