@@ -70,7 +70,7 @@ def _replay(folder: Path, overrides: list[str], gif: Path | None) -> dict[str, A
     changed = _changed(config, overrides)
     seed = checked_seed("seed", changed["seed"])
     finished = storage.finished(folder)
-    policy = _stored_policy(folder, config) if finished else _checkpoint_policy(folder, config)
+    policy = _policy(folder, config)
     with closing(build_env(changed)) as env:
         if isinstance(env, GymEnvironment) and changed["env"] == config["env"]:
             env.require_same_task()
@@ -90,10 +90,7 @@ def _replay(folder: Path, overrides: list[str], gif: Path | None) -> dict[str, A
             "episodes": episodes,
             "steps": int(rollout.lengths.sum()),
             "finished": finished,
-            "warnings": [
-                *cut_warnings(env, cut),
-                *([] if finished else [_UNFINISHED]),
-            ],
+            "warnings": cut_warnings(env, cut) + ([] if finished else [_UNFINISHED]),
         }
 
 
@@ -122,11 +119,16 @@ def _changed(config: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
     return resolved(changed)
 
 
-def _stored_policy(folder: Path, config: dict[str, Any]) -> Policy:
-    if not _names_users_code(config["featurizer"]):
+def _policy(folder: Path, config: dict[str, Any]) -> Policy:
+    """The run's final policy, or else that of its checkpoint."""
+    if storage.finished(folder) and not _names_users_code(config["featurizer"]):
         return storage.load_policy(folder)
     with closing(build_env(config)) as env:
-        return storage.load_policy(folder, build_featurizer(config, env))
+        if storage.finished(folder):
+            return storage.load_policy(folder, build_featurizer(config, env))
+        algorithm = build_algorithm(config, env)
+        algorithm.load_state_dict(Checkpoint(folder).load()[1])
+        return algorithm.policy
 
 
 def _names_users_code(node: Any) -> bool:
@@ -134,14 +136,6 @@ def _names_users_code(node: Any) -> bool:
         return isinstance(node, list) and any(map(_names_users_code, node))
     foreign = not node.get("_target_", "torchlmdp.").startswith("torchlmdp.")
     return foreign or any(map(_names_users_code, node.values()))
-
-
-def _checkpoint_policy(folder: Path, config: dict[str, Any]) -> Policy:
-    _, state = Checkpoint(folder).load()
-    with closing(build_env(config)) as env:
-        algorithm = build_algorithm(config, env)
-        algorithm.load_state_dict(state)
-        return algorithm.policy
 
 
 def _summary(result: dict[str, Any]) -> str:

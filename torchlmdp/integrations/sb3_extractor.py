@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Self
 
 import torch
@@ -12,7 +13,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
 
 from torchlmdp.envs.observations import ObservationSpec
-from torchlmdp.errors import InputError, require
+from torchlmdp.errors import require
 from torchlmdp.features.base import Encoder
 from torchlmdp.features.declared import declared_space, reading_layout, require_reads
 
@@ -55,14 +56,8 @@ class EncoderExtractor(BaseFeaturesExtractor):
         shape = tuple(shown.shape)
         if is_image_space(observation_space) and self._moved[()]:
             shape = (*shape[1:], shape[0])
-        if declared is not None and tuple(declared.shape) != shape:
-            raise InputError(
-                f"encoder reads observations of shape {list(declared.shape)}, but the "
-                f"environment's have the shape {list(shape)}. Build it from that space."
-            )
         self._normalized, layout = normalize_images, reading_layout(encoder, shown)
-        if isinstance(observation_space, spaces.Dict):
-            require_reads(encoder, layout)
+        require_reads(encoder, replace(layout, shape=shape))
         self._keys = [str(key) for path in layout.paths for key in path]
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:

@@ -56,11 +56,13 @@ class Run:
         """Learn, evaluate and store; return the content of result.json."""
         folder, config = self._folder, self._config
         with _exclusive(folder), self._signals:
-            if resume and (result := self._result_if_done()) is not None:
+            stored = self._checkpoint.config() if resume else config
+            changed = [key for key in storage.BUDGETS if config[key] != stored[key]]
+            if resume and (result := self._result_if_done(changed)) is not None:
                 return result
             with resumption.undone_if_refused(folder, config) if resume else nullcontext():
                 if resume:
-                    earlier = self._restore()
+                    self._restore(stored, changed)
                 else:
                     self._start()
                 algorithm, tally = self._algorithm, self._tally
@@ -68,8 +70,8 @@ class Run:
                 storage.write_config(folder, config)
                 with closing(Dashboard(folder, algorithm, tally.dashboard, config, swept)) as board:
                     self._curves = Curves(self._env, self._monitor, algorithm, tally, board, config)
-                    if resume and self._changed_budgets():
-                        self._adopt_budget(earlier)
+                    if changed:
+                        self._adopt_budget()
                     if show_address:
                         print(dashboard_lines(folder), flush=True)
                     with self._bar(show_bar) as bar:
@@ -96,34 +98,30 @@ class Run:
             check_copies(env)
         self._write_checkpoint()
 
-    def _changed_budgets(self) -> list[str]:
-        stored = self._checkpoint.config()
-        return [key for key in storage.BUDGETS if self._config[key] != stored[key]]
-
-    def _result_if_done(self) -> dict[str, Any] | None:
+    def _result_if_done(self, changed: list[str]) -> dict[str, Any] | None:
         if not self._checkpoint.exists():
             require(
-                not self._changed_budgets(),
+                not changed,
                 f"The budget cannot change, since {self._folder} no longer has its checkpoint.",
             )
             return storage.read_finished(self._folder)
-        if storage.finished(self._folder) and not self._changed_budgets():
+        if storage.finished(self._folder) and not changed:
             self._checkpoint.load()  # Damage is reported while a copy may still exist.
             with suppress(InputError):  # What is missing or damaged is made again.
                 return storage.read_finished(self._folder)
         return None
 
-    def _restore(self) -> dict[str, Any] | None:
-        """Load the checkpoint. If a finished run gets a new budget, return its earlier result."""
+    def _restore(self, stored: dict[str, Any], changed: list[str]) -> None:
+        """Load the checkpoint, whose `stored` config has other values of the `changed` budgets."""
         tally, state = self._checkpoint.load()
         tally.pop("warnings", None)  # Formats 1 to 3 stored this field.
         self._tally, sampler = Tally(**tally), self._algorithm.sampler
         resumption.require_same_spaces(self._tally.spaces, self._env.spec)
         if isinstance(self._env, GymEnvironment):
             self._env.require_same_task()
-        if not (changed := self._changed_budgets()):
+        if not changed:
             self._algorithm.load_state_dict(state)
-            return None
+            return
         resumption.load_with_new_budget(self._algorithm, state, self._config, changed)
         if storage.finished(self._folder):
             require(
@@ -131,22 +129,20 @@ class Run:
                 f"That budget allows no further episode: the run has spent episodes="
                 f"{sampler.episodes} and steps={sampler.steps}. Raise each limit that it has.",
             )
-            resumption.keep_finished(self._folder, self._checkpoint.config(), sampler.episodes)
-        # The marker may date from a start that was killed before its first checkpoint.
-        with suppress(InputError):
-            if (result := storage.read_result(self._folder))["episodes"] == sampler.episodes:
-                return result
-        return None
+            resumption.keep_finished(self._folder, stored, sampler.episodes)
 
-    def _adopt_budget(self, earlier: Mapping[str, Any] | None) -> None:
-        """Space the curve's points for the new budget, and keep the `earlier` evaluation."""
+    def _adopt_budget(self) -> None:
+        """Space the curve's points for the new budget, and keep an earlier final evaluation."""
         tally = self._tally
         tally.evaluations = self._curves.current_point()
-        if earlier and tally.eval_episodes < earlier["eval_episodes"]:
-            self._started -= earlier["seconds"] - tally.seconds
-            tally.eval_episodes = earlier["eval_episodes"]
-            tally.check_episodes = earlier.get("check_episodes", 0)
-            self._curves.add_return(earlier["return"])
+        with suppress(InputError):  # The run may never have had a result.
+            earlier = storage.read_result(self._folder)
+            latest = earlier["episodes"] == self._algorithm.sampler.episodes
+            if latest and tally.eval_episodes < earlier["eval_episodes"]:
+                self._started -= earlier["seconds"] - tally.seconds
+                tally.eval_episodes = earlier["eval_episodes"]
+                tally.check_episodes = earlier.get("check_episodes", 0)
+                self._curves.add_return(earlier["return"])
         self._save()
 
     def _bar(self, shown: bool) -> tqdm:
