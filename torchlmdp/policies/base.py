@@ -26,7 +26,7 @@ class Policy(Rebuildable, nn.Module):
         self._orders: dict[frozenset[str], Sequence[str]] = {}  # Of the tables that it has read.
 
     def start(self, episodes: int, generator: torch.Generator | None = None) -> Tensor | None:
-        """The per-episode `state` that `act` needs: a mixture's member [B], otherwise None."""
+        """The `state` [B] that `act` keeps for each episode, such as a mixture's member, or None."""
         return None
 
     def forward(
@@ -94,6 +94,8 @@ class Policy(Rebuildable, nn.Module):
             allowed = None if legal is None else legal[rows]
             chosen = choose(self, batch[rows], value, generator, members, allowed)
             actions[rows] = chosen.to(actions)
+            if members is not None:
+                torch.as_tensor(state)[rows] = members
         return self.spec.user_actions(actions, observations)
 
     def _batch(self, observations: Any) -> Tensor:
@@ -204,6 +206,7 @@ class Mixture(Policy, kind="mixture"):
                 allowed = None if legal is None else legal[rows]
                 seen, own = observations[rows], inner[rows]
                 actions[rows] = choose(member, seen, step, generator, own, allowed).to(actions)
+                state[rows] = index + own * len(self.members)
         return actions
 
 
