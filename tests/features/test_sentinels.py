@@ -49,11 +49,11 @@ def test_rescaling_leaves_no_trace_of_a_first_row(encoder, start, first):
 
 @pytest.mark.parametrize("share", [0.05, 0.3])
 @pytest.mark.parametrize("sentinel", [999_999_999, -9999])
-@pytest.mark.parametrize("whole", [False, True])
-def test_a_sentinel_may_fill_many_rows(share, sentinel, whole):
+@pytest.mark.parametrize("grain", [1e-6, 1, 3])
+def test_a_sentinel_may_fill_many_rows(share, sentinel, grain):
     random = np.random.default_rng(0)
     seen, actions = random.uniform(0, 6, (600, 1)), random.integers(2, size=600)
-    seen = seen.astype(int).astype(float) if whole else seen
+    seen -= seen % grain
     seen[random.random(600) < share] = sentinel
     best = seen[:, 0] >= 3
     log = LoggedData(seen, actions, actions == best, seen, np.ones(600, bool))

@@ -25,17 +25,18 @@ def quantiles(values: Tensor, tail: float) -> tuple[Tensor, Tensor, Tensor]:
 
     Where a column has large values, its repeats count once, so that a sentinel is never among
     these, however often it occurs. Elsewhere they count in full: a feature that saturates at 1 is
-    no sentinel. So they do among three values, of which each may be the odd one.
+    no sentinel. Of three values, such as a flag's and a sentinel, the two closer ones are given.
     """
     ordered = values[:: 1 + len(values) // _QUANTILE_ROWS].T.contiguous().sort().values
     ranks = torch.nn.functional.pad(ordered.diff() != 0, (1, 0)).cumsum(1)
     large = ordered.abs().amax(1, keepdim=True) > _SMALLEST_CODE
-    ranks = ranks.where(large & (ranks[:, -1:] != 2), torch.arange(ranks.shape[1]).to(ranks))
+    ranks = ranks.where(large, torch.arange(ranks.shape[1], device=ranks.device))
     last = ranks[:, -1]
     edge = torch.where(last < 3, 0, (tail * last).long().clamp(min=1))
     places = torch.stack([edge, last - edge, last // 2], 1)
     low, high, median = ordered.gather(1, torch.searchsorted(ranks, places)).unbind(1)
-    return low, high, median
+    three, high_is_odd = large[:, 0] & (last == 2), high - median > median - low
+    return median.where(three & ~high_is_odd, low), median.where(three & high_is_odd, high), median
 
 
 def robust_centre_and_spread(values: Tensor) -> tuple[Tensor, Tensor]:
