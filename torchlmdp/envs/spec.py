@@ -34,7 +34,8 @@ class EnvSpec(Rebuildable, kind="env_spec"):
     numbers, `combinations` [A, ...] lists them. If they are too many for that, there are `terms`
     instead: `num_actions` counts those, and a batch of actions is [B, J]. A log's actions may have
     `labels`, and their mask `mask_columns`. `action_rows` says that an observation is a row of
-    features for each action. `action_dtype` names the NumPy dtype of the action space.
+    features for each action. `action_dtype` names the NumPy dtype of the action space, and
+    `action_columns` the entries of a log's actions.
     """
 
     observation: ObservationSpec
@@ -50,6 +51,7 @@ class EnvSpec(Rebuildable, kind="env_spec"):
     action_rows: bool = False
     terms: ActionTerms | None = None
     action_dtype: str | None = None
+    action_columns: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if self.labels is not None:
