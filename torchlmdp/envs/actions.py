@@ -144,6 +144,13 @@ class ActionTerms(Rebuildable, kind="action_terms"):
             return math.prod(map(float, self.sizes))
         return float(self._cells()[1].sum(1).prod())
 
+    def uniform(self, count: int, generator: torch.Generator) -> Tensor:
+        """[count, J]: the positions of actions that are uniform in a smooth Box."""
+        draws = torch.rand(count, len(self.sizes), generator=generator)
+        if self.values.is_floating_point():
+            return self.at(draws)
+        return self.positions(self.low + (draws * (self.high - self.low + 1)).floor())
+
     def profiles(self, scores: Tensor) -> Tensor:
         """[B, A] → [B, J, G]: J·Q in each level or cell of an entry, the others being at best.
 

@@ -95,7 +95,7 @@ def _coefficients(size: int, knots: np.ndarray) -> Tensor:
     from scipy.interpolate import BSpline
 
     degree = min(2, size - 1)
-    own_knots = np.pad(np.linspace(-1, 1, size - degree + 1), degree, "edge")
+    own_knots = np.pad([*knots[: size - degree], 1], degree, "edge")
     points = np.linspace(knots[:-1], knots[1:], 3, axis=1)
     values = BSpline(own_knots, np.eye(size), degree)(points)
     return torch.from_numpy(np.linalg.solve(points[..., None] ** [0, 1, 2], values)).flatten(0, 1)

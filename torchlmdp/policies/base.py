@@ -133,7 +133,7 @@ class UniformPolicy(Policy, kind="uniform_policy"):
     ) -> Tensor:
         count, terms = len(observations), self.spec.terms
         if terms is not None and terms.smooth and legal is None and not self.on_levels:
-            return terms.at(torch.rand(count, len(terms.sizes), generator=generator))
+            return terms.uniform(count, generator)
         return uniform_actions(count, self.spec, generator, legal)
 
     def _probabilities(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor:
@@ -321,7 +321,7 @@ def best_actions(
         return best_listed(action_values, generator, legal, terms)
     values = action_values.cpu()
     tied = (values == values[:, :1]).all(1, keepdim=True)
-    uniform = terms.at(torch.rand(len(values), len(terms.sizes), generator=generator))
+    uniform = terms.uniform(len(values), generator)
     return uniform if tied.all() else uniform.where(tied, terms.best(values))
 
 
