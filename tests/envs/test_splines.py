@@ -50,7 +50,7 @@ def test_the_best_action_is_that_of_a_fine_grid(box, unit):
     found = (terms.shares(terms.best(unit * (values + 1000))) * values).sum(1)
     searched = (values @ terms.shares(grid(terms, 21)).T).amax(1)
     assert (found > searched - 1e-3).double().mean() >= (1 if len(terms.sizes) == 1 else 0.8)
-    assert (searched - found).mean() < 0.01
+    assert (searched - found).mean() < 0.03 * searched.mean()
 
 
 def test_a_coupled_quadratic_is_fitted_and_solved_exactly():
