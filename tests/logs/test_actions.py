@@ -11,7 +11,7 @@ from torchlmdp.algorithms import LoggedData, collect, fit_offline
 from torchlmdp.envs import GymEnvironment
 from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.features import Identity
-from torchlmdp.logs.actions import numbered, numbered_against
+from torchlmdp.logs.actions import numbered
 from torchlmdp.policies import UniformPolicy
 
 BIT = ObservationSpec.of(spaces.MultiBinary(1))
@@ -87,6 +87,10 @@ def test_the_action_space_settles_which_action_a_column_is_for():
     assert numbered(data, BIT, spaces.Discrete(3, start=1)).actions.tolist() == [0, 1]
     with pytest.raises(InputError, match=r"in the order \[0, 1, 2\]"):
         numbered(data, BIT)
+
+
+def numbered_against(data, spec):
+    return numbered(data, BIT, spec, extend=True)
 
 
 def test_a_later_logs_new_actions_are_appended_and_its_masks_follow():

@@ -40,52 +40,43 @@ class ActionSet:
     @staticmethod
     def of(space: Any) -> "ActionSet":
         """From a Gymnasium action space, an `EnvSpec`, a number of actions or their labels."""
+        if isinstance(space, spaces.Space):
+            space = EnvSpec.of(spaces.Discrete(1), space)
         if isinstance(space, ActionSet | EnvSpec):
             return ActionSet(*(getattr(space, field.name) for field in fields(ActionSet)))
-        if isinstance(space, spaces.Space):
-            return ActionSet.of(EnvSpec.of(spaces.Discrete(1), space))
         if isinstance(space, list | tuple | EnumType) or getattr(space, "ndim", 0) == 1:
             labels = [*map(plain, space)]
             require(0 < len(set(labels)) == len(labels), "The actions' labels must be distinct.")
-            return ActionSet.labelled(labels)
+            return ActionSet(len(labels), labels=labels)
         return ActionSet(whole("actions", space))
-
-    @staticmethod
-    def labelled(labels: Sequence[Label]) -> "ActionSet":
-        return ActionSet(len(labels), labels=list(labels))
-
-    @property
-    def is_range(self) -> bool:
-        """Whether the actions are the whole numbers from `first_action` up."""
-        return self.labels is None and self.combinations is None and self.terms is None
 
     def values(self) -> list[Any]:
         """In order, the user's whole numbers, labels or tuples. A term is (entry, level)."""
         if self.terms is not None:
             return list(zip(self.terms.entries.tolist(), self.terms.values.tolist(), strict=True))
         if self.combinations is not None:
-            return _tuples(self.combinations)
+            return listed_rows(self.combinations)
         return list(self.labels or range(self.first_action, self.first_action + self.num_actions))
 
-    def extended(self, new: list[Any]) -> "ActionSet":
-        if not new:
-            return self
-        if self.combinations is None:
-            return ActionSet.labelled(self.values() + new)
-        added = self.combinations.new_tensor(new).view(-1, *self.combinations.shape[1:])
-        combinations = torch.cat([self.combinations, added])
-        return replace(self, num_actions=len(combinations), combinations=combinations)
-
-    def indices(self, values: list[Any]) -> Tensor:
+    def indices(self, values: list[Any], who: str = "The log has") -> Tensor:
         """The number of each of `values`, which must all be in the set."""
         numbers = {value: number for number, value in enumerate(self.values())}
-        for value in values:
-            if value not in numbers:
-                raise InputError(
-                    f"The log has the action {value!r}, which is not one of the "
-                    f"{self.num_actions} of its action space: {self.values()[:10]}."
-                )
+        if unknown := set(values) - numbers.keys():
+            raise InputError(
+                f"{who} {sorted(unknown, key=str)[:10]}, which is not among the {self.num_actions} "
+                f"actions {list(numbers)[:10]}. If there are more, give the log its action_space."
+            )
         return torch.tensor([numbers[value] for value in values])
+
+    def extended(self, values: list[Any]) -> "ActionSet":
+        """With those of `values` appended that are new."""
+        known = set(self.values())
+        new = [value for value in values if value not in known]
+        if self.combinations is None:
+            return ActionSet.of(self.values() + new) if new else self
+        added = self.combinations.new_tensor(new).view(len(new), *self.combinations.shape[1:])
+        combinations = torch.cat([self.combinations, added])
+        return replace(self, num_actions=len(combinations), combinations=combinations)
 
 
 class Numbered(NamedTuple):
@@ -104,32 +95,52 @@ class Numbered(NamedTuple):
 def read_actions(actions: Any, space: Any, size: int) -> tuple[Tensor, ActionSet | None]:
     """`LoggedData.actions`, and the set of them. Whole numbers alone leave the set open."""
     known = None if space is None else ActionSet.of(space)
-    if are_labels(actions, known):
-        actions = _labels(actions, size, known)
-        if known is None:
-            known = ActionSet.labelled(sorted(set(actions), key=str))
-            require_one_spelling("actions", known.values(), "Give each action one spelling.")
-        if known.terms is None:
-            return known.indices(actions) + known.first_action, known
-    given = arrays.as_tensor("actions", actions)
     if known is not None and known.terms is not None:
+        given = arrays.as_tensor("actions", actions)
         require(len(given) == size, f"actions has {len(given)} rows, for {size} observations.")
         nearest_terms(given, known.terms, "The log's actions")
         return given.reshape(size, *known.terms.shape), known
+    if are_labels(actions, known):
+        values = _labels(actions, size, known)
+        if known is None:
+            known = ActionSet.of(sorted(set(values), key=str))
+            require_one_spelling("actions", known.values(), "Give each action one spelling.")
+        return known.indices(values) + known.first_action, known
+    given = arrays.as_tensor("actions", actions)
     require(
-        not given.is_floating_point() or (given == given.long()).all(),
+        (given == given.long()).all(),
         "actions must be whole numbers or labels. For real numbers, give their bounds as "
         "action_space=gymnasium.spaces.Box(low, high, shape).",
     )
-    if len(given) == size and (given[0].numel() > 1 or (known and not known.is_range)):
-        if known is None:
-            combinations = given.long().unique(dim=0)
-            known = ActionSet(len(combinations), combinations=combinations)
-        return known.indices(_tuples(given)), known
-    numbers = arrays.as_integers("actions", given, size)
-    if known is not None:
-        known.indices(numbers.unique().tolist())
-    return numbers, known
+    if len(given) != size or given[0].numel() == 1:
+        given = arrays.as_column("actions", given, size)
+    elif known is None:
+        combinations = given.long().unique(dim=0)
+        known = ActionSet(len(combinations), combinations=combinations)
+    if known is None:
+        return given.long(), None
+    return known.indices(listed_rows(given)) + known.first_action, known
+
+
+def are_labels(actions: Any, known: ActionSet | None) -> bool:
+    """Whether `actions` are to be read as objects, and not as numbers."""
+    if known is not None and known.labels is not None:
+        return True
+    kind = getattr(getattr(actions, "dtype", None), "kind", "O")
+    if isinstance(actions, Tensor) or kind in "biuf":
+        return False
+    return any(isinstance(cell, str | Enum | tuple) for cell in np.asarray(actions, object).flat)
+
+
+def are_sparse(numbers: Any) -> bool:
+    """Whether distinct whole `numbers` are too far apart to be indices of actions."""
+    return bool(max(-numbers.min(), numbers.max()) >= max(_MOST_NUMBERED, 2 * len(numbers)))
+
+
+def listed_rows(actions: Any) -> list[Any]:
+    """[n, ...] → each row as a tuple, or as its only entry."""
+    rows = actions.reshape(len(actions), -1)
+    return rows[:, 0].tolist() if rows.shape[1] == 1 else [*map(tuple, rows.tolist())]
 
 
 def nearest_terms(actions: Tensor, terms: ActionTerms, name: str) -> tuple[Tensor, bool]:
@@ -152,113 +163,85 @@ def nearest_terms(actions: Tensor, terms: ActionTerms, name: str) -> tuple[Tenso
     return nearest, bool(((given - levels[nearest]).abs() > slack).any())
 
 
-def are_sparse(numbers: Any) -> bool:
-    """Whether distinct whole `numbers` are too far apart to be indices of actions."""
-    return bool(max(-numbers.min(), numbers.max()) >= max(_MOST_NUMBERED, 2 * len(numbers)))
+def own_actions(data: "LoggedData") -> Tensor:
+    """The log's actions as its user gave them, if those are numbers."""
+    known = data.action_set
+    if known is None or known.terms is not None:
+        return data.actions
+    return arrays.as_tensor("actions", known.values())[data.actions - known.first_action]
 
 
-def require_legal(data: "LoggedData") -> None:
-    """Refuse masks that forbid a logged action, from whichever number the actions count."""
-    if data.masks is None:
-        return
-    if data.action_set is not None and data.action_set.terms is not None:
-        return _require_allowed(data, data.action_set, data.action_set.terms.nearest(data.actions))
-    rows, width = torch.arange(len(data)), data.masks.shape[1]
-    low, high = map(int, data.actions.aminmax())
-    firsts = range(high - width + 1, low + 1)
-    possible = (data.masks[rows, data.actions - first].all() for first in firsts)
-    if data.action_set is not None or not any(possible):
-        _require_allowed(data, *_logged(data, None))
-
-
-def numbered(data: "LoggedData", observation: ObservationSpec, actions: Any = None) -> Numbered:
+def numbered(
+    data: "LoggedData", observation: ObservationSpec, actions: Any = None, extend: bool = False
+) -> Numbered:
     """The log in the action space `actions`, or without one in that which it shows itself.
 
-    The spec has a horizon of 1.
+    With `extend`, the log's other actions are appended to those. The spec has a horizon of 1.
     """
     given = None if actions is None else ActionSet.of(actions)
     stated = data.action_set.num_actions if data.action_set else None
     stated = stated if data.masks is None else data.masks.shape[1]
-    if given and isinstance(actions, Integral) and given.num_actions == stated:
+    if isinstance(actions, Integral) and actions == stated:
         given = None  # A size alone says nothing of what the actions are called.
     spec = EnvSpec(observation, 1, 1, masked=data.masks is not None, mask_columns=data.mask_columns)
-    if _has_terms(given) or _has_terms(data.action_set):
-        return _as_terms(data, replace(spec, **vars(given or data.action_set)))
-    logged, numbers = _logged(data, given)
-    if given is not None and given.values() != logged.values():
-        spec = replace(spec, mask_columns=None)  # They are in the order of the log's actions.
-    return _renumbered(data, logged, numbers, spec, given or logged)
+    logged, numbers, rounded = _in_own_set(data, given)
+    _require_allowed(data, logged, numbers)
+    target, masks = given or logged, [data.masks, data.next_masks]
+    if logged.terms is None:
+        if extend:
+            ours, theirs = logged.values(), target.values()
+            problem = f"The log's actions are {ours[:10]}, and the policy's are {theirs[:10]}."
+            require({*ours} & {*theirs}, problem)
+            if target.combinations is None:
+                codes("The log's action column", ours, theirs)  # Refuses a respelling.
+            target = target.extended(ours)
+        places = target.indices(logged.values())
+        numbers = places[numbers]
+        if target.values() != logged.values():  # An action that has no column was never legal.
+            spec, blank = replace(spec, mask_columns=None), (len(data), target.num_actions)
+            masks = [x if x is None else x.new_zeros(blank).index_copy(1, places, x) for x in masks]
+    return Numbered(replace(spec, **vars(target)), numbers, masks[0], masks[1], rounded)
 
 
-def numbered_against(data: "LoggedData", spec: EnvSpec) -> Numbered:
-    """The log in the actions of a policy's `spec`, to which those that it lacks are appended."""
-    known = ActionSet.of(spec)
-    if _has_terms(known) or _has_terms(data.action_set):
-        return _as_terms(data, spec)
-    if known.combinations is not None and data.action_set is None:
-        as_indices = numbered(data, spec.observation, known.num_actions)
-        return as_indices._replace(spec=spec)
-    logged, numbers = _logged(data, known)
-    values, familiar = logged.values(), set(known.values())
-    require(
-        familiar.intersection(values),
-        f"The log's actions are {values[:10]}, and the policy's are {known.values()[:10]}.",
-    )
-    if known.combinations is None:
-        codes("The log's action column", values, known.values())  # Refuses a respelling.
-    new = [value for value in values if value not in familiar]
-    return _renumbered(data, logged, numbers, spec, known.extended(new))
+def require_legal(data: "LoggedData", masks: Tensor) -> None:
+    """Refuse `masks` that forbid a logged action, from whichever number the actions count."""
+    if data.action_set is None:
+        rows, (low, high) = torch.arange(len(data)), map(int, data.actions.aminmax())
+        firsts = range(high - masks.shape[1] + 1, low + 1)
+        if any(masks[rows, data.actions - first].all() for first in firsts):
+            return
+    _require_allowed(data, *_in_own_set(data, None)[:2])
 
 
-def own_actions(data: "LoggedData") -> Tensor:
-    """The log's actions as its user gave them, if those are numbers."""
-    known = data.action_set
-    if known is None or known.is_range or known.terms is not None:
-        return data.actions
-    return arrays.as_tensor("actions", known.values())[data.actions]
+def _in_own_set(data: "LoggedData", given: ActionSet | None) -> tuple[ActionSet, Tensor, bool]:
+    """The set that orders the columns of the log's masks, and the actions numbered in it.
 
-
-def _has_terms(actions: ActionSet | None) -> bool:
-    return actions is not None and actions.terms is not None
-
-
-def _as_terms(data: "LoggedData", spec: EnvSpec) -> Numbered:
-    if spec.terms is None:
-        raise InputError(
-            "The log's actions are those of a Box, or have too many combinations to list, so they "
-            f"cannot be read as one of {spec.num_actions} actions."
-        )
-    actions, rounded = nearest_terms(own_actions(data), spec.terms, "The log's actions")
-    _require_allowed(data, ActionSet.of(spec), actions)
-    return Numbered(spec, actions, data.masks, data.next_masks, rounded)
-
-
-def _logged(data: "LoggedData", likely: ActionSet | None) -> tuple[ActionSet, Tensor]:
-    """The set that orders the columns of the log's masks, and the actions [n] numbered in it.
-
-    A log of plain whole numbers takes the `likely` set, if it fits.
+    Plain whole numbers take the first set that fits: the `given` one, the numbers from 0, those
+    from the lowest, or only those that were taken.
     """
-    if data.action_set is not None:
-        return data.action_set, data.actions - data.action_set.first_action
-    taken, places = data.actions.unique(return_inverse=True)
-    low, high = int(taken[0]), int(taken[-1])
-    width = None if data.masks is None else data.masks.shape[1]
-    if likely and width in (None, likely.num_actions) and {*taken.tolist()} <= {*likely.values()}:
-        return likely, likely.indices(taken.tolist())[places]
-    if width is None:
-        if likely is not None or are_sparse(taken):
-            return ActionSet.labelled(taken.tolist()), places
-        return ActionSet(high - min(low, 0) + 1, min(low, 0)), data.actions - min(low, 0)
-    if 0 <= low <= high < width:
-        return ActionSet(width), data.actions
-    if high - low + 1 == width:
-        return ActionSet(width, low), data.actions - low
-    require(
-        len(taken) == width,
-        f"masks has {width} columns, and the logged actions {taken.tolist()[:10]} do not show "
-        "which action each is for. Give action_space=, or in from_frame a dict as mask=.",
+    known = data.action_set
+    if (target := given or known) and target.terms is not None:
+        return target, *nearest_terms(own_actions(data), target.terms, "The log's actions")
+    if known is not None:
+        require(
+            known.terms is None,
+            "The log's actions are those of a Box, or have too many combinations to list, so they "
+            f"cannot be read as one of {(given or known).num_actions} actions.",
+        )
+        return known, data.actions - known.first_action, False
+    distinct, places = data.actions.unique(return_inverse=True)
+    taken, width = distinct.tolist(), None if data.masks is None else data.masks.shape[1]
+    options = [given]
+    if width or not (given or are_sparse(distinct)):
+        low, high = taken[0], taken[-1]
+        options += [ActionSet(width or high + 1), ActionSet(high - low + 1, low)]
+    for option in *options, ActionSet.of(taken):
+        if option and width in (None, option.num_actions) and {*taken} <= {*option.values()}:
+            return option, option.indices(taken)[places], False
+    raise InputError(
+        f"masks has {width} columns, and the logged actions {taken[:10]} do not show which action "
+        "each is for. Give action_space=, or in from_frame a dict as mask=."
     )
-    return ActionSet.labelled(taken.tolist()), places
 
 
 def _require_allowed(data: "LoggedData", logged: ActionSet, numbers: Tensor) -> None:
@@ -269,8 +252,7 @@ def _require_allowed(data: "LoggedData", logged: ActionSet, numbers: Tensor) -> 
         f"masks has {data.masks.shape[1]} columns, for {logged.num_actions} actions.",
     )
     numbers = numbers.view(len(data), -1)
-    forbidden = (~data.masks.gather(1, numbers)).nonzero()
-    if len(forbidden):
+    if len(forbidden := (~data.masks.gather(1, numbers)).nonzero()):
         values, (row, entry) = logged.values(), forbidden[0].tolist()
         raise InputError(
             f"The masks forbid the action that was taken in {len(forbidden[:, 0].unique()):,} of "
@@ -279,43 +261,12 @@ def _require_allowed(data: "LoggedData", logged: ActionSet, numbers: Tensor) -> 
         )
 
 
-def _renumbered(
-    data: "LoggedData", logged: ActionSet, numbers: Tensor, spec: EnvSpec, target: ActionSet
-) -> Numbered:
-    """An action of `target` that the log's masks have no column for was never legal."""
-    _require_allowed(data, logged, numbers)
-    places = target.indices(logged.values())
-
-    def widened(masks: Tensor | None) -> Tensor | None:
-        if masks is None:
-            return None
-        return masks.new_zeros(len(masks), target.num_actions).index_copy_(1, places, masks)
-
-    spec = replace(spec, **vars(target))
-    return Numbered(spec, places[numbers], widened(data.masks), widened(data.next_masks))
-
-
-def are_labels(actions: Any, known: ActionSet | None) -> bool:
-    """Whether `actions` are to be read as objects, and not as numbers."""
-    if known is not None and known.labels is not None:
-        return True
-    kind = getattr(getattr(actions, "dtype", None), "kind", "O")
-    if isinstance(actions, Tensor) or kind in "biuf":
-        return False
-    return any(isinstance(cell, str | Enum | tuple) for cell in np.asarray(actions, object).flat)
-
-
 def _labels(actions: Any, size: int, known: ActionSet | None) -> list[Label]:
     """A label for each row. A row of several cells is a tuple."""
     cells = np.atleast_1d(np.asarray(actions, object))
     rows = [*map(restored, (cells.ravel() if cells.size == size else cells).tolist())]
     require(len(rows) == size, f"actions has {len(rows)} labels, for {size} observations.")
-    distinct = set(rows)
-    unknown = distinct.difference(known.values() if known else ())
+    unknown = set(rows).difference(known.values() if known else ())
     require(not any(map(is_missing, unknown)), "actions has a missing value. Drop or mend it.")
-    labels = {label: plain(label) for label in distinct}
+    labels = {label: plain(label) for label in set(rows)}
     return [labels[row] for row in rows]
-
-
-def _tuples(combinations: Tensor) -> list[tuple[Any, ...]]:
-    return list(map(tuple, combinations.reshape(len(combinations), -1).tolist()))

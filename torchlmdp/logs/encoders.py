@@ -7,7 +7,7 @@ from torchlmdp.errors import checked_seed, require
 from torchlmdp.features.learned import learned_parts
 from torchlmdp.logs.actions import numbered
 from torchlmdp.logs.episode_log import EpisodeLog
-from torchlmdp.logs.logged import LoggedData, episode_steps, layout_of, require_log
+from torchlmdp.logs.logged import LoggedData, layout_of, require_log
 from torchlmdp.training.encoders import train_encoders
 from torchlmdp.training.trainer import PathPoint
 
@@ -26,7 +26,7 @@ def fit_encoder(encoder: nn.Module, data: LoggedData, seed: int = 0) -> list[lis
         trainable, "encoder has nothing to train. Use Softmax, MLP, CNN, or Learned(your_module)."
     )
     coded = numbered(data, layout_of(data, parts[0]))
-    dataset = EpisodeLog(data, coded, episode_steps(data)).dataset
+    dataset = EpisodeLog(data, coded).dataset
     generator = torch.Generator().manual_seed(checked_seed("seed", seed))
     paths = train_encoders(encoder, dataset, coded.spec.num_actions, generator)
     require(paths, f"data has {len(data)} transitions, which are too few to train on.")

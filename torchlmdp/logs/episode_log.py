@@ -1,22 +1,28 @@
 """A log's transitions in episode order, with what only a log has: propensities and cut episodes."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchlmdp.data.dataset import Dataset, Frames, Transitions
+from torchlmdp.data.dataset import Dataset, Frames, Transitions, joined
 from torchlmdp.data.matching import episode_hashes, first_rows, row_fingerprints, rows_of
 from torchlmdp.data.state_index import Numbering
 from torchlmdp.data.time_limit import time_limit
+from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.errors import require
+from torchlmdp.features.base import Encoder, FeatureMap, Featurizer, as_featurizer, finite
+from torchlmdp.features.declared import passes_entries
 from torchlmdp.logs.actions import Numbered
-from torchlmdp.logs.logged import LoggedData
-from torchlmdp.logs.recoding import recoded, shaped
-from torchlmdp.matrices.rows import Rows, pairs_of
+from torchlmdp.logs.logged import LoggedData, episode_steps
+from torchlmdp.logs.recoding import recoded
+from torchlmdp.memory import chunked, require_memory
 
 ROWS_PER_STATE = 10  # With so many, states recur, and their outcomes can be counted.
+_WORKING_TABLES = 7  # Of float64, at the peak of a fit: values, leverages and probabilities.
+_MOST_CALIBRATED = 2**26  # Entries. Evenly spaced rows stand for the rest.
 
 
 class EpisodeLog:
@@ -32,16 +38,14 @@ class EpisodeLog:
         self,
         data: LoggedData,
         numbered: Numbered,
-        steps: Tensor,
+        steps: Tensor | None = None,
         discount: float | None = None,
         tags: Tensor | None = None,
     ) -> None:
         self.spec, self.discount, size = numbered.spec, discount, len(data)
-        space = self.spec.observation
-        seen, following = (
-            shaped(recoded(each, data.space, space), space)
-            for each in (data.observations, data.next_observations)
-        )
+        space, steps = self.spec.observation, episode_steps(data) if steps is None else steps
+        seen = recoded(data.observations, data.space, space)
+        following = recoded(data.next_observations, data.space, space)
         hashes, legal = torch.cat([row_fingerprints(seen), row_fingerprints(following)]), None
         if numbered.masks is not None and numbered.next_masks is not None:
             legal = torch.cat([numbered.masks, numbered.next_masks])
@@ -93,7 +97,7 @@ class EpisodeLog:
         """Whether counting by state shows all that a fit on the inputs could."""
         return len(self.origins) * ROWS_PER_STATE <= len(self)
 
-    def observations(self, states: Tensor) -> Tensor:
+    def observations(self, states: Tensor | slice) -> Tensor:
         """Those of some states. They are sparse if the log's are."""
         return rows_of(self.transitions.frames.data, self._frames[states])
 
@@ -113,29 +117,82 @@ class EpisodeLog:
         arrivals = self.after[earlier[~self.terminated[earlier]]]
         return torch.cat([self.before[self.rows_at(step)], arrivals]).unique()
 
-    def rows(self, step: int | None) -> Rows:
-        """`rows_at(step)`, from `states_at` that step to those at the next."""
-        rows = self.rows_at(step)
-        start = torch.searchsorted(self.states_at(step), self.before[rows])
-        following = self.states_at(None if step is None else step + 1)
-        after = torch.searchsorted(following, self.after[rows])
-        pairs = pairs_of(start, self.actions[rows], self.spec.num_actions)
-        return Rows.single(pairs, after.masked_fill(self.terminated[rows], -1), self.rewards[rows])
+    def read(
+        self,
+        module: FeatureMap,
+        states: Tensor,
+        entries: int,
+        featurize: Callable[[Tensor, slice], Tensor],
+    ) -> Tensor:
+        """`featurize(observations, their places)` of `states`, which has so many `entries` each."""
+        require_memory(
+            12 * len(states) * entries,
+            f"featurizer, with {entries:,} features for each of {len(states):,} observations,",
+            "Use fewer of either.",
+        )
+
+        def featurized(chunk: Tensor, places: slice) -> Tensor:
+            return featurize(self.observations(chunk).to_dense().to(module.device), places).cpu()
+
+        widest = max(entries, module.width, self.spec.observation.size)
+        return finite(joined(len(states), chunked(states, widest // 4), featurized))
+
+    def features(
+        self, featurizer: Featurizer, states: Tensor, step: int = 0, columns: Tensor | None = None
+    ) -> Tensor:
+        """[states, A or 1, columns]: the featurizer's rows."""
+        if columns is not None and self.stays_sparse(featurizer):
+            chosen = self.observations(states).index_select(1, columns)
+            return chosen.to(featurizer._like.dtype).to_dense()[:, None]
+        width = featurizer.width if columns is None else len(columns)
+        entries = featurizer.num_actions // featurizer.blocks * width
+        columns = None if columns is None else columns.to(featurizer.device)
+        return self.read(
+            featurizer, states, entries, lambda x, _: featurizer.rows(x, step, columns)
+        )
+
+    def stays_sparse(self, featurizer: Featurizer) -> bool:
+        """Whether sparse observations serve as the features, so that nothing fills their zeros."""
+        return self.transitions.frames.data.is_sparse and passes_entries(featurizer)
+
+    def calibrated(self, features: Encoder | Featurizer) -> Featurizer:
+        """`features` crossed with the actions, with any scale that they lack taken from the log."""
+        self.require_tables(len(self.states_at(None)))
+        featurizer = as_featurizer(features, self.spec.num_actions).to(features.device).eval()
+        if not featurizer.calibrated:
+            states = self.before[:: -(-len(self) * self.spec.observation.size // _MOST_CALIBRATED)]
+            featurizer.calibrate(self.observations(states).to_dense().to(featurizer.device))
+        return featurizer
+
+    def require_tables(self, rows: int, kept: int = 0) -> None:
+        """Refuse to work on tables [rows, A] that cannot fit, beside so many that are `kept`."""
+        require_memory(
+            8 * (_WORKING_TABLES + kept) * rows * self.spec.num_actions,
+            f"A log with {self.spec.num_actions:,} actions at each of {rows:,} observations",
+            "Use fewer rows, coarser observations, or fewer actions.",
+        )
 
     def by_episode(self, amounts: Tensor) -> Tensor:
         """[n] → each episode's total."""
         return amounts.new_zeros(int(self.episodes[-1]) + 1).index_add_(0, self.episodes, amounts)
+
+    def z_score(self, amounts: Tensor) -> float:
+        """The sum of `amounts` [n] in standard errors, taking whole episodes to be independent."""
+        totals = self.by_episode(amounts)
+        return float(totals.sum() / totals.norm().clamp(min=1e-300))
 
     def half(self, digit: int = 0) -> Tensor:
         """[n]: the rows of a random half of the episodes. Each `digit` splits them anew."""
         count, generator = int(self.episodes[-1]) + 1, torch.Generator().manual_seed(0)
         return (torch.randperm(count, generator=generator) >> digit & 1).bool()[self.episodes]
 
-    def episode_hashes(self, observations: Tensor | None = None) -> Tensor:
-        """`observations` [m, ...] are the states' as a policy reads them, if that differs."""
-        if observations is None:
-            observations = self.observations(torch.arange(len(self.origins)))
-        seen = row_fingerprints(observations.float())[self.before]
+    def read_as(self, layout: ObservationSpec) -> Tensor:
+        """[m, ...]: the states' observations, in another layout."""
+        return recoded(self.observations(slice(None)), self.spec.observation, layout)
+
+    def episode_hashes(self, layout: ObservationSpec | None = None) -> Tensor:
+        """A hash of each episode, as a policy that reads `layout` would see it."""
+        seen = row_fingerprints(self.read_as(layout or self.spec.observation).float())[self.before]
         return episode_hashes(seen, self.actions, self.rewards, self.steps, self.episodes)
 
     def discounted(self, amounts: Tensor) -> Tensor:

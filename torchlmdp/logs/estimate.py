@@ -1,6 +1,5 @@
 """A policy's value, from a log alone."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,29 +8,21 @@ from torch import Tensor
 from torchlmdp.data.matching import row_fingerprints
 from torchlmdp.errors import require
 from torchlmdp.features.base import Encoder, Featurizer
-from torchlmdp.logs.actions import numbered_against
+from torchlmdp.logs.actions import numbered
 from torchlmdp.logs.episode_log import EpisodeLog
-from torchlmdp.logs.features import log_layout, numbered_for, suited_features
-from torchlmdp.logs.logged import (
-    LoggedData,
-    checked_discount,
-    episode_steps,
-    require_every_step,
-    require_log,
-)
-from torchlmdp.logs.ope.diagnostics import ratio_warnings, shares_episodes
+from torchlmdp.logs.features import numbered_for, suited_features
+from torchlmdp.logs.logged import LoggedData, checked_discount, every_step, layout_of
+from torchlmdp.logs.ope.diagnostics import ratio_warnings
 from torchlmdp.logs.ope.doubly_robust import ValueEstimate, doubly_robust, supported
 from torchlmdp.logs.ope.fqe import PolicyBackup
-from torchlmdp.logs.ope.importance import importance_ratios, logging_propensities
+from torchlmdp.logs.ope.importance import Ratios, logging_propensities
 from torchlmdp.logs.ope.target_policy import (
     FunctionPolicy,
-    by_transition,
+    TablePolicy,
     policy_probabilities,
-    table_probabilities,
     table_width,
 )
-from torchlmdp.logs.recoding import recoded, shaped
-from torchlmdp.logs.regressions import LoggedRegressions, logged_regressions
+from torchlmdp.logs.regressions import logged_regressions
 from torchlmdp.policies.base import Policy
 
 
@@ -51,71 +42,76 @@ def estimate_value(
     limit, or with `discount` looks past it. Where the log supports no interval, the result has
     none, and says why.
     """
-    require_log(data)
-    discount, steps = checked_discount(discount), episode_steps(data)
-    require_every_step(steps)
-    layout, table = log_layout(data, featurizer), None
+    layout, steps, tags = layout_of(data, featurizer), every_step(data), None
     if isinstance(policy, Policy):
-        _require_judgeable(policy, data)
-        if featurizer is None and data.space is None:
-            layout = policy.spec.observation
-        coded = numbered_against(data, policy.spec)
-        coded = coded._replace(spec=replace(coded.spec, observation=layout))
+        require(
+            policy.start(1, torch.Generator()) is None,
+            "policy keeps a state for each episode, as a Mixture does. Estimate each of its "
+            "members.",
+        )
+        require(
+            data.masks is not None or not policy.spec.masked,
+            "The policy was learned with an action mask, and the log has none, so an estimate "
+            "would let it play illegal actions. Give the log its masks.",
+        )
+        layout = policy.spec.observation if featurizer is None and data.space is None else layout
+        coded = numbered(data, layout, policy.spec, extend=True)
     else:
         require(not hasattr(type(policy), "policy"), "policy is a learner. Pass its .policy.")
         coded = numbered_for(data, featurizer, table_width(policy, data))
         if callable(policy):
             policy = FunctionPolicy(policy, coded.spec, data.horizon or int(steps.max()) + 1)
-        else:
-            table = by_transition(policy, data, coded)
-    tags = None if table is None or len(table) == 1 else row_fingerprints(table)
-    log = EpisodeLog(data, coded, steps, discount, tags)
-    seen = _as_policy_reads(log, policy) if table is None else table
-
-    def backup_for(regressions: LoggedRegressions) -> PolicyBackup:
-        if table is not None:
-            return PolicyBackup(table_probabilities(table, regressions))
-        return PolicyBackup(policy_probabilities(policy, seen, regressions))
-
-    horizon = log.limit or max(log.longest, policy.spec.horizon if table is None else 1)
+        elif len((policy := TablePolicy(policy, data, coded)).table) > 1:
+            tags = row_fingerprints(policy.table)
+    log = EpisodeLog(data, coded, steps, checked_discount(discount), tags)
+    if (fitted := getattr(policy, "fitted_on", None)) is not None:
+        require(
+            not _shares_episodes(fitted.cpu(), log.episode_hashes(policy.spec.observation)),
+            "The policy was fitted to these very episodes, so an estimate from them would flatter "
+            "it. Use other episodes: an Agent's later ones are in its log(skip=...). A fit also "
+            "has an estimate of its own, which is cross-fitted.",
+        )
     # A selection's misses are a bias that no interval shows, so all of a few features are read.
-    features = suited_features(log, featurizer, "many")[0]
-    regressions, backup = logged_regressions(log, features, backup_for, "many", horizon, "if equal")
+    regressions, backup = logged_regressions(
+        log,
+        suited_features(log, featurizer, "many")[0],
+        lambda regressions: PolicyBackup(policy_probabilities(policy, regressions)),
+        "many",
+        log.limit or max(log.longest, policy.spec.horizon),
+        "if equal",
+    )
     probabilities, rows = backup.probabilities, torch.ones_like(log.terminated)
-    ratios = importance_ratios(regressions, probabilities, logging_propensities(regressions), rows)
+    ratios = Ratios(regressions, probabilities, logging_propensities(regressions), rows)
     estimate = doubly_robust(regressions, probabilities, ratios)
-    estimate.warnings.extend(ratio_warnings(log, ratios.single, rows))
+    estimate.warnings.extend(ratio_warnings(log, ratios.single))
     if isinstance(policy, FunctionPolicy) and policy.rounded:
         estimate.warnings.append("The policy was judged as if it played the nearest levels.")
     return supported(estimate)
 
 
-def _require_judgeable(policy: Policy, data: LoggedData) -> None:
-    require(
-        policy.start(1, torch.Generator()) is None,
-        "policy keeps a state for each episode, as a Mixture does. Estimate each of its members.",
-    )
-    require(
-        data.masks is not None or not policy.spec.masked,
-        "The policy was learned with an action mask, and the log has none, so an estimate would "
-        "let it play illegal actions. Give the log its masks.",
-    )
+def _shares_episodes(fitted: Tensor, given: Tensor) -> bool:
+    """Whether two logs, as `episode_hashes`, hold copies of the same episodes.
+
+    Small tasks repeat episodes by chance. But of the episodes that one log has once, chance would
+    put some in the other twice: under any logging policy their counts there are a mixture of
+    Poissons, so that N₁² ≤ 2·N₀·N₂. Copies break that bound.
+    """
+    if torch.equal(fitted.sort().values, given.sort().values):
+        return len(given.unique()) > 1
+    # Logs of the same starts, such as one list of customers, repeat some episodes and not others.
+    both = [_seen_once(each >> 32) for each in (fitted, given)]
+    common = torch.isin(given >> 32, both[0][torch.isin(*both)])
+    if 2 * common.sum() > len(given) and torch.isin(given[common], fitted).double().mean() < 0.99:
+        return False
+    for one, other in (fitted, given), (given, fitted):
+        singles, other = _seen_once(one), other.sort().values
+        counts = torch.searchsorted(other, singles, right=True) - torch.searchsorted(other, singles)
+        never, once, twice = counts.bincount(minlength=3)[:3].double()
+        if once**2 > 2 * (never.sqrt() + 2) ** 2 * (twice.sqrt() + 2) ** 2:
+            return True
+    return False
 
 
-def _as_policy_reads(log: EpisodeLog, policy: Policy) -> Tensor:
-    """The observations of the log's states. It refuses a log that the policy was fitted to."""
-    space, seen = policy.spec.observation, log.observations(torch.arange(len(log.origins)))
-    seen = recoded(seen, log.spec.observation, space)
-    require(
-        seen.shape[1:].numel() == space.size,
-        f"data has observations of shape {list(seen.shape[1:])}, but the policy was learned for "
-        f"the shape {list(space.shape)}.",
-    )
-    seen, fitted = shaped(seen, space), getattr(policy, "fitted_on", None)
-    require(
-        fitted is None or not shares_episodes(fitted.cpu(), log.episode_hashes(seen)),
-        "The policy was fitted to these very episodes, so an estimate from them would flatter it. "
-        "Use other episodes: an Agent's later ones are in its log(skip=...). A fit also has an "
-        "estimate of its own, which is cross-fitted.",
-    )
-    return seen
+def _seen_once(hashes: Tensor) -> Tensor:
+    values, counts = hashes.unique(return_counts=True)
+    return values[counts == 1]

@@ -10,7 +10,7 @@ from torchlmdp.features.observed import Identity
 from torchlmdp.features.selected import Selected, real_space
 from torchlmdp.logs.actions import numbered
 from torchlmdp.logs.episode_log import EpisodeLog
-from torchlmdp.logs.logged import LoggedData, episode_steps, layout_of, require_log
+from torchlmdp.logs.logged import LoggedData, layout_of
 from torchlmdp.representation.relevance import named_reasons, selection_warnings
 from torchlmdp.selection.sequential import STEP, relevant_inputs
 
@@ -45,14 +45,13 @@ def select_inputs(data: LoggedData, encoder: Encoder | None = None) -> InputSele
     The candidates are the columns of `encoder`, or the observation's entries. Any policy may have
     played the episodes, as long as its actions vary.
     """
-    require_log(data)
     if encoder is None:
-        encoder = Identity(data.space or real_space(*data.observations.shape[1:]))
+        encoder = Identity(layout_of(data, None))
     require(
         isinstance(encoder, Encoder),
         f"encoder must be a torchlmdp.features.Encoder, not a {type(encoder).__name__}.",
     )
-    log = EpisodeLog(data, numbered(data, layout_of(data, encoder)), episode_steps(data))
+    log = EpisodeLog(data, numbered(data, layout_of(data, encoder)))
     episodes = stored_episodes(log.dataset.chunks, Crossed(encoder, 1))
     found = relevant_inputs(episodes)
     warnings = selection_warnings(found)

@@ -16,12 +16,12 @@ from torchlmdp.envs.observations import ObservationSpec, Space
 from torchlmdp.envs.outcomes import observed_mask
 from torchlmdp.errors import InputError, number, require, whole
 from torchlmdp.features.declared import declared_space
+from torchlmdp.features.selected import real_space
 from torchlmdp.logs.actions import nearest_terms, read_actions, require_legal
 from torchlmdp.logs.propensities import require_possible
 from torchlmdp.logs.readers import arrays
 from torchlmdp.logs.readers.dataframe import paired_frames, read_frame
 from torchlmdp.logs.readers.episodes import read_episodes
-from torchlmdp.logs.readers.roles import Roles
 from torchlmdp.logs.readers.rollouts import read_rollouts
 from torchlmdp.policies.base import Policy
 from torchlmdp.policies.masks import in_action_order
@@ -116,7 +116,7 @@ class LoggedData:
             )
             self.masks = arrays.as_masks("masks", masks, size)
             self.next_masks = self._next_masks(self.masks, next_masks)
-            require_legal(self)
+            require_legal(self, self.masks)
 
     def _next_masks(self, masks: Tensor, given: Any) -> Tensor:
         if given is None:
@@ -172,18 +172,10 @@ class LoggedData:
         truncated, propensity or action_mask need no keyword, and no other column is read. `action`
         may list a column for each entry of an action. Real numbers need a Box as `action_space`.
         """
-        roles = Roles(
-            episode=episode,
-            action=action,
-            reward=reward,
-            step=step,
-            observations=observations,
-            next_observations=next_observations,
-            terminated=terminated,
-            truncated=truncated,
-            propensity=propensity,
-            mask=mask,
-        )
+        roles = {"episode": episode, "action": action, "reward": reward, "step": step}
+        roles |= {"observations": observations, "next_observations": next_observations}
+        roles |= {"terminated": terminated, "truncated": truncated}
+        roles |= {"propensity": propensity, "mask": mask}
         if episode is None:
             require(horizon in (None, 1), f"episode=None means a horizon of 1, not {horizon}.")
             horizon = 1
@@ -227,13 +219,15 @@ def checked_discount(discount: Any) -> float | None:
     return discount
 
 
-def require_every_step(steps: Tensor) -> None:
-    seen = steps.unique()
+def every_step(data: LoggedData) -> Tensor:
+    """`episode_steps`, which must leave out no step before the last."""
+    seen = (steps := episode_steps(data)).unique()
     require(
         len(seen) == seen[-1] + 1,
         f"steps has no row for step {int((seen == torch.arange(len(seen))).sum())}, but has later "
         "ones. Count from 0 in each episode.",
     )
+    return steps
 
 
 def follows(data: LoggedData) -> Tensor:
@@ -259,13 +253,13 @@ def episode_steps(data: LoggedData) -> Tensor:
     return rows - (rows * torch.nn.functional.pad(ended, (1, 0))).cummax(0).values
 
 
-def layout_of(data: LoggedData, featurizer: nn.Module) -> ObservationSpec:
-    """The space that `featurizer` reads, or that of the log."""
+def layout_of(data: LoggedData, featurizer: nn.Module | None) -> ObservationSpec:
+    """The space that `featurizer` reads, or that of the log. Plain arrays hold any numbers."""
+    require_log(data)
     shape, dtype = data.observations.shape[1:], data.observations.dtype
-    layout = declared_space(featurizer) or data.space
-    if layout is None:
-        box = spaces.Box(0, 1, shape, torch.empty(0, dtype=dtype).numpy().dtype.type)
-        layout = ObservationSpec.of(box)  # A policy reads only the shape and the dtype.
+    dtype = torch.promote_types(dtype, torch.float32) if featurizer is None else dtype
+    if featurizer is None or (layout := declared_space(featurizer)) is None:
+        return data.space or replace(real_space(*shape), dtype=dtype)
     if layout.columns and data.space and data.space.columns:
         return layout
     require(

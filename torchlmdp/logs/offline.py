@@ -11,29 +11,16 @@ from torch import Tensor
 
 from torchlmdp.errors import InputError, number, require
 from torchlmdp.features.base import Encoder, Featurizer
-from torchlmdp.heads.iteration import Bonus, Estimate, best_values, legal_values
+from torchlmdp.heads.iteration import Bonus, best_values, legal_values
 from torchlmdp.heads.lsvi import LSVIHead
 from torchlmdp.heads.regression import Fit, NextActions
 from torchlmdp.heads.values import Confidence
-from torchlmdp.logs.actions import numbered
-from torchlmdp.logs.columns import require_tables
 from torchlmdp.logs.episode_log import EpisodeLog
-from torchlmdp.logs.features import (
-    log_layout,
-    numbered_for,
-    suited_features,
-    with_items,
-)
-from torchlmdp.logs.logged import (
-    LoggedData,
-    checked_discount,
-    episode_steps,
-    require_every_step,
-    require_log,
-)
+from torchlmdp.logs.features import numbered_for, suited_features
+from torchlmdp.logs.logged import LoggedData, checked_discount, every_step
 from torchlmdp.logs.ope.diagnostics import SIGNIFICANT, ratio_warnings
 from torchlmdp.logs.ope.doubly_robust import ValueEstimate, doubly_robust, supported
-from torchlmdp.logs.ope.importance import advantage_score, importance_ratios, logging_propensities
+from torchlmdp.logs.ope.importance import Ratios, logging_propensities
 from torchlmdp.logs.regressions import LOOK_AHEAD, LoggedRegressions, logged_regressions
 from torchlmdp.policies.base import greedy_probabilities
 from torchlmdp.policies.greedy import ValuePolicy
@@ -84,20 +71,15 @@ def fit_offline(
     with `items`: a DataFrame of the actions' own features, indexed by action. A policy that its
     estimate calls worse than the log's own is refused, unless `allow_worse`.
     """
-    require_log(data)
+    coded = numbered_for(data, featurizer, actions, items)
     weights = (0.0, 1.0) if pessimism == "auto" else (number("pessimism", pessimism), 0.0)
     rate = None if discount == "auto" else checked_discount(discount)
     steps, ordered = _steps(data, rate)
-    if actions is None:
-        coded = numbered_for(data, featurizer)
-    else:
-        coded = numbered(data, log_layout(data, featurizer), actions)
-    coded = coded if items is None else with_items(data, coded, items)
     played = coded.actions.flatten().bincount(minlength=coded.spec.num_actions) > 0
     restricted = not (unlogged or items is not None or played.all())
     log = EpisodeLog(data, coded, steps, rate)
     if restricted:
-        require_tables(len(log.states_at(None)), coded.spec.num_actions)
+        log.require_tables(len(log.states_at(None)))
         legal = played.expand(len(log.origins), -1) if log.legal is None else log.legal
         possible = best_values((legal & played).float(), NextActions(terms=log.spec.terms)) == 1
         log.legal = torch.where(possible[:, None], legal & played, legal)
@@ -111,7 +93,8 @@ def fit_offline(
         None if discount is None else log.limit or log.longest,
         "if alike" if rate is None else "always",
     )
-    estimate, worse = _cross_fitted(regressions, penalty, ordered)
+    head, probabilities = _fitted(regressions, penalty, torch.ones_like(log.terminated))
+    estimate, worse = _cross_fitted(regressions, penalty, probabilities, ordered)
     require(
         allow_worse or not worse,
         f"The fitted policy is worse than the log's own: it is estimated at {estimate.value:.4g}, "
@@ -119,20 +102,11 @@ def fit_offline(
         "policy knew. Use richer ones, or set allow_worse=True to have the policy all the same.",
     )
 
-    head = _fitted(regressions, penalty, None)[0].to(features.device)
     spec = replace(log.spec, horizon=len(regressions) if rate is None else 1)
-    columns, name = (
-        [each.columns for each in regressions.steps[: spec.horizon]],
-        cache(features.name),
-    )
-    policy = ValuePolicy(
-        spec,
-        frozen_copy(features),
-        head,
-        columns,
-        played if restricted else None,
-        log.episode_hashes(),
-    )
+    columns = [each.columns for each in regressions.steps[: spec.horizon]]
+    known = (played if restricted else None), log.episode_hashes(spec.observation)
+    policy = ValuePolicy(spec, frozen_copy(features), head.to(features.device), columns, *known)
+    name = cache(features.name)
     selected = {step: [*map(name, each.tolist())] for step, each in enumerate(columns)}
     return OfflineFit(policy, selected, supported(estimate))
 
@@ -164,57 +138,43 @@ class _Pessimism(Bonus):
 
 
 def _fitted(
-    regressions: LoggedRegressions, penalty: _Pessimism, rows: Tensor | None
-) -> tuple[LSVIHead, list[Estimate]]:
-    """The head of the log's `rows` [n] or of all, and its estimate for each step or for all."""
+    regressions: LoggedRegressions, penalty: _Pessimism, rows: Tensor
+) -> tuple[LSVIHead, list[Tensor]]:
+    """The head of the log's `rows` [n], and its policy as probabilities at each step's states."""
     log, first, steps = regressions.log, regressions.steps[0], len(regressions)
-    regressors, discount, sweeps = (
-        regressions.merged(regressions.regressors(rows)),
-        log.discount,
-        steps,
-    )
+    regressors, discount = regressions.merged(regressions.regressors(rows)), log.discount
     if discount is None and regressions.pooled and steps > SHORT_HORIZON:
         size = math.prod(first.whole.shape) + len(regressors[0].rows.pairs)
         exact = first.tabular or first.recurs
         if steps * size > _MOST_PLANNED or (steps > LOOK_AHEAD and not exact):
-            discount, sweeps = _DISCOUNT, _SWEEPS
+            discount = _DISCOUNT
     width = max(1, *(len(each.columns) for each in regressions.distinct))
     actions, per_action = log.spec.num_actions, regressions.featurizer.blocks < log.spec.num_actions
     if discount is not None:
         head = LSVIHead(width, actions, discount, ridge=1.0, per_action=per_action)
-        return head, head.fit(
-            regressors[:1], bonus=replace(penalty, discount=discount), sweeps=sweeps
-        )
-    if regressions.pooled:  # The plan keeps each step's fit and its penalised values.
-        require_tables(*first.whole.shape, 2 * (steps - 1))
-    head = LSVIHead(width, actions, 1.0, horizon=steps, ridge=1.0, per_action=per_action)
-    plan, kept = head.fit(regressors, bonus=penalty), [*range(steps)]
-    if regressions.pooled and (log.limit is None or steps == 1):  # No deadline, so one rule.
-        head.horizon, head.discount, kept = None, _DISCOUNT, [0]
-    elif regressions.pooled:  # Far from the deadline, a rule serves until the time left has halved.
-        time_left = range(steps, 0, -1)
-        kept = [-(x if x <= _EXACT_STEPS else 2 ** int(math.log2(x))) for x in time_left]
+        sweeps = _SWEEPS if log.discount is None else steps
+        plan = head.fit(regressors[:1], bonus=replace(penalty, discount=discount), sweeps=sweeps)
+        kept = [0]
+    else:
+        if regressions.pooled:  # The plan keeps each step's fit and its penalised values.
+            log.require_tables(first.whole.shape[0], 2 * (steps - 1))
+        head = LSVIHead(width, actions, 1.0, horizon=steps, ridge=1.0, per_action=per_action)
+        plan, kept = head.fit(regressors, bonus=penalty), [*range(steps)]
+        if regressions.pooled and (log.limit is None or steps == 1):  # No deadline, so one rule.
+            head.horizon, head.discount, kept = None, _DISCOUNT, [0]
+        elif regressions.pooled:  # Far from the deadline, a rule lasts until the time left halves.
+            time_left = range(steps, 0, -1)
+            kept = [-(x if x <= _EXACT_STEPS else 2 ** int(math.log2(x))) for x in time_left]
     head.fits = torch.nn.ModuleList(head.fits[step] for step in kept)
-    return head, [plan[step] for step in kept]
-
-
-def _greedy(
-    regressions: LoggedRegressions, penalty: _Pessimism, rows: Tensor | None
-) -> list[Tensor]:
-    """The policy that is fitted to `rows` or to all, as probabilities at each step's states."""
-    plan, terms = _fitted(regressions, penalty, rows)[1], regressions.log.spec.terms
-    keys = [*map(id, plan)] * (len(regressions) // len(plan))
-    distinct = {id(each): (each.action_values, each.fit.regressor.next_actions) for each in plan}
+    values = {x: (plan[x].action_values, plan[x].fit.regressor.next_actions) for x in kept}
     del plan  # Its fits and leverages are each as large as the values.
-    probabilities = {
-        key: greedy_probabilities(legal_values(*each), None, terms)
-        for key, each in distinct.items()
-    }
-    return [probabilities[key] for key in keys]
+    terms = log.spec.terms
+    rules = {x: greedy_probabilities(legal_values(*values.pop(x)), None, terms) for x in {*kept}}
+    return head, [rules[step] for step in kept] * (steps // len(kept))
 
 
 def _cross_fitted(
-    regressions: LoggedRegressions, penalty: _Pessimism, ordered: bool
+    regressions: LoggedRegressions, penalty: _Pessimism, probabilities: list[Tensor], ordered: bool
 ) -> tuple[ValueEstimate, bool]:
     """The value of the policy that is fitted to the whole log, and whether the log's is better.
 
@@ -232,15 +192,15 @@ def _cross_fitted(
         return ValueEstimate(math.nan, math.nan, math.nan, log.mean_return(), [reason]), False
     propensities = logging_propensities(regressions)
 
-    def judge(training: Tensor | None, judged: Tensor) -> tuple[ValueEstimate, Tensor]:
-        probabilities = _greedy(regressions, penalty, training)
-        ratios = importance_ratios(regressions, probabilities, propensities, judged)
-        rows = None if training is None else judged
-        return doubly_robust(regressions, probabilities, ratios, rows), ratios.single
+    def judge(rule: list[Tensor], rows: Tensor) -> tuple[ValueEstimate, Tensor]:
+        ratios = Ratios(regressions, rule, propensities, rows)
+        return doubly_robust(regressions, rule, ratios), ratios.single
 
-    everything = torch.ones_like(half)
-    (one, first), (other, second) = judge(~half, half), judge(half, ~half)
-    own, single = judge(None, everything)[0], first.where(half, second)
+    own = judge(probabilities, torch.ones_like(half))[0]
+    (one, first), (other, second) = (
+        judge(_fitted(regressions, penalty, ~rows)[1], rows) for rows in (half, ~half)
+    )
+    single = first.where(half, second)
     names = "value", "low", "ips", "snips", "direct"
     figures = {name: (getattr(one, name) + getattr(other, name)) / 2 for name in names}
     crossed = replace(own, **figures)
@@ -248,11 +208,15 @@ def _cross_fitted(
     estimate = replace(
         min(crossed, own, key=lambda each: each.value),
         low=min(crossed.low, own.low),
-        warnings=[*warnings, *ratio_warnings(log, single, everything)],
+        warnings=[*warnings, *ratio_warnings(log, single)],
     )
 
-    # Long episodes make an interval too wide to show harm that each step shows plainly.
-    harmful = log.propensities is not None and advantage_score(log, single) < -SIGNIFICANT
+    # Long episodes make an interval too wide to show harm that each step shows plainly: the loss
+    # from taking the policy's action once, and the log's otherwise, needs only the single ratios.
+    rewards = log.discounted(log.rewards)
+    to_go = log.by_episode(rewards).cumsum(0)[log.episodes] - rewards.cumsum(0) + rewards
+    gains = (single - 1) * (to_go - (log.steps.bincount(to_go) / log.steps.bincount())[log.steps])
+    harmful = log.propensities is not None and log.z_score(gains) < -SIGNIFICANT
     rounding = 1e-3 * float(log.rewards.std(correction=0)) + 1e-6 * abs(own.logged)
     return estimate, own.logged - (own.value if harmful else own.high) > rounding
 
@@ -260,8 +224,7 @@ def _cross_fitted(
 def _steps(data: LoggedData, discount: float | None) -> tuple[Tensor, bool]:
     """Each row's step, and whether that is known. A discounted fit can do without."""
     try:
-        steps = episode_steps(data)
-        require_every_step(steps)
+        steps = every_step(data)
     except InputError:
         if discount is None:
             raise

@@ -1,4 +1,4 @@
-"""A log's observations, in the layout that a featurizer or a policy reads."""
+"""A log's observations, in the layout that a featurizer, a policy or a function reads."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,20 +15,26 @@ from torchlmdp.errors import require
 def recoded(batch: Tensor, source: ObservationSpec | None, target: ObservationSpec) -> Tensor:
     """A batch in the layout `source` → the layout `target`, by name where both have names.
 
-    A category that `target` lacks gets the code `UNKNOWN`.
+    A category that `target` lacks gets the code `UNKNOWN`. A sparse batch stays so if it can.
     """
-    if source is None:
-        return batch
-    named = target.columns is not None or any(target.paths)
-    if source.columns is None:
-        return matched(batch, source, target) if named and any(source.paths) else batch
-    names = target.names
-    if not named or (list(source.columns), source.labels) == (names, target.labels):
-        return batch
-    table = dict(zip(source.columns, batch.to_dense().flatten(1).T.numpy(), strict=True))
-    given = dict(zip(source.columns, source.labels or (), strict=False))
-    wanted = dict(zip(names, target.labels or (), strict=False))
-    for name in table.keys() & names:
+    if source is not None and (target.columns is not None or any(target.paths)):
+        if source.columns is None:
+            batch = matched(batch, source, target) if any(source.paths) else batch
+        elif (source.names, source.labels) != (target.names, target.labels):
+            batch = _by_column(batch, source, target)
+    require(
+        batch.shape[1:].numel() == target.size,
+        f"data has observations of shape {list(batch.shape[1:])}, but they are read as "
+        f"{list(target.shape)}.",
+    )
+    return batch if batch.is_sparse and batch.shape[1:] == (*target.shape,) else target.batch(batch)
+
+
+def _by_column(batch: Tensor, source: ObservationSpec, target: ObservationSpec) -> Tensor:
+    table = dict(zip(source.names, batch.to_dense().flatten(1).T.numpy(), strict=True))
+    given = dict(zip(source.names, source.labels or (), strict=False))
+    wanted = dict(zip(target.names, target.labels or (), strict=False))
+    for name in table.keys() & target.names:
         old, new = given.get(name), wanted.get(name)
         if old is not None and new is not None:
             # The last place serves a code that is `UNKNOWN` already.
@@ -39,13 +45,7 @@ def recoded(batch: Tensor, source: ObservationSpec | None, target: ObservationSp
         elif old is not None:
             require(table[name].min() >= 0, f"The column {name} must hold numbers, not labels.")
             table[name] = np.array(old, object)[table[name].astype(int)]
-    return replace(target, columns=names, labels=None).batch(table)
-
-
-def shaped(batch: Tensor, space: ObservationSpec) -> Tensor:
-    """`space.batch`, but a sparse batch that has the shape already stays sparse."""
-    fits = batch.is_sparse and batch.shape[1:] == tuple(space.shape)
-    return batch if fits else space.batch(batch)
+    return replace(target, columns=target.names, labels=None).batch(table)
 
 
 def as_frame(batch: np.ndarray, space: ObservationSpec) -> Any:

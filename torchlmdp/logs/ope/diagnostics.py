@@ -1,20 +1,11 @@
-"""Tests of what an estimate assumes: right features, right propensities and fresh episodes."""
-
-from collections.abc import Sequence
+"""Tests of what an estimate assumes: right features and right propensities."""
 
 import torch
 from torch import Tensor
 
-from torchlmdp.heads.regression import Linear
 from torchlmdp.logs.episode_log import EpisodeLog
 from torchlmdp.logs.ope.fqe import Influence
-from torchlmdp.logs.ope.importance import (
-    FEWEST_EPISODES,
-    Ratios,
-    expected_from_features,
-    mean_ratio,
-    z_score,
-)
+from torchlmdp.logs.ope.importance import FEWEST_EPISODES, Ratios, expected
 from torchlmdp.logs.ope.probes import held_out, observation_probes, residual_probes
 from torchlmdp.logs.regressions import LoggedRegressions
 
@@ -24,9 +15,18 @@ _ROUNDING = 1e-3  # A smaller share of the values' range is not held against the
 _CONFOUNDING = 0.05  # The mean square of the relative error that estimated propensities may have.
 
 
-def ratio_warnings(log: EpisodeLog, single: Tensor, rows: Tensor) -> list[str]:
+def mean_ratio(log: EpisodeLog, single: Tensor, rows: Tensor) -> tuple[float, float]:
+    """The mean of the ratios [n] over `rows`, and its standard error.
+
+    It is 1, less the share of the policy's actions that the log's policy never takes.
+    """
+    excess = log.by_episode((single - 1) * rows)
+    return 1 + float(excess.sum() / rows.sum()), float(excess.norm() / rows.sum())
+
+
+def ratio_warnings(log: EpisodeLog, single: Tensor) -> list[str]:
     """Ratios cannot average more than 1. Estimated propensities are rough, and get more room."""
-    mean, error = mean_ratio(log, single, rows)
+    mean, error = mean_ratio(log, single, torch.ones_like(log.terminated))
     if not mean - SIGNIFICANT * error > (1.5 if log.propensities is None else 1 + 2 * NOTABLE):
         return []
     return [
@@ -35,9 +35,7 @@ def ratio_warnings(log: EpisodeLog, single: Tensor, rows: Tensor) -> list[str]:
     ]
 
 
-def model_warnings(
-    regressions: LoggedRegressions, regressors: Sequence[Linear], found: Influence, ratios: Ratios
-) -> list[str]:
+def model_warnings(regressions: LoggedRegressions, found: Influence, ratios: Ratios) -> list[str]:
     """Reasons to distrust an interval that rests on the features."""
     log, warnings = regressions.log, []
     regressed = log.propensities is None and not log.states_recur  # Neither known nor counted.
@@ -53,15 +51,13 @@ def model_warnings(
             f"Poor overlap, or too few episodes: {FEWEST_EPISODES} of them carry {few:.0%} of the "
             "estimate, too few to test the features on. Give more, or the propensities."
         )
-    used = torch.zeros_like(log.terminated)
-    for regression, regressor in zip(regressions.distinct, regressors, strict=False):
-        used[regression.members] = regressor.rows.counts > 0.5
+    used = ratios.rows & regressions.steps[0].used if regressions.pooled else ratios.rows
     if _predictable(regressions, found, used, ratios):
         warnings.append(
             "The features fail a held-out Bellman test: their errors can be predicted in other "
             "episodes, so the estimate may be far off. Use richer features."
         )
-    elif regressed and _confounded(regressions, ratios.probabilities, used):
+    elif regressed and _confounded(regressions, ratios.chosen, used):
         warnings.append(
             "The log's actions were chosen on something that the features cannot express, so the "
             "estimate may be far off. Use richer features, or give the propensities."
@@ -79,42 +75,14 @@ def model_warnings(
     return warnings
 
 
-def shares_episodes(fitted: Tensor, given: Tensor) -> bool:
-    """Whether two logs, as `episode_hashes`, hold copies of the same episodes.
-
-    Small tasks repeat episodes by chance. But of the episodes that one log has once, chance would
-    put some in the other twice: under any logging policy their counts there are a mixture of
-    Poissons, so that N₁² ≤ 2·N₀·N₂. Copies break that bound.
-    """
-    if torch.equal(fitted.sort().values, given.sort().values):
-        return len(given.unique()) > 1
-    # Logs of the same starts, such as one list of customers, repeat some episodes and not others.
-    both = [_seen_once(each >> 32) for each in (fitted, given)]
-    common = torch.isin(given >> 32, both[0][torch.isin(*both)])
-    if 2 * common.sum() > len(given) and torch.isin(given[common], fitted).double().mean() < 0.99:
-        return False
-    for one, other in (fitted, given), (given, fitted):
-        singles, other = _seen_once(one), other.sort().values
-        counts = torch.searchsorted(other, singles, right=True) - torch.searchsorted(other, singles)
-        never, once, twice = counts.bincount(minlength=3)[:3].double()
-        if once**2 > 2 * (never.sqrt() + 2) ** 2 * (twice.sqrt() + 2) ** 2:
-            return True
-    return False
-
-
-def _seen_once(hashes: Tensor) -> Tensor:
-    values, counts = hashes.unique(return_counts=True)
-    return values[counts == 1]
-
-
 def _confounded(regressions: LoggedRegressions, chosen: Tensor, used: Tensor) -> bool:
     """Whether the observation tells better than the features where the log follows the policy.
 
     `chosen` [n] is the policy's probability of each logged action. Residuals cannot test the
     features where that is seldom above 0, and estimated propensities would not show it.
     """
-    log, expected = regressions.log, expected_from_features(regressions, chosen)
-    excess, least = chosen - expected, _CONFOUNDING * expected[used].square().mean()
+    log, usual = regressions.log, expected(regressions, chosen)
+    excess, least = chosen - usual, _CONFOUNDING * usual[used].square().mean()
     for probe in observation_probes(log, excess, used):
         guesses = held_out(probe, excess, used, log.half(1))
         explained = (guesses @ excess) ** 2 / (guesses @ guesses) / guesses.count_nonzero()
@@ -134,10 +102,10 @@ def _predictable(
     residuals, single = found.residuals * used, ratios.single
     for weights in single, single * single.roll(1).where(log.steps > 0, 1):
         errors = weights * residuals
-        if abs(z_score(log, errors)) > SIGNIFICANT and errors.mean().abs() > rounding:
+        if abs(log.z_score(errors)) > SIGNIFICANT and errors.mean().abs() > rounding:
             return True
     for probe in residual_probes(regressions, residuals, used):
-        for rows in used, used & (ratios.probabilities > 0):
+        for rows in used, used & (ratios.chosen > 0):
             products = held_out(probe, residuals, rows, log.half(1)) * residuals
             if _significant(log, products) and products.sum() > rounding**2 * rows.sum():
                 return True
@@ -147,4 +115,4 @@ def _predictable(
 def _significant(log: EpisodeLog, products: Tensor) -> bool:
     """Whether held-out guesses go with their targets. Each half has predicted the other."""
     odd = log.half(1)  # The rows that are tested may be one of the first halves.
-    return (z_score(log, products * odd) + z_score(log, products * ~odd)) / 2 > SIGNIFICANT
+    return (log.z_score(products * odd) + log.z_score(products * ~odd)) / 2 > SIGNIFICANT

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from torchlmdp.logs.episode_log import EpisodeLog
-from torchlmdp.logs.ope.diagnostics import NOTABLE, model_warnings
-from torchlmdp.logs.ope.fqe import ROUNDING, held_out_residuals, influence
-from torchlmdp.logs.ope.importance import Ratios, mean_ratio
+from torchlmdp.logs.ope.diagnostics import NOTABLE, mean_ratio, model_warnings
+from torchlmdp.logs.ope.fqe import ROUNDING, Influence, held_out_residuals
+from torchlmdp.logs.ope.importance import Ratios
 from torchlmdp.logs.regressions import LoggedRegressions
 from torchlmdp.selection.sequential import SHORT_HORIZON
 
@@ -55,19 +55,15 @@ def supported(estimate: ValueEstimate) -> ValueEstimate:
 
 
 def doubly_robust(
-    regressions: LoggedRegressions,
-    probabilities: Sequence[Tensor],
-    ratios: Ratios,
-    rows: Tensor | None = None,
+    regressions: LoggedRegressions, probabilities: Sequence[Tensor], ratios: Ratios
 ) -> ValueEstimate:
-    """The value of the policy with `probabilities[step]`, from all episodes or those of `rows` [n].
+    """The value of the policy with `probabilities[step]`, from the episodes that have `ratios`.
 
     It is V̂ at the starts plus a weighted sum of Bellman residuals. Where logged propensities can
     weight whole episodes, that is the textbook estimate, which assumes nothing of the features.
     Otherwise it rests on them. Its interval then holds only if it has no `warnings`.
     """
-    log = regressions.log
-    judged = torch.ones_like(log.terminated) if rows is None else rows
+    log, judged = regressions.log, ratios.rows
     mean, error = _mean_and_error(ratios.final[log.episodes[judged & (log.steps == 0)]])
     lasts = ratios.lasting == log.longest and abs(mean - 1) < 2 * NOTABLE + 2 * error
     cut = log.unfinished()[judged].sum() / (judged & (log.steps == 0)).sum()
@@ -75,12 +71,12 @@ def doubly_robust(
     if log.spec.terms is not None:  # An untried combination may well beat every logged outcome.
         weighable &= int(ratios.final.count_nonzero()) >= _FEWEST_WEIGHTED
     if weighable and (lasts or log.longest <= _ALWAYS_WEIGHTED):
-        estimate = _textbook(regressions, probabilities, rows, ratios)
+        estimate = _textbook(regressions, probabilities, ratios)
     else:
         fallback = _model_based if log.spec.terms is None else _direct
-        estimate = fallback(regressions, probabilities, rows, ratios)
+        estimate = fallback(regressions, probabilities, ratios)
         if estimate.warnings and weighable and mean > 0 and log.longest <= SHORT_HORIZON:
-            estimate = _textbook(regressions, probabilities, rows, ratios)
+            estimate = _textbook(regressions, probabilities, ratios)
     worst, best = _extreme_returns(log)
     if worst == best:
         estimate.warnings.append(
@@ -94,18 +90,15 @@ def doubly_robust(
 
 
 def _textbook(
-    regressions: LoggedRegressions,
-    probabilities: Sequence[Tensor],
-    rows: Tensor | None,
-    ratios: Ratios,
+    regressions: LoggedRegressions, probabilities: Sequence[Tensor], ratios: Ratios
 ) -> ValueEstimate:
     """Each episode is weighted to its end, and corrected by a Q̂ that was fitted without it."""
-    log = regressions.log
-    starts, residuals = torch.zeros(2, len(log.steps), dtype=torch.float64)
-    for fold in (log.half(), ~log.half()) if rows is None else (rows,):
-        fold_starts, fold_residuals = held_out_residuals(regressions, probabilities, ~fold)
-        starts[fold], residuals[fold] = fold_starts[fold], fold_residuals[fold]
-    judged = log.episodes[(log.steps == 0) & (True if rows is None else rows)]
+    log, rows = regressions.log, ratios.rows
+    one, *other = (
+        held_out_residuals(regressions, probabilities, ~fold) * fold
+        for fold in ((log.half(), ~log.half()) if rows.all() else (rows,))
+    )
+    (starts, residuals), judged = sum(other, one), log.episodes[rows & (log.steps == 0)]
 
     def weighted(amounts: Tensor) -> Tensor:
         return log.by_episode(log.discounted(amounts) * ratios.products)[judged]
@@ -150,7 +143,7 @@ def _textbook(
         below = max(below, down - _least_mean(final * (earned - worst)))
         above = max(above, up - _least_mean(final * (best - earned)))
     low, high = value - below - cut * down, value + above + cut * up
-    if rows is not None:  # The other rows may have chosen the policy, so their Q̂ flatters it.
+    if not rows.all():  # The other rows may have chosen the policy, so their Q̂ flatters it.
         direct = log.by_episode(held_out_residuals(regressions, probabilities, rows)[0])[judged]
     return ValueEstimate(value, low, high, log.mean_return(), direct=float(direct.mean()))
 
@@ -174,22 +167,18 @@ def _unseen_share(ratios: Tensor, shown: Tensor) -> float:
 
 
 def _model_based(
-    regressions: LoggedRegressions,
-    probabilities: Sequence[Tensor],
-    rows: Tensor | None,
-    ratios: Ratios,
+    regressions: LoggedRegressions, probabilities: Sequence[Tensor], ratios: Ratios
 ) -> ValueEstimate:
     """The ratios weight the residuals for as long as they last, and the fit does from there on."""
-    log, regressors = regressions.log, regressions.regressors(rows)
-    rows = torch.ones_like(log.terminated) if rows is None else rows
+    log, rows = regressions.log, ratios.rows
     starts = rows & (log.steps == 0)
     complete = int(starts.sum()) == len(log.episodes[rows].unique_consecutive())
     products = ratios.products.where(log.steps < ratios.lasting * complete, 0)
-    found = influence(regressions, regressors, probabilities, starts, products)
+    found = Influence(regressions, regressions.regressors(rows), probabilities, starts, products)
 
-    direct, correction = float(found.starts.mean()), float(found.terms.sum())
+    direct, correction = float(found.direct.mean()), float(found.terms.sum())
     deviations = found.terms.clone()
-    deviations[starts] += (found.starts - direct - correction) / len(found.starts)
+    deviations[starts] += (found.direct - direct - correction) / len(found.direct)
     # A fit absorbs the noise of a pair that was seen once or twice, so that is added back.
     squares = log.by_episode(deviations).square()
     squares += 2 * log.by_episode(found.weights.square() * found.absorbed)
@@ -210,16 +199,15 @@ def _model_based(
     down, up = (weight * abs(float(x)) for x in (log.rewards - log.rewards.mean()).aminmax())
     low = value - _wilson(width, down) - untried * (max(value, guess) - worst)
     high = value + _wilson(width, up) + untried * (best - min(value, guess))
-    warnings = model_warnings(regressions, regressors, found, ratios)
+    warnings = model_warnings(regressions, found, ratios)
     return ValueEstimate(value, low, high, log.mean_return(), warnings, direct=direct)
 
 
 def _direct(
-    regressions: LoggedRegressions, probabilities: Sequence[Tensor], rows: Tensor | None, _: Ratios
+    regressions: LoggedRegressions, probabilities: Sequence[Tensor], ratios: Ratios
 ) -> ValueEstimate:
     """Fitted Q evaluation alone, for actions with terms. No test would show all of its bias."""
-    log = regressions.log
-    rows = torch.ones_like(log.terminated) if rows is None else rows
+    log, rows = regressions.log, ratios.rows
     starts = held_out_residuals(regressions, probabilities, rows)[0]
     value = float(starts[rows & (log.steps == 0)].mean())
     reason = (

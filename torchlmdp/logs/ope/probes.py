@@ -8,65 +8,70 @@ from torch import Tensor
 from torchlmdp.features.fourier import Fourier
 from torchlmdp.features.observed import Identity
 from torchlmdp.features.selected import real_space
-from torchlmdp.heads.linear import Ridge
-from torchlmdp.heads.regression import NextActions
+from torchlmdp.heads.ridge import RidgeQ
 from torchlmdp.logs.columns import MOST_UNSELECTED, tested_actions
 from torchlmdp.logs.episode_log import EpisodeLog
 from torchlmdp.logs.regressions import LoggedRegressions
-from torchlmdp.matrices.rows import Rows
 from torchlmdp.matrices.scaling import Standardizer
 from torchlmdp.selection.stepwise import select
 
 _MOST_INPUTS, _MOST_ROWS, _FOURIER_FEATURES = 64, 20_000, 64  # They bound the time of a fit.
 _NEIGHBOURS, _MOST_NEIGHBOURS = 4, 4096  # The rows that are averaged, and those searched.
-_DEPTH, _BINS = 8, 64  # Of a tree, and of the quantiles at which it may split an input.
+_DEPTH, _BINS = 8, 64  # Of a tree, and of the quantiles at which it may cut an input.
 _PRIOR_ROWS = 10  # A cell's mean is shrunk as if it had so many more rows, all 0.
 
-# From the targets [n] and the rows to learn from, a prediction for every row.
-Probe = Callable[[Tensor, Tensor], Tensor]
+# Some of the log's rows, and a fit: from their targets and those to learn from, a guess for each.
+Probe = tuple[Tensor | slice, Callable[[Tensor, Tensor], Tensor]]
 
 
-def held_out(probe: Probe, targets: Tensor, rows: Tensor, half: Tensor) -> Tensor:
-    """[n]: each row's prediction from the `rows` on the other side of `half`."""
-    return probe(targets, rows & half).where(~half, probe(targets, rows & ~half)) * rows
+def held_out(probe: Probe, targets: Tensor, tested: Tensor, half: Tensor) -> Tensor:
+    """[n]: each `tested` row's guess from those on the other side of `half`, and otherwise 0."""
+    (rows, fit), guesses = probe, torch.zeros_like(targets)
+    one, other = (fit(targets[rows], (tested & side)[rows]) for side in (half, ~half))
+    guesses[rows] = other.where(half[rows], one)
+    return guesses * tested
 
 
 def residual_probes(
     regressions: LoggedRegressions, residuals: Tensor, used: Tensor
 ) -> Iterator[Probe]:
     """Tables of the state, the step and the past, and where states are rare, fits on the inputs."""
-    log = regressions.log
-    pairs, states = log.before * log.spec.num_actions + log.actions, torch.zeros_like(log.steps)
+    log, first = regressions.log, regressions.steps[0]
+    pairs, cells = log.before * log.spec.num_actions + log.actions, torch.zeros_like(log.steps)
     for step, each in enumerate(regressions.distinct):
-        cells = each.regressor.rows.pairs if each.tabular else log.actions[each.members]
-        states[each.members] = cells * log.longest + step
-    yield _table(states, log.steps)
-    yield _table(states, (states.roll(1) + 1) * (log.steps > 0))
+        own = each.regressor.rows.pairs if each.tabular else log.actions[each.members]
+        cells[each.members] = own * log.longest + step
+    yield _table(cells, log.steps)
+    yield _table(cells, (cells.roll(1) + 1) * (log.steps > 0))
     if len(log.origins) * 4 <= len(log):
-        heads = log.steps * (not regressions.pooled)
-        yield _table(pairs, heads)
-        yield _table(log.before, heads)
+        yield _table(pairs, log.steps * (not regressions.pooled))
+        yield _table(log.before, log.steps * (not regressions.pooled))
         yield _table(pairs, (pairs.roll(1) + 1) * (log.steps > 0))
     if log.states_recur:
         return
     rows = _thinned(used, _MOST_ROWS)
-    actions = tested_actions(log.actions[rows]).unique(return_inverse=True)[1]
-    past = residuals.roll(1) * (log.steps > 0)
+    actions, past = tested_actions(log.actions[rows]), residuals.roll(1) * (log.steps > 0)
     inputs = _inputs(log, rows, residuals, actions, _MOST_INPUTS)
     inputs = torch.cat([inputs, past[rows, None].float()], 1)
     yield _tree(inputs, rows, actions)
-    first = regressions.steps[0]
     if log.spec.observation.size > _MOST_INPUTS and regressions.pooled and not first.tabular:
-        inputs = torch.cat([inputs, first.taken(rows, _MOST_INPUTS)], 1)
+        selected = first.whole.states[first.cells[rows], :, :_MOST_INPUTS].mean(1)
+        inputs = torch.cat([inputs, selected.float()], 1)
     yield _smooth(inputs, rows, actions)
 
 
 def observation_probes(log: EpisodeLog, targets: Tensor, used: Tensor) -> list[Probe]:
     """A tree and nearest neighbours, which see the observation and the step but not the action."""
     rows = _thinned(used, _MOST_NEIGHBOURS)
-    together = torch.zeros_like(rows)
-    inputs = _inputs(log, rows, targets, together, MOST_UNSELECTED)
-    return [_tree(inputs, rows, together), _neighbours(inputs, rows)]
+    inputs = _inputs(log, rows, targets, None, MOST_UNSELECTED)
+    scaled = Standardizer.by_spread(inputs)(inputs)[:, :-1]
+
+    def neighbours(targets: Tensor, known: Tensor) -> Tensor:
+        count = min(_NEIGHBOURS, int(known.sum()))
+        nearest = torch.cdist(scaled, scaled[known]).topk(count, largest=False).indices
+        return targets[known][nearest].sum(1) / _NEIGHBOURS
+
+    return [_tree(inputs, rows, 0 * rows), (rows, neighbours)]
 
 
 def _thinned(used: Tensor, most: int) -> Tensor:
@@ -74,7 +79,9 @@ def _thinned(used: Tensor, most: int) -> Tensor:
     return rows[:: -(-len(rows) // most)]
 
 
-def _inputs(log: EpisodeLog, rows: Tensor, targets: Tensor, groups: Tensor, most: int) -> Tensor:
+def _inputs(
+    log: EpisodeLog, rows: Tensor, targets: Tensor, groups: Tensor | None, most: int
+) -> Tensor:
     """[rows, d]: the step, and the observation or the `most` entries that predict `targets` [n]."""
     seen, space = log.observations(log.before[rows]), log.spec.observation
     inputs = Identity(space)(seen.to_dense()) if space.size <= most else seen.flatten(1).float()
@@ -89,11 +96,11 @@ def _table(first: Tensor, second: Tensor) -> Probe:
     """The mean target of the rows that agree in both, shrunk where they are few."""
     cells = (first * (second.max() + 1) + second).unique(return_inverse=True)[1]
 
-    def probe(targets: Tensor, learned: Tensor) -> Tensor:
-        sizes = cells.bincount(learned.double()) + _PRIOR_ROWS
-        return (cells.bincount(targets * learned) / sizes)[cells]
+    def means(targets: Tensor, known: Tensor) -> Tensor:
+        sizes = cells.bincount(known.double()) + _PRIOR_ROWS
+        return (cells.bincount(targets * known) / sizes)[cells]
 
-    return probe
+    return slice(None), means
 
 
 def _tree(inputs: Tensor, rows: Tensor, groups: Tensor) -> Probe:
@@ -119,9 +126,9 @@ def _tree(inputs: Tensor, rows: Tensor, groups: Tensor) -> Probe:
         large = sizes[nodes, 0, -1] > 2 * _PRIOR_ROWS
         return (2 * nodes + (right & large)).unique(return_inverse=True)[1]
 
-    def probe(targets: Tensor, learned: Tensor) -> Tensor:
-        guesses, nodes, weights = torch.zeros_like(targets), groups, learned[rows].double()
-        errors = targets[rows] * weights
+    def grow(targets: Tensor, known: Tensor) -> Tensor:
+        guesses, nodes, weights = torch.zeros_like(targets), groups, known.double()
+        errors = targets * weights
         chance = torch.tensor(width * _BINS).log() * errors.square().sum() / (weights.sum() + 1)
         for depth in range(_DEPTH):
             if depth == _DEPTH // 2 and not guesses.any():
@@ -130,42 +137,23 @@ def _tree(inputs: Tensor, rows: Tensor, groups: Tensor) -> Probe:
             sums, sizes = nodes.bincount(errors), nodes.bincount(weights) + 1
             real = (1 - chance * sizes / sums.square()).clamp(min=0).nan_to_num()
             change = (real * sums / sizes)[nodes]
-            guesses[rows] += change
+            guesses += change
             errors = errors - change * weights
         return guesses
 
-    return probe
-
-
-def _neighbours(inputs: Tensor, rows: Tensor) -> Probe:
-    """The mean target of the nearest rows, in units of each input's spread."""
-    inputs = Standardizer.by_spread(inputs)(inputs)[:, :-1]
-
-    def probe(targets: Tensor, learned: Tensor) -> Tensor:
-        guesses, known = torch.zeros_like(targets), learned[rows]
-        if known.sum() >= _NEIGHBOURS:
-            nearest = torch.cdist(inputs, inputs[known]).topk(_NEIGHBOURS, largest=False).indices
-            guesses[rows] = targets[rows[known]][nearest].mean(1)
-        return guesses
-
-    return probe
+    return rows, grow
 
 
 def _smooth(inputs: Tensor, rows: Tensor, actions: Tensor) -> Probe:
     """A ridge fit for each action, on the inputs, their squares and Fourier features of them."""
     inputs = Standardizer.by_spread(inputs)(inputs)[:, :-1].clamp(-4, 4)
     fourier = Fourier(real_space(inputs.shape[1]), _FOURIER_FEATURES, 0.7)
-    features = torch.cat([inputs, inputs.square(), fourier(inputs)], 1)[:, None]
-    count, ones = int(actions.max()) + 1, torch.ones(len(rows), dtype=torch.float64)
-    pairs = torch.arange(len(rows)) * count + actions
-    problem = Rows(pairs, pairs, ones, ones, ones)
-    ridge = Ridge(features, problem, count, 1.0, NextActions(), Standardizer.by_range)
+    features = torch.cat([inputs, inputs.square(), fourier(inputs)], 1)
+    features = Standardizer.by_range(features)(features)
+    head = RidgeQ(features.shape[1], blocks=int(actions.max()) + 1)
 
-    def probe(targets: Tensor, learned: Tensor) -> Tensor:
-        guesses = torch.zeros_like(targets)
-        if learned[rows].any():
-            fit = ridge.weighted(learned[rows].double()).fit(targets[rows])
-            guesses[rows] = targets[rows] - fit.residuals
-        return guesses
+    def ridge(targets: Tensor, known: Tensor) -> Tensor:
+        weights = head.regress(features[known], targets[known, None], actions[known])
+        return (features * weights[actions, :, 0]).sum(1).double()
 
-    return probe
+    return rows, ridge

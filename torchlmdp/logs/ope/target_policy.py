@@ -11,12 +11,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchlmdp.data.matching import rows_of
-from torchlmdp.envs.columns import is_frame
 from torchlmdp.envs.labels import plain
 from torchlmdp.envs.spec import EnvSpec
-from torchlmdp.errors import InputError, require
-from torchlmdp.logs.actions import ActionSet, Numbered, nearest_terms
-from torchlmdp.logs.columns import require_tables
+from torchlmdp.errors import require
+from torchlmdp.logs.actions import ActionSet, Numbered, listed_rows, nearest_terms
 from torchlmdp.logs.logged import LoggedData
 from torchlmdp.logs.recoding import as_frame
 from torchlmdp.logs.regressions import LoggedRegressions
@@ -45,12 +43,11 @@ class FunctionPolicy(Policy):
         self.rounded = False  # Whether it has given an action that lies between two levels.
 
     def _answer(self, observations: Tensor, step: int) -> Any:
-        space = self.spec.observation
         seen: Any = observations.numpy()
         if isinstance(self._function, torch.nn.Module):
             seen = observations.float()
-        elif space.columns is not None:
-            seen = as_frame(seen, space)
+        elif self.spec.observation.columns is not None:
+            seen = as_frame(seen, self.spec.observation)
         answer = self._function(seen, step) if self._takes_step else self._function(seen)
         require(
             np.shape(answer)[:1] == (len(observations),),
@@ -62,13 +59,12 @@ class FunctionPolicy(Policy):
     def _probabilities(
         self, observations: Tensor, step: int, legal: Tensor | None
     ) -> Tensor | None:
-        answer = self._answer(observations, step)
-        combinations = self.spec.combinations
-        width = 1 if combinations is None else combinations[0].numel()
-        width = width if self.spec.terms is None else len(self.spec.terms.sizes)
-        if np.size(np.asarray(answer)) == width * len(observations):
-            return None
-        return probability_table(answer, self.spec, legal)
+        answer, spec = self._answer(observations, step), self.spec
+        entries = (
+            np.size(spec.action_meanings()[0]) if spec.terms is None else len(spec.terms.sizes)
+        )
+        gives_actions = np.asarray(answer).size == entries * len(observations)
+        return None if gives_actions else _checked_table(answer, spec, legal)
 
     def forward(
         self,
@@ -78,50 +74,69 @@ class FunctionPolicy(Policy):
         state: Tensor | None,
         legal: Tensor | None = None,
     ) -> Tensor:
-        answer = np.asarray(self._answer(observations, step)).reshape(len(observations), -1)
-        if self.spec.terms is not None:
-            given = as_real("policy", answer)
-            terms, rounded = nearest_terms(given, self.spec.terms, "The policy's actions")
-            self.rounded |= rounded
-            return terms
-        actions = [row[0] if len(row) == 1 else tuple(row) for row in answer.tolist()]
-        return _numbers(actions, self.spec)
+        answer, terms = np.asarray(self._answer(observations, step)), self.spec.terms
+        if terms is None:
+            return ActionSet.of(self.spec).indices(listed_rows(answer), "policy plays")
+        actions, rounded = nearest_terms(as_real("policy", answer), terms, "The policy's actions")
+        self.rounded |= rounded
+        return actions
 
 
-def _numbers(actions: list[Any], spec: EnvSpec) -> Tensor:
-    known = {action: number for number, action in enumerate(ActionSet.of(spec).values())}
-    if unknown := set(actions) - known.keys():
-        raise InputError(
-            f"policy plays {sorted(unknown, key=str)[:10]}, which the log cannot judge: its "
-            f"actions are {list(known)[:10]}. If there are more, give the log its action_space."
+class TablePolicy(Policy):
+    """One row of probabilities for all of a log's rows, or one for each, in its frame's order.
+
+    In place of observations, it reads the numbers of the log's rows.
+    """
+
+    def __init__(self, table: Any, data: LoggedData, coded: Numbered) -> None:
+        super().__init__(coded.spec)
+        rows = data.frame_length or len(data)
+        self.table = _checked_table(table, coded.spec, None)
+        require(
+            len(self.table) in (1, rows),
+            f"policy has {len(self.table):,} rows of probabilities. It needs one, or one for each "
+            f"of the log's {rows:,} rows. For a rule by state, give a function.",
         )
-    return torch.tensor([known[action] for action in actions])
+        if len(self.table) > 1 and data.frame_rows is not None:
+            self.table = self.table[data.frame_rows]
+        _require_legal(self.table, coded.masks)
+
+    def _probabilities(self, observations: Tensor, step: int, legal: Tensor | None) -> Tensor:
+        values = self.table[observations % len(self.table)]
+        if legal is None:
+            return values
+        values = (values + 1e-12) * legal  # A row stands in for the state after a cut, too.
+        return values / entry_totals(values, self.spec.terms)
 
 
-def probability_table(table: Any, spec: EnvSpec, legal: Tensor | None = None) -> Tensor:
+def table_width(table: Any, data: LoggedData) -> int | None:
+    """The actions that an array has columns for, if the log leaves their number open."""
+    unnamed = isinstance(table, list | tuple | np.ndarray | Tensor)
+    if not unnamed or data.action_set is not None or data.masks is not None:
+        return None
+    width = np.atleast_1d(as_real("policy", table)).shape[-1]
+    return width if data.actions.min() >= 0 and data.actions.max() < width else None
+
+
+def _checked_table(table: Any, spec: EnvSpec, legal: Tensor | None) -> Tensor:
     """[·, A], from rows of probabilities. Names, as of a DataFrame's columns, are actions."""
+    actions, count = ActionSet.of(spec), spec.num_actions
     names = list(table.keys()) if isinstance(table, Mapping) or hasattr(table, "iloc") else None
     values = np.stack([table[name] for name in names], -1) if names else table
-    values = torch.atleast_2d(as_real("policy", values))
-    require_tables(len(values), spec.num_actions)
-    values = values.double()
-    positional = (
-        is_frame(table) and spec.labels is not None and not set(names or ()) & {*spec.labels}
-    )
-    if names is not None and not (positional and names == list(range(spec.num_actions))):
+    values = torch.atleast_2d(as_real("policy", values)).double()
+    only_positions = names == [*range(count)] and not {*range(count)} & {*actions.values()}
+    if names and not (only_positions and hasattr(table, "columns")):
         played = values.any(0)
-        places = _numbers([plain(x) for x, used in zip(names, played, strict=True) if used], spec)
-        values = values.new_zeros(len(values), spec.num_actions).index_add_(
-            1, places, values[:, played]
-        )
+        names = [plain(name) for name, used in zip(names, played, strict=True) if used]
+        places = actions.indices(names, "policy plays").long()
+        values = values.new_zeros(len(values), count).index_add_(1, places, values[:, played])
     problem = (
-        f"policy must have a probability for each of the {spec.num_actions} actions "
-        f"{ActionSet.of(spec).values()[:10]}, and each "
-        f"{'row' if spec.terms is None else 'entry'} must sum to 1."
+        f"policy must have a probability for each of the {count} actions {actions.values()[:10]}, "
+        f"and each {'row' if spec.terms is None else 'entry'} must sum to 1."
     )
-    require(values.shape[1:] == (spec.num_actions,), problem)
+    require(values.shape[1:] == (count,), problem)
     totals = entry_totals(values, spec.terms)
-    rounding = min(0.05, 0.0051 * spec.num_actions)  # As of probabilities with two decimals.
+    rounding = min(0.05, 0.0051 * count)  # As of probabilities with two decimals.
     require(values.min() >= 0 and ((totals - 1).abs() <= rounding).all(), problem)
     _require_legal(values, legal)
     return values / totals
@@ -134,77 +149,30 @@ def _require_legal(probabilities: Tensor, legal: Tensor | None) -> None:
     )
 
 
-def table_width(table: Any, data: LoggedData) -> int | None:
-    """The actions that an array has columns for, if the log leaves their number open."""
-    unnamed = isinstance(table, list | tuple | np.ndarray | Tensor)
-    if not unnamed or data.action_set is not None or data.masks is not None:
-        return None
-    width = np.atleast_1d(as_real("policy", table)).shape[-1]
-    return width if data.actions.min() >= 0 and data.actions.max() < width else None
-
-
-def by_transition(table: Any, data: LoggedData, coded: Numbered) -> Tensor:
-    """[1 or n, A]: one row for all of the log's, or one for each, from the order of its frame."""
-    values, rows = probability_table(table, coded.spec), data.frame_length or len(data)
-    require(
-        len(values) in (1, rows),
-        f"policy has {len(values):,} rows of probabilities. It needs one, or one for each of the "
-        f"log's {rows:,} rows. For a rule by state, give a function.",
-    )
-    if len(values) > 1 and data.frame_rows is not None:
-        values = values[data.frame_rows]
-    _require_legal(values, coded.masks)
-    return values
-
-
-def table_probabilities(table: Tensor, regressions: LoggedRegressions) -> list[Tensor]:
-    """For each step, the rows of `table` [1 or n, A] that belong to its regression's states."""
-    log = regressions.log
-    table = table.expand(len(log), -1)
-    found = [table[log.origins[each.states]] for each in regressions.distinct]
-    for values, each in zip(found, regressions.distinct, strict=True):
-        if each.next_actions.legal is not None:  # A row stands in for the state after a cut, too.
-            values.mul_(each.next_actions.legal).add_(1e-12 * each.next_actions.legal)
-            values /= entry_totals(values, log.spec.terms).clamp(min=1e-300)
-    return found * len(regressions) if regressions.pooled else found
-
-
-def policy_probabilities(
-    policy: Policy, seen: Tensor, regressions: LoggedRegressions
-) -> list[Tensor]:
-    """For each step, [states, A]. `seen` are the log's states, as the policy reads them.
-
-    Steps with the same rule share one tensor. Actions that only the log has get 0.
-    """
+def policy_probabilities(policy: Policy, regressions: LoggedRegressions) -> list[Tensor]:
+    """For each step, [states, A]. Steps with the same rule share one tensor."""
     log, generator = regressions.log, torch.Generator().manual_seed(0)
+    seen = log.origins if isinstance(policy, TablePolicy) else log.read_as(policy.spec.observation)
     actions, probabilities = policy.spec.num_actions, list[Tensor]()
-    chunk = max(1, _MOST_ENTRIES // seen.shape[1:].numel())
     for step, regression in enumerate(regressions.steps):
         asked, shared = min(step, policy.spec.horizon - 1), regressions.pooled and step > 0
         if shared and (asked < step or (isinstance(policy, ValuePolicy) and policy.repeats(step))):
             probabilities.append(probabilities[-1])
             continue
+        states, legal = regression.states, regression.legal
         if shared:  # A rule that changes with the step needs a table for each.
-            require_tables(len(regression.states), actions, len({*map(id, probabilities)}))
-        legal = regression.next_actions.legal
+            log.require_tables(len(states), len({*map(id, probabilities)}))
         if legal is not None:
             legal = legal[:, :actions] | ~legal[:, :actions].any(1, keepdim=True)
-        parts = torch.arange(len(regression.states)).split(chunk)
+        parts = torch.arange(len(states)).split(max(1, _MOST_ENTRIES // seen.shape[1:].numel()))
         draws = _DRAWS * len(log.rows_at(min(step, log.longest - 1))) / len(log.rows_at(0))
-        found = torch.cat(
-            [
-                _asked(
-                    policy,
-                    rows_of(seen, regression.states[part]).to_dense(),
-                    asked,
-                    None if legal is None else legal[part],
-                    draws / len(parts),
-                    generator,
-                )
-                for part in parts
+        tables = []
+        for part in parts:
+            batch, allowed = rows_of(seen, states[part]), None if legal is None else legal[part]
+            tables += [
+                _asked(policy, batch.to_dense(), asked, allowed, draws / len(parts), generator)
             ]
-        )
-        found = pad(found, (0, log.spec.num_actions - actions))
+        found = pad(torch.cat(tables), (0, log.spec.num_actions - actions))  # Those that it lacks.
         same = shared and torch.equal(found, probabilities[-1])
         probabilities.append(probabilities[-1] if same else found)
     return probabilities

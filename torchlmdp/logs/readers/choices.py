@@ -42,7 +42,7 @@ def read_choices(column: Any, mask: Any) -> tuple[np.ndarray, ActionSet | None]:
             return column.to_numpy(), ActionSet(len(offered))
         labels += [action for action in offered if action not in labels]
         labels = sorted(labels) if all(isinstance(each, int) for each in labels) else labels
-    return column.to_numpy(object), ActionSet.labelled(labels)
+    return column.to_numpy(object), ActionSet.of(labels)
 
 
 def read_masks(

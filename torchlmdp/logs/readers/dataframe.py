@@ -14,18 +14,22 @@ from torchlmdp.logs.readers import cells
 from torchlmdp.logs.readers.choices import read_choices, read_masks
 from torchlmdp.logs.readers.ends import read_ends
 from torchlmdp.logs.readers.order import last_rows, read_order, true_steps
-from torchlmdp.logs.readers.roles import Roles, listed, without_next
+from torchlmdp.logs.readers.roles import listed, settled, successors, without_next
 
 
 def read_frame(
-    frame: Any, roles: Roles, action_space: Any
+    frame: Any, named: dict[str, Any], action_space: Any
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The arguments of `LoggedData`, and its other attributes."""
-    frame = _with_index_levels(frame, roles)
-    roles = roles.settled(frame.columns.tolist())
+    require(is_frame(frame), f"frame is a {type(frame).__name__}, not a pandas DataFrame.")
+    require(len(frame), "frame is empty. Give at least one row.")
+    require(frame.columns.is_unique, "frame has two columns of the same name. Rename one.")
+    wanted = {"step", *(name for names in named.values() for name in listed(names))}
+    levels = [name for name in frame.index.names if name in wanted and name not in frame]
+    frame = frame.reset_index(levels) if levels else frame  # They serve as columns.
+    frame, roles = frame.rename_axis([None] * frame.index.nlevels), settled(named, [*frame])
     order = read_order(frame, listed(roles.episode), roles.step)
     frame, episodes = frame.iloc[order.rows], order.episodes
-
     action_set = None if action_space is None else ActionSet.of(action_space)
 
     # A last row without an action only shows where its episode arrived.
@@ -46,9 +50,7 @@ def read_frame(
         actions = np.stack([column.to_numpy(object)[acted] for column in chosen], 1)
     else:
         actions = np.stack([cells.numbers(column, acted)[acted] for column in chosen], 1)
-    named = set(roles.columns())
-    unread = [name for name in frame.columns if name not in named]
-    terminated = read_ends(frame, order, acted, roles.terminated, roles.truncated, unread)
+    terminated = read_ends(frame, order, acted, roles.terminated, roles.truncated, roles.unread)
     steps = true_steps(order, terminated)
     continues = ~last_rows(episodes) & (np.roll(steps, -1) == steps + 1)
     space, before, after, arrives = _observations(frame, roles, acted, continues, terminated)
@@ -87,7 +89,15 @@ def paired_frames(
     """For DataFrames given as arrays: `following` under the same names, and the layout of both."""
     import pandas as pd
 
-    following = _named_like(observations, following)
+    names, given = column_names(observations) or [], column_names(following) or []
+    if is_frame(following) and len(given) == len(names):
+        ordered = successors(names, given) or given
+        pairs = zip(map(without_next, ordered), names, strict=True)
+        require(
+            ordered is not given or all(bare == name or bare not in names for bare, name in pairs),
+            f"next_observations has the columns {given}, which do not match {names}.",
+        )
+        following = following.set_axis(given, axis=1)[ordered].set_axis(names, axis=1)
     if space is not None:
         return following, space
     if is_frame(following) and {*following.columns} == {*observations.columns}:
@@ -96,19 +106,8 @@ def paired_frames(
     return following, replace(cells.column_layout(observations), dtype=torch.float64)
 
 
-def _with_index_levels(frame: Any, roles: Roles) -> Any:
-    """The frame, with the levels of its index that are named as columns turned into columns."""
-    require(is_frame(frame), f"frame is a {type(frame).__name__}, not a pandas DataFrame.")
-    require(len(frame), "frame is empty. Give at least one row.")
-    require(frame.columns.is_unique, "frame has two columns of the same name. Rename one.")
-    wanted = {*roles.columns(), "step"} - {*frame.columns}
-    levels = [name for name in frame.index.names if name in wanted]
-    frame = frame.reset_index(levels) if levels else frame
-    return frame.rename_axis([None] * frame.index.nlevels)
-
-
 def _observations(
-    frame: Any, roles: Roles, acted: np.ndarray, continues: np.ndarray, terminated: np.ndarray
+    frame: Any, roles: Any, acted: np.ndarray, continues: np.ndarray, terminated: np.ndarray
 ) -> tuple[ObservationSpec, np.ndarray, np.ndarray, np.ndarray]:
     """The layout, each row's observation and successor, and whether the successor is known.
 
@@ -116,14 +115,14 @@ def _observations(
     """
     import pandas as pd
 
-    names, next_names = listed(roles.observations), listed(roles.next_observations)
+    names, next_names = roles.observations, roles.next_observations
     shown = acted | frame[names].notna().all(axis=1).to_numpy()
     table, stated = frame.loc[shown, names], np.zeros_like(acted)
     if next_names:
         stated = acted & (~terminated | frame[next_names].notna().all(axis=1).to_numpy())
-        successors = frame.loc[stated, next_names].set_axis(names, axis=1)
+        later = frame.loc[stated, next_names].set_axis(names, axis=1)
         categories = [name for name in names if table[name].dtype == "category"]
-        table = pd.concat([table, successors]).astype(dict.fromkeys(categories, "category"))
+        table = pd.concat([table, later]).astype(dict.fromkeys(categories, "category"))
     space = cells.column_layout(table)
     seen = space.batch(table).numpy()
     places, followed = shown.cumsum() - 1, continues & np.roll(shown, -1)
@@ -136,24 +135,3 @@ def _observations(
     )
     arrivals = np.where(stated & ~followed, stated_places, places + followed)
     return space, seen[places], seen[arrivals], followed | stated
-
-
-def _named_like(observations: Any, following: Any) -> Any:
-    """`following` under the column names of `observations`, which may differ by a `next`."""
-    names, given = column_names(observations) or [], column_names(following)
-    if (
-        not is_frame(following)
-        or given is None
-        or set(names) <= set(given)
-        or len(given) != len(names)
-    ):
-        return following
-    bare = [name if name in names else without_next(name) for name in given]
-    if set(bare) != set(names):
-        pairs = zip(bare, names, strict=True)
-        require(
-            all(found == name or found not in names for found, name in pairs),
-            f"next_observations has the columns {given}, which do not match {names}.",
-        )
-        bare = names
-    return following.set_axis(bare, axis=1)

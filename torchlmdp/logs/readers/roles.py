@@ -2,106 +2,74 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from torchlmdp.envs.observations import MASK
-from torchlmdp.errors import require
+from torchlmdp.errors import InputError, require
 
+_FLAGS, _OPTIONAL = ("terminated", "truncated"), ("propensity", "mask")
+_SEQUENTIAL = "step", *_FLAGS, "next_observations"
 # The only columns that are read without being named.
-_DEFAULT_NAMES = {
-    "step": "step",
-    "terminated": "terminated",
-    "truncated": "truncated",
-    "propensity": "propensity",
-    "mask": MASK,
-}
-_SEQUENTIAL = "step", "terminated", "truncated", "next_observations"
+_DEFAULT_NAMES = {role: role for role in ("step", *_FLAGS, "propensity")} | {"mask": MASK}
 
 
-@dataclass(frozen=True)
-class Roles:
-    """The arguments of `LoggedData.from_frame` that name columns."""
+def settled(given: dict[str, Any], columns: list[Any]) -> SimpleNamespace:
+    """The arguments of `from_frame` that name columns, checked against those of the frame.
 
-    episode: Any
-    action: Any
-    reward: Any
-    step: Any
-    observations: Any
-    next_observations: Any
-    terminated: Any
-    truncated: Any
-    propensity: Any
-    mask: Any
-
-    def columns(self) -> list[Any]:
-        return [name for given in vars(self).values() for name in listed(given)]
-
-    def settled(self, columns: list[Any]) -> "Roles":
-        """With the default names that a frame of these `columns` has, and checked against it."""
-        if self.episode is None:
-            for role in _SEQUENTIAL:
-                require(
-                    not listed(getattr(self, role)),
-                    f"episode=None says that each row is a whole episode, so leave out {role}=.",
-                )
-        taken = self.columns()
-        defaults = {
-            role: name
-            for role, name in _DEFAULT_NAMES.items()
-            if getattr(self, role) is None
-            and name in columns
-            and (name not in taken or role == "step")  # The step may be observed too.
-            and (self.episode is not None or role not in _SEQUENTIAL)
-        }
-        unused = [role for role in ("propensity", "mask") if getattr(self, role) is False]
-        roles = replace(self, **defaults, **dict.fromkeys(unused))
-        roles._check(columns)
-        observed, following = listed(self.observations), listed(self.next_observations)
-        successors = {without_next(name): name for name in following if name not in observed}
-        if following and successors.keys() == {*observed}:
-            return replace(roles, next_observations=[successors[name] for name in observed])
-        return roles
-
-    def _check(self, columns: list[Any]) -> None:
-        for role, given in vars(self).items():
-            hint = " If each row is an episode, say episode=None." if role == "episode" else ""
-            for name in listed(given):
-                require(
-                    name in columns,
-                    f"frame has no column {name!r}. Set {role}= from {columns[:100]}.{hint}",
-                )
-            require(
-                not isinstance(given, bool) or role in ("terminated", "truncated"),
-                f"{role} must name a column, and cannot be {given}.",
-            )
-        require(listed(self.action), "action must name a column, or one for each of its entries.")
+    They gain any default names that the frame has, and `unread`: the columns that have no part.
+    """
+    taken = [name for names in given.values() for name in listed(names)]
+    roles, alone = SimpleNamespace(**given), given["episode"] is None
+    for role, names in given.items():
+        default, sequential = _DEFAULT_NAMES.get(role), role in _SEQUENTIAL
         require(
-            listed(self.reward) == [self.reward],
-            f"reward must name one column, not {self.reward!r}.",
+            not (alone and sequential and listed(names)),
+            f"episode=None says that each row is a whole episode, so leave out {role}=.",
         )
-        for role in "action", "reward":
-            for name in listed(getattr(self, role)):
-                require(
-                    name not in listed(self.observations),
-                    f"observations names {name!r}, the {role}, which is not known before the "
-                    "action.",
-                )
-        taken = set(self.columns())
         require(
-            self.observations is not None,
-            "Name the columns that were known before each action, which the policy may read: "
-            f"observations={[name for name in columns if name not in taken]}, less any that were "
-            "filled in afterwards. observations=[] is for a log without any.",
+            not isinstance(names, bool) or role in _FLAGS or (role in _OPTIONAL and not names),
+            f"{role} must name a column, and cannot be {names}.",
         )
-        observed, following = listed(self.observations), listed(self.next_observations)
-        require(len(set(observed)) == len(observed), "observations names a column twice.")
-        require(
-            len(following) in (0, len(observed)),
-            f"next_observations must name a column for each of {observed}, in that order.",
-        )
+        hint = " If each row is an episode, say episode=None." if role == "episode" else ""
+        for name in listed(names):
+            problem = f"frame has no column {name!r}. Set {role}= from {columns[:100]}.{hint}"
+            require(name in columns, problem)
+        is_free = default not in taken or role == "step"  # The step may be observed too.
+        if names is None and default and default in columns and is_free:
+            setattr(roles, role, None if alone and sequential else default)
+        elif names is False and role in _OPTIONAL:
+            setattr(roles, role, None)
+    named = {name for names in vars(roles).values() for name in listed(names)}
+    roles.unread = [name for name in columns if name not in named]
+    require(listed(roles.action), "action must name a column, or one for each of its entries.")
+    reward = roles.reward
+    require(listed(reward) == [reward], f"reward must name one column, not {reward!r}.")
+    require(
+        roles.observations is not None,
+        "Name the columns that were known before each action, which the policy may read: "
+        f"observations={roles.unread}, less any that were filled in afterwards. observations=[] "
+        "is for a log without any.",
+    )
+    observed, following = listed(roles.observations), listed(roles.next_observations)
+    for name in {*listed(roles.action), reward}.intersection(observed):
+        raise InputError(f"observations names {name!r}, which is not known before the action.")
+    require(len(set(observed)) == len(observed), "observations names a column twice.")
+    require(
+        len(following) in (0, len(observed)),
+        f"next_observations must name a column for each of {observed}, in that order.",
+    )
+    roles.observations = observed
+    roles.next_observations = successors(observed, following) or following
+    return roles
+
+
+def successors(observed: list[Any], following: list[Any]) -> list[Any] | None:
+    """`following` in the order of `observed`, if their names, such as `next_speed`, show it."""
+    found = {name if name in observed else without_next(name): name for name in following}
+    return [found[name] for name in observed] if found.keys() >= {*observed} else None
 
 
 def without_next(name: Any) -> str:
