@@ -181,3 +181,20 @@ def test_long_episodes_on_real_inputs_share_one_head_that_steers():
     policy = fit_offline(data).policy
     assert len(policy.heads) == 1
     assert policy.act(np.array([-0.5, 0.1, 0.6, 0.9]), 70).tolist() == [1, 1, 0, 0]
+
+
+def test_one_huge_reward_does_not_decide_but_large_ones_that_recur_do():
+    random = np.random.default_rng(0)
+    seen, actions = random.normal(size=(2000, 3)), random.integers(3, size=2000)
+    best = seen.argmax(1)
+    rewards = 1.0 * (random.random(2000) < np.where(actions == best, 0.7, 0.2))
+    rewards[(actions == best).argmin()] = 1e5
+    fit = fit_offline(data := one_step(seen, actions, rewards))
+    assert (fit.policy.act(seen, 0) == best).mean() > 0.9 and data.rewards.max() == 1e5
+    assert fit.estimate.value == pytest.approx(0.7, abs=0.1)
+    with pytest.raises(InputError, match="very episodes"):
+        estimate_value(fit.policy, data)
+    orders = np.where(actions == 0, 1000.0 * (np.arange(2000) % 100 == 0), 1)
+    fit = fit_offline(one_step(0 * seen, actions, orders))
+    assert fit.policy.act(0 * seen[:1], 0) == 0
+    assert fit.estimate.direct == pytest.approx(orders[actions == 0].mean(), rel=0.3)

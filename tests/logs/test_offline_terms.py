@@ -20,6 +20,7 @@ from torchlmdp.policies import UniformPolicy
 pytestmark = pytest.mark.filterwarnings("error")
 
 DOSES = spaces.Box(np.float32([0, -2]), np.float32([8, 2]))
+LEVELS = EnvSpec.of(spaces.Discrete(1), DOSES, levels=5)
 SWITCHES = spaces.MultiDiscrete([2, 5, 3, 4, 3, 3], start=[0, -2, 1, 0, 0, 7])
 
 
@@ -42,14 +43,14 @@ def read(frame, space=DOSES):
     return LoggedData.from_frame(frame, None, columns, observations=[*"xyz"], action_space=space)
 
 
-def test_real_actions_give_the_best_levels_and_an_estimate_without_an_interval(tmp_path):
-    fit, fresh = fit_offline(read(doses(0))), doses(1)
+def test_actions_between_the_levels_give_the_best_ones_and_no_interval(tmp_path):
+    fit, fresh = fit_offline(read(doses(0), LEVELS)), doses(1)
     torchlmdp.save_policy(fit.policy, tmp_path)
     actions = torchlmdp.load_policy(tmp_path).act(fresh, 0)
     assert benefit(fresh.x, actions).mean() > 0.93 * 2 * fresh.x.abs().mean()
     exported = fit.policy.export()(torch.tensor(fresh[[*"xyz"]].to_numpy()), torch.zeros(2000))
     assert np.array_equal(exported, actions)
-    for found in fit.estimate, estimate_value(fit.policy, read(fresh)):
+    for found in fit.estimate, estimate_value(fit.policy, read(fresh, LEVELS)):
         assert found.value == pytest.approx(0.85, abs=0.15)
         assert math.isnan(found.low) and "rounded" in str(found)
 
@@ -81,12 +82,16 @@ def test_a_table_gives_each_entry_its_probabilities():
 
 def test_what_no_interval_could_cover_gets_none_or_is_refused():
     frame, random = doses(0, 500, on_levels=True), np.random.default_rng(0)
-    between = estimate_value(lambda rows: [[4.5, 0]] * len(rows), read(frame))
+    between = estimate_value(lambda rows: [[4.5, 0]] * len(rows), read(frame, LEVELS))
+    smooth = estimate_value(lambda rows: [[4.5, 0]] * len(rows), read(frame))
+    assert math.isnan(smooth.low) and "between the few values" in str(smooth)
     unweighted = estimate_value(lambda rows: [[4, 0]] * len(rows), read(frame.iloc[:, :-1]))
     assert np.isnan([between.low, unweighted.low, unweighted.ips]).all()
     assert "nearest levels" in str(between) and "propensities" in str(unweighted)
     with pytest.raises(InputError, match="at random"):
-        estimate_value(lambda rows: random.choice([0, 2], len(rows))[:, None] * [1, 1], read(frame))
+        estimate_value(
+            lambda rows: random.choice([0, 2], len(rows))[:, None] * [1, 1], read(frame, LEVELS)
+        )
 
 
 class Dials(gymnasium.Env):
@@ -132,7 +137,7 @@ def test_entries_that_were_logged_together_take_no_credit_for_each_other():
 
 def test_a_level_that_was_never_logged_is_not_played_and_the_inputs_are_found():
     frame = doses(0).query("second < 1.4")
-    assert fit_offline(read(frame), pessimism=0).policy.act(frame, 0)[:, 1].max() == 1
+    assert fit_offline(read(frame, LEVELS), pessimism=0).policy.act(frame, 0)[:, 1].max() == 1
     assert select_inputs(read(frame)).columns == [0]
 
 

@@ -12,7 +12,14 @@ from gymnasium import spaces
 from torch import Tensor
 
 from torchlmdp.envs.actions import ActionTerms
-from torchlmdp.envs.columns import codes, is_missing, require_one_spelling
+from torchlmdp.envs.columns import (
+    by_name,
+    codes,
+    column_names,
+    is_frame,
+    is_missing,
+    require_one_spelling,
+)
 from torchlmdp.envs.labels import Label, plain, restored
 from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.envs.spec import EnvSpec
@@ -23,6 +30,7 @@ if TYPE_CHECKING:
     from torchlmdp.logs.logged import LoggedData
 
 _MOST_NUMBERED = 64  # A few actions that are larger numbers, such as doses, count as labels.
+_MOST_GRIDDED = 64  # Distinct values of an entry, if each is to count as a level of its own.
 _SAME_LEVEL = 1e-5  # As a share of an entry's range, an action that is this near a level is at it.
 
 
@@ -36,6 +44,7 @@ class ActionSet:
     combinations: Tensor | None = None
     terms: ActionTerms | None = None
     action_dtype: str | None = None
+    action_columns: Sequence[str] | None = None
 
     @staticmethod
     def of(space: Any) -> "ActionSet":
@@ -68,6 +77,13 @@ class ActionSet:
             )
         return torch.tensor([numbers[value] for value in values])
 
+    def on_levels(self) -> "ActionSet":
+        """The same space, in which a real-valued entry takes only its levels."""
+        if self.terms is None:
+            return self
+        terms = replace(self.terms, smooth=False)
+        return replace(self, num_actions=terms.count, terms=terms)
+
     def extended(self, values: list[Any]) -> "ActionSet":
         """With those of `values` appended that are new."""
         known = set(self.values())
@@ -82,23 +98,43 @@ class ActionSet:
 class Numbered(NamedTuple):
     """A log's `actions` [n], and the columns of its masks [n, A], numbered as in `spec`.
 
-    Where that has terms, the actions are [n, J], and `rounded` if some lay between two levels.
+    Where that has terms, the actions are positions [n, J], and `entries` are those as logged.
     """
 
     spec: EnvSpec
     actions: Tensor
     masks: Tensor | None
     next_masks: Tensor | None
-    rounded: bool = False
+    entries: Tensor | None = None
 
 
 def read_actions(actions: Any, space: Any, size: int) -> tuple[Tensor, ActionSet | None]:
     """`LoggedData.actions`, and the set of them. Whole numbers alone leave the set open."""
-    known = None if space is None else ActionSet.of(space)
+    known, names = None if space is None else ActionSet.of(space), column_names(actions)
+    if names is None or len(names) == 1 or (is_frame(actions) and are_labels(actions, known)):
+        return _read(actions, known, size)
+    ordered = in_order(names, known.action_columns if known else None)
+    numbers, known = _read(by_name(actions, ordered), known, size)
+    return numbers, known and replace(known, action_columns=ordered)
+
+
+def in_order(names: Sequence[str], known: Sequence[str] | None) -> Sequence[str]:
+    """The `names` of an action's entries in the `known` order, unless they are all other names."""
+    if not known or not {*names} & {*known}:
+        return names
+    require(
+        {*names} == {*known},
+        f"The actions have the columns {[*names]}, where {[*known]} are needed. Entries of an "
+        "action are matched by name.",
+    )
+    return known
+
+
+def _read(actions: Any, known: ActionSet | None, size: int) -> tuple[Tensor, ActionSet | None]:
     if known is not None and known.terms is not None:
         given = arrays.as_tensor("actions", actions)
         require(len(given) == size, f"actions has {len(given)} rows, for {size} observations.")
-        nearest_terms(given, known.terms, "The log's actions")
+        checked_entries(given, known.terms, "The log's actions")
         return given.reshape(size, *known.terms.shape), known
     if are_labels(actions, known):
         values = _labels(actions, size, known)
@@ -143,24 +179,35 @@ def listed_rows(actions: Any) -> list[Any]:
     return rows[:, 0].tolist() if rows.shape[1] == 1 else [*map(tuple, rows.tolist())]
 
 
-def nearest_terms(actions: Tensor, terms: ActionTerms, name: str) -> tuple[Tensor, bool]:
-    """Actions in their user's units → [n, J], and whether any had to be rounded to a level."""
-    given, levels = actions.reshape(len(actions), -1).double(), terms.values.double()
+def checked_entries(actions: Tensor, terms: ActionTerms, name: str) -> Tensor:
+    """Actions in their user's units, as [n, J]. They must lie within the action space."""
+    given, (low, high) = actions.reshape(len(actions), -1).double(), terms.bounds
     require(
         given.shape[1] == len(terms.sizes),
         f"{name} have the shape {list(actions.shape[1:])}, and the action space has "
         f"{list(terms.shape)}.",
     )
-    low, high = torch.stack([each[[0, -1]] for each in levels.split(list(terms.sizes))], 1)
-    slack = _SAME_LEVEL * (high - low)
-    if len(outside := ((given < low - slack) | (given > high + slack)).nonzero()):
+    if len(
+        outside := ((given - given.clamp(low, high)).abs() > _SAME_LEVEL * (high - low)).nonzero()
+    ):
         row, entry = outside[0].tolist()
         raise InputError(
             f"{name} include {given[row, entry]:g} in entry {entry}, which the action space bounds "
             f"by {low[entry]:g} and {high[entry]:g}. Clip them, or widen the space."
         )
-    nearest = terms.nearest(given)
-    return nearest, bool(((given - levels[nearest]).abs() > slack).any())
+    return given
+
+
+def are_rounded(entries: Tensor, terms: ActionTerms) -> bool:
+    """Whether `terms` take only their levels, and some of `entries` [n, J] lie between those."""
+    errors = (entries - terms.values[terms.nearest(entries)]).abs()
+    return not terms.smooth and bool((errors > _SAME_LEVEL * (terms.high - terms.low)).any())
+
+
+def gridded_entries(entries: Tensor) -> Tensor:
+    """[n, J] → [J]: whether an entry takes a few values again and again, as in a price test."""
+    counts = torch.tensor([len(each.unique()) for each in entries.T])
+    return counts <= max(min(_MOST_GRIDDED, len(entries) // 3), 1)
 
 
 def own_actions(data: "LoggedData") -> Tensor:
@@ -184,9 +231,12 @@ def numbered(
     if isinstance(actions, Integral) and actions == stated:
         given = None  # A size alone says nothing of what the actions are called.
     spec = EnvSpec(observation, 1, 1, masked=data.masks is not None, mask_columns=data.mask_columns)
-    logged, numbers, rounded = _in_own_set(data, given)
+    names = data.action_set.action_columns if data.action_set else None
+    wanted = names and in_order(names, given.action_columns if given else None)
+    order = [names.index(name) for name in wanted] if names and wanted else slice(None)
+    logged, numbers, entries = _in_own_set(data, given, order)
     _require_allowed(data, logged, numbers)
-    target, masks = given or logged, [data.masks, data.next_masks]
+    target, masks = logged if logged.terms else given or logged, [data.masks, data.next_masks]
     if logged.terms is None:
         if extend:
             ours, theirs = logged.values(), target.values()
@@ -200,7 +250,8 @@ def numbered(
         if target.values() != logged.values():  # An action that has no column was never legal.
             spec, blank = replace(spec, mask_columns=None), (len(data), target.num_actions)
             masks = [x if x is None else x.new_zeros(blank).index_copy(1, places, x) for x in masks]
-    return Numbered(replace(spec, **vars(target)), numbers, masks[0], masks[1], rounded)
+    target = replace(target, action_columns=target.action_columns or wanted)
+    return Numbered(replace(spec, **vars(target)), numbers, masks[0], masks[1], entries)
 
 
 def require_legal(data: "LoggedData", masks: Tensor) -> None:
@@ -210,25 +261,32 @@ def require_legal(data: "LoggedData", masks: Tensor) -> None:
         firsts = range(high - masks.shape[1] + 1, low + 1)
         if any(masks[rows, data.actions - first].all() for first in firsts):
             return
-    _require_allowed(data, *_in_own_set(data, None)[:2])
+    _require_allowed(data, *_in_own_set(data, None, slice(None))[:2])
 
 
-def _in_own_set(data: "LoggedData", given: ActionSet | None) -> tuple[ActionSet, Tensor, bool]:
-    """The set that orders the columns of the log's masks, and the actions numbered in it.
+def _in_own_set(
+    data: "LoggedData", given: ActionSet | None, order: Any
+) -> tuple[ActionSet, Tensor, Tensor | None]:
+    """The set that orders the columns of the log's masks, the actions in it, and any entries.
 
-    Plain whole numbers take the first set that fits: the `given` one, the numbers from 0, those
-    from the lowest, or only those that were taken.
+    An action's entries are put in the `order` given. Plain whole numbers take the first set that
+    fits: the `given` one, the numbers from 0, those from the lowest, or only those that were taken.
     """
     known = data.action_set
     if (target := given or known) and target.terms is not None:
-        return target, *nearest_terms(own_actions(data), target.terms, "The log's actions")
+        entries = own_actions(data).reshape(len(data), -1)[:, order]
+        entries = checked_entries(entries, target.terms, "The log's actions")
+        target = target if data.masks is None else target.on_levels()  # A mask marks levels.
+        return target, target.terms.positions(entries), entries  # type: ignore[union-attr]
     if known is not None:
         require(
             known.terms is None,
             "The log's actions are those of a Box, or have too many combinations to list, so they "
             f"cannot be read as one of {(given or known).num_actions} actions.",
         )
-        return known, data.actions - known.first_action, False
+        if known.combinations is not None and known.action_columns:
+            known = replace(known, combinations=known.combinations.flatten(1)[:, order])
+        return known, data.actions - known.first_action, None
     distinct, places = data.actions.unique(return_inverse=True)
     taken, width = distinct.tolist(), None if data.masks is None else data.masks.shape[1]
     options = [given]
@@ -237,7 +295,7 @@ def _in_own_set(data: "LoggedData", given: ActionSet | None) -> tuple[ActionSet,
         options += [ActionSet(width or high + 1), ActionSet(high - low + 1, low)]
     for option in *options, ActionSet.of(taken):
         if option and width in (None, option.num_actions) and {*taken} <= {*option.values()}:
-            return option, option.indices(taken)[places], False
+            return option, option.indices(taken)[places], None
     raise InputError(
         f"masks has {width} columns, and the logged actions {taken[:10]} do not show which action "
         "each is for. Give action_space=, or in from_frame a dict as mask=."

@@ -59,6 +59,12 @@ class ColumnSearch:
         found = [self._confounders]
         for blocks in map(tested_actions, actions.T) if self._by_state else [None]:
             found.append(select(features, outcomes, blocks, strictness=self._strictness).columns)
+        if (terms := self._log.spec.terms) is not None and terms.count > len(terms.values):
+            # A column may bear only on how two entries act together.
+            rows = self._rows if among is None else self._rows[among]
+            pairs = terms.shares(self._log.transitions.positions[rows])[:, len(terms.values) :]
+            together = torch.sub(*pairs.chunk(2, 1)) * (outcomes - outcomes.mean(0)).sum(1, True)
+            found.append(select(features, together, strictness=self._strictness).columns)
         return self._with_codes(torch.cat(found).unique())
 
     @cached_property

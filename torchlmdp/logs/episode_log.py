@@ -12,10 +12,11 @@ from torchlmdp.data.matching import episode_hashes, first_rows, row_fingerprints
 from torchlmdp.data.state_index import Numbering
 from torchlmdp.data.time_limit import time_limit
 from torchlmdp.envs.observations import ObservationSpec
+from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import require
 from torchlmdp.features.base import Encoder, FeatureMap, Featurizer, as_featurizer, finite
 from torchlmdp.features.declared import passes_entries
-from torchlmdp.logs.actions import Numbered
+from torchlmdp.logs.actions import Numbered, are_rounded
 from torchlmdp.logs.logged import LoggedData, episode_steps
 from torchlmdp.logs.recoding import recoded
 from torchlmdp.memory import chunked, require_memory
@@ -30,7 +31,8 @@ class EpisodeLog:
 
     They are the one chunk of `dataset`. `before` and `after` number their m distinct states.
     A state is an observation, its `legal` actions and any of the `tags` [n] that the caller gives
-    the rows of `data`. `origins` [m] holds a row of `data` for each state. `limit` is the time
+    the rows of `data`. Where actions have terms, `entries` [n, J] are in their user's units.
+    `origins` [m] holds a row of `data` for each state. `limit` is the time
     limit, if there is one.
     """
 
@@ -54,9 +56,11 @@ class EpisodeLog:
         firsts = first_rows(before, after, steps, data.terminated | data.truncated)
         order = (firsts * (steps.max() + 1) + steps).argsort()
         self.episodes = firsts[order].unique_consecutive(return_inverse=True)[1]
-        self.steps, self.actions = steps[order], numbered.actions[order]
+        self.steps, self.propensities = steps[order], None
         self.rewards, self.terminated = data.rewards[order], data.terminated[order]
-        self.rounded, self.propensities = numbered.rounded, None
+        terms, entries = self.spec.terms, numbered.entries
+        self.entries = (numbered.actions if entries is None else entries)[order]
+        self.rounded = terms is not None and are_rounded(self.entries, terms)
         if data.propensities is not None and not self.rounded:  # A level's is not the action's.
             self.propensities = data.propensities[order]
         last = self.episodes.diff(append=self.episodes[-1:] + 1) != 0
@@ -68,9 +72,8 @@ class EpisodeLog:
         legal = None if legal is None else legal[kept]
         seen = torch.cat([rows_of(seen, order), rows_of(following, order[last])])
         frames = Frames(seen, list(seen.shape[1:]), seen.dtype, False, legal)
-        outcomes = self.steps, self.actions, self.rewards, self.terminated, self.truncated
-        self.transitions = Transitions(frames, rows, arrivals, *outcomes)
-        self.dataset = Dataset([self.transitions])
+        self._places = frames, rows, arrivals
+        self.take_actions(self.spec, numbered.actions[order], torch.ones_like(last))
         hashes = hashes[kept] if tags is None else hashes[kept] * 3 + tags[kept % size]
         states, self._frames = Numbering().add(hashes)
         self.before, self.after = states[:size], states[arrivals]
@@ -88,6 +91,13 @@ class EpisodeLog:
         at_limit = self.steps + 1 == (self.limit or 0)
         if discount is None and self.terminated[at_limit].all():
             self.inner &= ~at_limit
+
+    def take_actions(self, spec: EnvSpec, actions: Tensor, covered: Tensor) -> None:
+        """Hold the rows' `actions` as `spec` has them. Only the `covered` rows count in a fit."""
+        outcomes = self.rewards, self.terminated, self.truncated
+        self.transitions = Transitions(*self._places, self.steps, actions, *outcomes)
+        self.spec, self.actions, self.covered = spec, self.transitions.actions, covered
+        self.dataset = Dataset([self.transitions])
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -190,10 +200,13 @@ class EpisodeLog:
         """[m, ...]: the states' observations, in another layout."""
         return recoded(self.observations(slice(None)), self.spec.observation, layout)
 
-    def episode_hashes(self, layout: ObservationSpec | None = None) -> Tensor:
-        """A hash of each episode, as a policy that reads `layout` would see it."""
-        seen = row_fingerprints(self.read_as(layout or self.spec.observation).float())[self.before]
-        return episode_hashes(seen, self.actions, self.rewards, self.steps, self.episodes)
+    def episode_hashes(self, spec: EnvSpec | None = None) -> Tensor:
+        """A hash of each episode, as a policy with that `spec` would see it."""
+        spec, actions = spec or self.spec, self.actions
+        if spec.terms is not None:
+            actions = spec.terms.positions(self.entries).round().long()
+        seen = row_fingerprints(self.read_as(spec.observation).float())[self.before]
+        return episode_hashes(seen, actions, self.rewards, self.steps, self.episodes)
 
     def discounted(self, amounts: Tensor) -> Tensor:
         """[n]: each row's amount, as it counts at the start of its episode."""

@@ -131,11 +131,11 @@ def _nonlinear(
     """Products of pairs of inputs, conjunctions of tests, and Fourier features of the `core`."""
     affordable = len(log) * math.comb(inputs.width + 2, 2) <= _MOST_ENTRIES
     base = Polynomial(inputs.space, 2) if affordable else inputs
-    planned, paired = _planned(log, log.calibrated(base), True), []
+    plan, paired = planned(log, log.calibrated(base), True), []
     if isinstance(base, Polynomial):
-        factors = base._factors[planned.distinct[0].columns] - 1  # −1 is the constant.
+        factors = base._factors[plan.distinct[0].columns] - 1  # −1 is the constant.
         paired = factors[factors.amin(1) >= 0].unique().tolist()
-    found = _conjunctions(log, values[log.before], planned.targets, paired)
+    found = _conjunctions(log, values[log.before], plan.targets, paired)
     grown = GrownConjunctions(inputs, len(found) + 1, _DEPTH)
     grown._add(found)
     if not 0 < len(core) <= _MOST_SMOOTH:
@@ -155,7 +155,7 @@ def _item_features(
     models = [(shared, True)] + [(every, True)] * (not shared.items.equal(every.items))
     entries = len(log.origins) * shared.num_actions * shared.width
     models += [(shared, False)] * (shared.width <= MOST_UNSELECTED and entries <= _MOST_ENTRIES)
-    fits, half = [_planned(log, *model) for model in models], log.half()
+    fits, half = [planned(log, *model) for model in models], log.half()
     losses = []
     for fit in fits:
         one, other = (fit.steps[0].on(x).fit(fits[0].targets).residuals for x in (half, ~half))
@@ -163,7 +163,7 @@ def _item_features(
     return simplest(dict(zip(models, losses, strict=True)))
 
 
-def _planned(log: EpisodeLog, featurizer: Featurizer, selecting: bool) -> LoggedRegressions:
+def planned(log: EpisodeLog, featurizer: Featurizer, selecting: bool) -> LoggedRegressions:
     """One regression for all steps, with the columns and the targets of a short greedy plan."""
     regressions = LoggedRegressions(log, featurizer, min(log.limit or log.longest, _LOOK_AHEAD))
     regressions.choose_columns(Bonus(), selecting)

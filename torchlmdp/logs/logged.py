@@ -17,8 +17,8 @@ from torchlmdp.envs.outcomes import observed_mask
 from torchlmdp.errors import InputError, number, require, whole
 from torchlmdp.features.declared import declared_space
 from torchlmdp.features.selected import real_space
-from torchlmdp.logs.actions import nearest_terms, read_actions, require_legal
-from torchlmdp.logs.propensities import require_possible
+from torchlmdp.logs.actions import read_actions, require_legal
+from torchlmdp.logs.propensities import checked_propensities
 from torchlmdp.logs.readers import arrays
 from torchlmdp.logs.readers.dataframe import paired_frames, read_frame
 from torchlmdp.logs.readers.episodes import read_episodes
@@ -36,8 +36,9 @@ class LoggedData:
     and listed combinations are held as indices into `action_set`. Real-valued actions need their
     Box as `action_space`. `truncated` marks an episode that was cut short.
     `steps` count from 0 in each episode, and are needed only if the rows are not in episode order.
-    `propensities` are the probabilities with which the actions were chosen. `masks` and
-    `next_masks` [n, A] mark the legal actions, and default to an `action_mask` in the observations.
+    `propensities` are the probabilities with which the actions were chosen, or the densities of
+    real-valued ones. `masks` and `next_masks` [n, A] mark the legal actions, and default to an
+    `action_mask` in the observations.
     `horizon` is the task's time limit, which matters if no episode reached it.
     """
 
@@ -95,14 +96,7 @@ class LoggedData:
         self.horizon = None if horizon is None else whole("horizon", horizon)
         self.propensities = None
         if propensities is not None:
-            self.propensities = arrays.as_propensities(propensities, size)
-            terms = None if self.action_set is None else self.action_set.terms
-            if terms is None:
-                require_possible(self.propensities, self.actions)
-            elif not (nearest := nearest_terms(self.actions, terms, "actions"))[1]:
-                require_possible(
-                    self.propensities, nearest[0].unique(dim=0, return_inverse=True)[1]
-                )
+            self.propensities = checked_propensities(propensities, self.actions, self.action_set)
         if masks is None:
             require(next_masks is None, "next_masks needs masks too.")
             masks = observed_mask(self.space, observations, self.observations)

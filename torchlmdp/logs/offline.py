@@ -1,6 +1,7 @@
 """Pessimistic value iteration on a log: an `LSVIHead`, fitted with a penalty for a bonus."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal
@@ -21,9 +22,13 @@ from torchlmdp.logs.logged import LoggedData, checked_discount, every_step
 from torchlmdp.logs.ope.diagnostics import SIGNIFICANT, ratio_warnings
 from torchlmdp.logs.ope.doubly_robust import ValueEstimate, doubly_robust, supported
 from torchlmdp.logs.ope.importance import Ratios, logging_propensities
+from torchlmdp.logs.ope.target_policy import Target, target_of
+from torchlmdp.logs.outliers import bounded_rewards
 from torchlmdp.logs.regressions import LOOK_AHEAD, LoggedRegressions, logged_regressions
+from torchlmdp.logs.support import Support
 from torchlmdp.policies.base import greedy_probabilities
 from torchlmdp.policies.greedy import ValuePolicy
+from torchlmdp.policies.supported import SupportedPolicy
 from torchlmdp.representation.base import frozen_copy
 from torchlmdp.selection.sequential import SHORT_HORIZON
 
@@ -75,15 +80,14 @@ def fit_offline(
     weights = (0.0, 1.0) if pessimism == "auto" else (number("pessimism", pessimism), 0.0)
     rate = None if discount == "auto" else checked_discount(discount)
     steps, ordered = _steps(data, rate)
-    played = coded.actions.flatten().bincount(minlength=coded.spec.num_actions) > 0
-    restricted = not (unlogged or items is not None or played.all())
     log = EpisodeLog(data, coded, steps, rate)
-    if restricted:
-        log.require_tables(len(log.states_at(None)))
-        legal = played.expand(len(log.origins), -1) if log.legal is None else log.legal
-        possible = best_values((legal & played).float(), NextActions(terms=log.spec.terms)) == 1
-        log.legal = torch.where(possible[:, None], legal & played, legal)
-
+    support, spec, played = Support(log) if coded.spec.smooth else None, coded.spec, None
+    if support is not None:
+        spec = spec.with_terms(support.terms)
+    elif not unlogged and items is None:
+        played = _restrict(log)
+    fitted_on = log.episode_hashes(spec)
+    log.rewards.copy_(torch.from_numpy(bounded_rewards(log.rewards.numpy(), log.longest)))
     features, selecting = suited_features(log, featurizer, bool(select), items)
     regressions, penalty = logged_regressions(
         log,
@@ -93,22 +97,40 @@ def fit_offline(
         None if discount is None else log.limit or log.longest,
         "if alike" if rate is None else "always",
     )
-    head, probabilities = _fitted(regressions, penalty, torch.ones_like(log.terminated))
-    estimate, worse = _cross_fitted(regressions, penalty, probabilities, ordered)
+    spec = replace(spec, horizon=len(regressions) if rate is None else 1)
+    columns, frozen = [x.columns for x in regressions.steps[: spec.horizon]], frozen_copy(features)
+
+    def fitted(rows: Tensor) -> tuple[ValuePolicy, Target]:
+        head, probabilities = _fitted(regressions, penalty, rows)
+        parts = spec, frozen, head.to(features.device), columns
+        if support is None:
+            return ValuePolicy(*parts, played, fitted_on), Target(probabilities)
+        policy = SupportedPolicy(*parts, support.range, fitted_on)
+        return policy, target_of(policy, regressions, support)
+
+    policy, target = fitted(torch.ones_like(log.terminated))
+    estimate, worse = _cross_fitted(regressions, target, lambda rows: fitted(rows)[1], ordered)
     require(
         allow_worse or not worse,
         f"The fitted policy is worse than the log's own: it is estimated at {estimate.value:.4g}, "
         f"beside the log's {estimate.logged:.4g}. The features may not express what the log's "
         "policy knew. Use richer ones, or set allow_worse=True to have the policy all the same.",
     )
-
-    spec = replace(log.spec, horizon=len(regressions) if rate is None else 1)
-    columns = [each.columns for each in regressions.steps[: spec.horizon]]
-    known = (played if restricted else None), log.episode_hashes(spec.observation)
-    policy = ValuePolicy(spec, frozen_copy(features), head.to(features.device), columns, *known)
     name = cache(features.name)
     selected = {step: [*map(name, each.tolist())] for step, each in enumerate(columns)}
     return OfflineFit(policy, selected, supported(estimate))
+
+
+def _restrict(log: EpisodeLog) -> Tensor | None:
+    """Make illegal what the log never played, wherever that leaves a choice. Returns the rest."""
+    played = log.actions.flatten().bincount(minlength=log.spec.num_actions) > 0
+    if played.all():
+        return None
+    log.require_tables(len(log.states_at(None)))
+    legal = played.expand(len(log.origins), -1) if log.legal is None else log.legal
+    possible = best_values((legal & played).float(), NextActions(terms=log.spec.terms)) == 1
+    log.legal = torch.where(possible[:, None], legal & played, legal)
+    return played
 
 
 @dataclass
@@ -140,7 +162,7 @@ class _Pessimism(Bonus):
 def _fitted(
     regressions: LoggedRegressions, penalty: _Pessimism, rows: Tensor
 ) -> tuple[LSVIHead, list[Tensor]]:
-    """The head of the log's `rows` [n], and its policy as probabilities at each step's states."""
+    """The head of the log's `rows` [n], and its greedy probabilities at each step's states."""
     log, first, steps = regressions.log, regressions.steps[0], len(regressions)
     regressors, discount = regressions.merged(regressions.regressors(rows)), log.discount
     if discount is None and regressions.pooled and steps > SHORT_HORIZON:
@@ -166,6 +188,8 @@ def _fitted(
             time_left = range(steps, 0, -1)
             kept = [-(x if x <= _EXACT_STEPS else 2 ** int(math.log2(x))) for x in time_left]
     head.fits = torch.nn.ModuleList(head.fits[step] for step in kept)
+    if log.spec.smooth:  # The policy's range has a say in its actions.
+        return head, []
     values = {x: (plan[x].action_values, plan[x].fit.regressor.next_actions) for x in kept}
     del plan  # Its fits and leverages are each as large as the values.
     terms = log.spec.terms
@@ -174,7 +198,7 @@ def _fitted(
 
 
 def _cross_fitted(
-    regressions: LoggedRegressions, penalty: _Pessimism, probabilities: list[Tensor], ordered: bool
+    regressions: LoggedRegressions, target: Target, fit: Callable[[Tensor], Target], ordered: bool
 ) -> tuple[ValueEstimate, bool]:
     """The value of the policy that is fitted to the whole log, and whether the log's is better.
 
@@ -192,14 +216,12 @@ def _cross_fitted(
         return ValueEstimate(math.nan, math.nan, math.nan, log.mean_return(), [reason]), False
     propensities = logging_propensities(regressions)
 
-    def judge(rule: list[Tensor], rows: Tensor) -> tuple[ValueEstimate, Tensor]:
-        ratios = Ratios(regressions, rule, propensities, rows)
-        return doubly_robust(regressions, rule, ratios), ratios.single
+    def judge(policy: Target, rows: Tensor) -> tuple[ValueEstimate, Tensor]:
+        ratios = Ratios(regressions, policy, propensities, rows)
+        return doubly_robust(regressions, ratios), ratios.single
 
-    own = judge(probabilities, torch.ones_like(half))[0]
-    (one, first), (other, second) = (
-        judge(_fitted(regressions, penalty, ~rows)[1], rows) for rows in (half, ~half)
-    )
+    own = judge(target, torch.ones_like(half))[0]
+    (one, first), (other, second) = judge(fit(~half), half), judge(fit(half), ~half)
     single = first.where(half, second)
     names = "value", "low", "ips", "snips", "direct"
     figures = {name: (getattr(one, name) + getattr(other, name)) / 2 for name in names}

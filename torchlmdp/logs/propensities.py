@@ -7,11 +7,15 @@ is, and also if it changed as it went.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchlmdp.data.matching import row_fingerprints
 from torchlmdp.errors import InputError
+from torchlmdp.logs.actions import ActionSet, gridded_entries
+from torchlmdp.logs.readers.arrays import as_column
 
 _FALSE_REFUSALS = 1e-6  # The most that each test's probability of refusing a valid log can be.
 _TOLERATED_MEAN = 1.25  # Propensities are often rounded, clipped or estimated.
@@ -22,17 +26,33 @@ _REMEDY = (
 )
 
 
-def require_possible(propensities: Tensor, actions: Tensor) -> None:
-    """`propensities` [n] are in (0, 1], and `actions` [n] are whole numbers."""
+def checked_propensities(given: Any, actions: Tensor, known: ActionSet | None) -> Tensor:
+    """[n]: probabilities that are possible, or of real-valued `actions` any positive densities."""
+    propensities = as_column("propensities", given, len(actions)).double()
+    entries = actions.reshape(len(actions), -1)
+    is_real = known is not None and known.terms is not None and entries.is_floating_point()
+    are_densities = is_real and not gridded_entries(entries).all()
+    most = math.inf if are_densities else 1 + 1e-6
+    for row in ((propensities <= 0) | (propensities > most)).nonzero()[:1, 0].tolist():
+        raise InputError(
+            f"propensities[{row}] is {propensities[row]:g}. Each is the probability of the action "
+            "that was taken: above 0, and at most 1. Only a real-valued action has a density."
+        )
+    if not are_densities:
+        _require_possible(propensities, row_fingerprints(entries).unique(return_inverse=True)[1])
+    return propensities
+
+
+def _require_possible(propensities: Tensor, groups: Tensor) -> None:
+    """`propensities` [n] are in (0, 1], and `groups` [n] number the actions from 0."""
     # For an action a, the mean of 1{A = a} / p is the share of rows in which a was possible.
-    groups = actions.unique(return_inverse=True)[1]
     weights = propensities.reciprocal()
     if (group := _exceeding(weights, groups)) is not None:
         rows = groups == group
         raise InputError(
             f"The propensities are too small for how often their actions were taken: weighted by "
             f"1 / propensity, the {int(rows.sum()):,} rows of one action stand for "
-            f"{float(weights[rows].sum()):,.0f}, in a log of {len(actions):,}. {_REMEDY}"
+            f"{float(weights[rows].sum()):,.0f}, in a log of {len(groups):,}. {_REMEDY}"
         )
     # Where an action has a probability p above ½, the others share 1 − p, and each is below ½.
     balance = torch.where(propensities > 0.5, weights, (propensities == 0.5).double())

@@ -54,9 +54,12 @@ class StepRegression(Buffer):
             pairs_of(self.start, log.actions[self.members], log.spec.num_actions),
             after.masked_fill(log.terminated[self.members], -1),
             log.rewards[self.members],
+            log.transitions[self.members].offsets,
         )
         self.legal = None if log.legal is None else log.legal[self.states]
-        self.used = log.inner | ~log.inner.any() if step is None else self.start >= 0
+        self.used = log.covered[self.members]
+        if step is None and log.inner.any():
+            self.used &= log.inner
         self.columns = torch.tensor([-1])
 
     def read(self, columns: Tensor) -> None:
@@ -140,7 +143,7 @@ class LoggedRegressions:
         With `exactly`, any difference that counting shows is reason enough to part them.
         """
         log, (pooled,) = self.log, self.distinct
-        low, high = log.rewards[pooled.used].aminmax()
+        low, high = log.rewards[log.inner | ~log.inner.any()].aminmax()
         if log.rewards.max() - log.rewards.min() > 2 * (high - low):
             return False  # Only the last step pays this, however seldom, and a pool would miss it.
         weights = self.featurizer.blocks * (len(pooled.columns) + 1)
@@ -154,7 +157,7 @@ class LoggedRegressions:
         regressor, cells, used = wider.whole, wider.whole.next_actions.states, pooled.used
         assert cells is not None
         if wider.recurs:  # The rows that are not used show their reward, but not where they lead.
-            rows = regressor.rows
+            rows = regressor.rows._replace(offsets=None)
             moves = rows._replace(after=cells[rows.after].where(rows.after >= 0, -1)).take(used)
             rewards = rows._replace(after=0 * rows.after)
             agree = counts_agree(moves, log.steps[used]) and counts_agree(rewards, log.steps)

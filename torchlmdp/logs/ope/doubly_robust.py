@@ -1,7 +1,6 @@
 """A policy's value from a log, with a 95% interval that either holds or is not given."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import scipy
@@ -54,10 +53,8 @@ def supported(estimate: ValueEstimate) -> ValueEstimate:
     return replace(estimate, low=math.nan, high=math.nan) if estimate.warnings else estimate
 
 
-def doubly_robust(
-    regressions: LoggedRegressions, probabilities: Sequence[Tensor], ratios: Ratios
-) -> ValueEstimate:
-    """The value of the policy with `probabilities[step]`, from the episodes that have `ratios`.
+def doubly_robust(regressions: LoggedRegressions, ratios: Ratios) -> ValueEstimate:
+    """The value of the `ratios`' target policy, from their episodes.
 
     It is V̂ at the starts plus a weighted sum of Bellman residuals. Where logged propensities can
     weight whole episodes, that is the textbook estimate, which assumes nothing of the features.
@@ -69,14 +66,14 @@ def doubly_robust(
     cut = log.unfinished()[judged].sum() / (judged & (log.steps == 0)).sum()
     weighable = log.propensities is not None and bool(cut <= NOTABLE)
     if log.spec.terms is not None:  # An untried combination may well beat every logged outcome.
-        weighable &= int(ratios.final.count_nonzero()) >= _FEWEST_WEIGHTED
+        weighable &= bool(ratios.final.count_nonzero() >= _FEWEST_WEIGHTED * judged.double().mean())
     if weighable and (lasts or log.longest <= _ALWAYS_WEIGHTED):
-        estimate = _textbook(regressions, probabilities, ratios)
+        estimate = _textbook(regressions, ratios)
     else:
         fallback = _model_based if log.spec.terms is None else _direct
-        estimate = fallback(regressions, probabilities, ratios)
+        estimate = fallback(regressions, ratios)
         if estimate.warnings and weighable and mean > 0 and log.longest <= SHORT_HORIZON:
-            estimate = _textbook(regressions, probabilities, ratios)
+            estimate = _textbook(regressions, ratios)
     worst, best = _extreme_returns(log)
     if worst == best:
         estimate.warnings.append(
@@ -89,13 +86,11 @@ def doubly_robust(
     return replace(estimate, value=value, low=low, high=high, ips=ratios.ips, snips=ratios.snips)
 
 
-def _textbook(
-    regressions: LoggedRegressions, probabilities: Sequence[Tensor], ratios: Ratios
-) -> ValueEstimate:
+def _textbook(regressions: LoggedRegressions, ratios: Ratios) -> ValueEstimate:
     """Each episode is weighted to its end, and corrected by a Q̂ that was fitted without it."""
     log, rows = regressions.log, ratios.rows
     one, *other = (
-        held_out_residuals(regressions, probabilities, ~fold) * fold
+        held_out_residuals(regressions, ratios.target, ~fold) * fold
         for fold in ((log.half(), ~log.half()) if rows.all() else (rows,))
     )
     (starts, residuals), judged = sum(other, one), log.episodes[rows & (log.steps == 0)]
@@ -106,11 +101,14 @@ def _textbook(
     direct, final, ips = log.by_episode(starts)[judged], ratios.final[judged], weighted(log.rewards)
     mean, error = _mean_and_error(final)
     uncovered = 1 - mean > 3 * error  # The policy does things that the log's never does.
-    cut = min(float((log.unfinished() * ratios.products).sum()) / len(judged), 1)
+    cut = float((log.unfinished() * ratios.products).sum()) / len(judged)
+    cut = min(cut + ratios.target.uncovered, 1)  # The share of episodes that may earn anything.
     # The model's part averages 0, so any multiple of it is unbiased. Take the least variable.
     control = direct + weighted(residuals) - ips
     centred = control - control.mean()
-    whole = cut or uncovered or not centred.any()
+    # That is not so of a smoothed policy, whose model also carries it back to the policy itself.
+    smoothed = ratios.target.densities is not None
+    whole = cut or uncovered or smoothed or not centred.any()
     share = 1.0 if whole else float(-(centred @ ips) / (centred @ centred))
     share = min(max(share, 0), 1)
     returns = ips + share * control
@@ -131,7 +129,9 @@ def _textbook(
     heaviest = max(ratios.heaviest, float(final.max())) / len(judged)
     variance += noise**2 * shortfall * min(heaviest, shortfall)
     skew = float(deviations.pow(3).sum()) / variance if variance else 0.0
-    below, above = (_wilson(_Z * math.sqrt(variance), max(jump, 0)) for jump in (-skew, skew))
+    # A window holds few episodes, however large the log is.
+    margin = (_quantile(deviations.square()) if smoothed else _Z) * math.sqrt(variance)
+    below, above = (_wilson(margin, max(jump, 0)) for jump in (-skew, skew))
     # Outcomes too rare to have shown in the weighted episodes: the rule of three, more or less.
     rare = _Z**2 / (int(final.count_nonzero()) + _Z**2)
     worst, best = _extreme_returns(log)
@@ -144,7 +144,7 @@ def _textbook(
         above = max(above, up - _least_mean(final * (best - earned)))
     low, high = value - below - cut * down, value + above + cut * up
     if not rows.all():  # The other rows may have chosen the policy, so their Q̂ flatters it.
-        direct = log.by_episode(held_out_residuals(regressions, probabilities, rows)[0])[judged]
+        direct = log.by_episode(held_out_residuals(regressions, ratios.target, rows)[0])[judged]
     return ValueEstimate(value, low, high, log.mean_return(), direct=float(direct.mean()))
 
 
@@ -166,15 +166,13 @@ def _unseen_share(ratios: Tensor, shown: Tensor) -> float:
     return share * (1 - math.exp(-_UNSEEN * float(roots.square().sum() / roots.sum().square())))
 
 
-def _model_based(
-    regressions: LoggedRegressions, probabilities: Sequence[Tensor], ratios: Ratios
-) -> ValueEstimate:
+def _model_based(regressions: LoggedRegressions, ratios: Ratios) -> ValueEstimate:
     """The ratios weight the residuals for as long as they last, and the fit does from there on."""
     log, rows = regressions.log, ratios.rows
     starts = rows & (log.steps == 0)
     complete = int(starts.sum()) == len(log.episodes[rows].unique_consecutive())
     products = ratios.products.where(log.steps < ratios.lasting * complete, 0)
-    found = Influence(regressions, regressions.regressors(rows), probabilities, starts, products)
+    found = Influence(regressions, regressions.regressors(rows), ratios.target, starts, products)
 
     direct, correction = float(found.direct.mean()), float(found.terms.sum())
     deviations = found.terms.clone()
@@ -203,19 +201,19 @@ def _model_based(
     return ValueEstimate(value, low, high, log.mean_return(), warnings, direct=direct)
 
 
-def _direct(
-    regressions: LoggedRegressions, probabilities: Sequence[Tensor], ratios: Ratios
-) -> ValueEstimate:
+def _direct(regressions: LoggedRegressions, ratios: Ratios) -> ValueEstimate:
     """Fitted Q evaluation alone, for actions with terms. No test would show all of its bias."""
     log, rows = regressions.log, ratios.rows
-    starts = held_out_residuals(regressions, probabilities, rows)[0]
+    starts = held_out_residuals(regressions, ratios.target, rows)[0]
     value = float(starts[rows & (log.steps == 0)].mean())
-    reason = (
-        "The logged actions lie between the levels, and were rounded to them."
-        if log.rounded
-        else "It takes the effects of an action's entries to add up. An interval needs "
-        "propensities, and some episodes that the policy could have played from start to end."
-    )
+    reason = "An interval needs propensities, and some episodes that the policy could have played."
+    if log.rounded:
+        reason = "The logged actions lie between the levels, and were rounded to them."
+    elif ratios.target.uncovered > NOTABLE:
+        reason = (
+            f"{ratios.target.uncovered:.0%} of the policy's actions lie outside the logged range, "
+            "or between the few values that the log has."
+        )
     reason = f"This is fitted Q evaluation alone, which may be far off. {reason}"
     return ValueEstimate(value, math.nan, math.nan, log.mean_return(), [reason], direct=value)
 

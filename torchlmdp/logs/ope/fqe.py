@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchlmdp.heads.iteration import Bonus, Estimate, best_values
 from torchlmdp.heads.regression import Linear, Regressor
+from torchlmdp.logs.ope.target_policy import Target
 from torchlmdp.logs.regressions import LoggedRegressions
 
 ROUNDING = 1e-4  # Of the values' range: the most that stopping and ridges leave of an exact fit.
@@ -18,17 +19,17 @@ _UNTRIED = 0.75  # A leverage. For indicators it is 1 before the first visit, an
 
 
 class PolicyBackup(Bonus):
-    """Backs up the policy that takes each action with `probabilities[step]`, [states, A].
+    """Backs up a `target` policy.
 
     Once a pooled regression's targets have settled, it repeats its last estimate.
     """
 
-    def __init__(self, probabilities: Sequence[Tensor]) -> None:
-        self.probabilities = probabilities
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self._last: tuple[Regressor, Tensor, Estimate] | None = None
 
     def __call__(self, regressor: Regressor, targets: Tensor, step: int) -> Estimate:
-        rule = self.probabilities[step]
+        rule = self.target.probabilities[step]
         if self._last and self._last[0] is regressor and self._last[1] is rule:
             change = (targets - self._last[2].targets).abs().max()
             if change <= _SETTLED * (targets.max() - targets.min()):
@@ -50,14 +51,14 @@ class Step(NamedTuple):
 
 
 def evaluated(
-    regressions: LoggedRegressions, regressors: Sequence[Linear], probabilities: Sequence[Tensor]
+    regressions: LoggedRegressions, regressors: Sequence[Linear], target: Target
 ) -> Iterator[Step]:
     """Back the policy's values up through `regressors`, and then give each step's, from the first.
 
     Where V̂ is held within the targets' range, Q̂ moves with it, so that V̂ stays its mean.
     """
     discount = 1.0 if regressions.log.discount is None else regressions.log.discount
-    estimates = regressions.plan(regressions.merged(regressors), PolicyBackup(probabilities))
+    estimates = regressions.plan(regressions.merged(regressors), PolicyBackup(target))
     # Only weights are kept, as a long horizon's values would fill the memory.
     plan = [(e.fit.regressor, e.fit.weights, e.fit.offset, e.bounds) for e in estimates][::-1]
 
@@ -77,12 +78,10 @@ def evaluated(
         yield Step(now[0], now[1], targets, targets - now[2])
 
 
-def held_out_residuals(
-    regressions: LoggedRegressions, probabilities: Sequence[Tensor], training: Tensor
-) -> Tensor:
+def held_out_residuals(regressions: LoggedRegressions, target: Target, training: Tensor) -> Tensor:
     """[2, n], from a fit to the rows `training`: V̂ at the starts, and each row's own residual."""
     log, found = regressions.log, torch.zeros(2, len(regressions.log), dtype=torch.float64)
-    steps = evaluated(regressions, regressions.regressors(training), probabilities)
+    steps = evaluated(regressions, regressions.regressors(training), target)
     for step, regression, each in zip(range(log.longest), regressions.steps, steps, strict=False):
         rows = log.rows_at(step)
         places = rows if regressions.pooled else slice(None)
@@ -106,7 +105,7 @@ class Influence:
         self,
         regressions: LoggedRegressions,
         regressors: Sequence[Linear],
-        probabilities: Sequence[Tensor],
+        target: Target,
         starts: Tensor,
         ratios: Tensor,
     ) -> None:
@@ -119,12 +118,12 @@ class Influence:
         self.terms, self.weights, self.residuals, self.absorbed = ratios.new_zeros(4, len(log))
         self.untried, self.running, self.worst, self.best = 0.0, 0.0, torch.inf, -torch.inf
         guessed, weighted = 0.0, int((log.steps * (ratios > 0)).max())
-        for step, each in enumerate(evaluated(regressions, regressors, probabilities)):
+        for step, each in enumerate(evaluated(regressions, regressors, target)):
             regressor = regressors[step]
             rows = slice(None) if regressions.pooled else regressions.steps[step].members
             cells, unknown = regressor.next_actions.states, regressor.leverages > _UNTRIED
             visits = arriving.new_zeros(regressor.shape)
-            visits.index_add_(0, cells, arriving[:, None] * probabilities[step])  # type: ignore[arg-type]
+            visits.index_add_(0, cells, arriving[:, None] * target.probabilities[step])  # type: ignore[arg-type]
             self.untried += abs(float(visits[unknown].sum()))
             guessed += float(visits[unknown] @ each.action_values[unknown])
             if step <= weighted:

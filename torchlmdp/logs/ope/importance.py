@@ -1,7 +1,5 @@
 """Importance ratios: how much likelier the policy makes a logged episode than the log's own did."""
 
-from collections.abc import Sequence
-
 import scipy
 import torch
 from torch import Tensor
@@ -9,6 +7,7 @@ from torch.nn.functional import one_hot
 
 from torchlmdp.heads.ridge import least_squares
 from torchlmdp.logs.episode_log import ROWS_PER_STATE
+from torchlmdp.logs.ope.target_policy import Target
 from torchlmdp.logs.regressions import LoggedRegressions
 from torchlmdp.matrices.columns import with_intercept
 
@@ -17,7 +16,7 @@ _MOST_INPUTS = 1024  # Of the regression that estimates propensities.
 
 
 class Ratios:
-    """The ratios in the episodes of `rows` [n]. An episode that lacks its start has none.
+    """The `target`'s ratios in the episodes of `rows` [n]. One that lacks its start has none.
 
     `chosen` [n] are the policy's probabilities of the logged actions, and `single` those over the
     `propensities`. `products` multiply them along each episode, and `final` [episodes] is the last.
@@ -29,11 +28,11 @@ class Ratios:
     def __init__(
         self,
         regressions: LoggedRegressions,
-        probabilities: Sequence[Tensor],
+        target: Target,
         propensities: Tensor,
         rows: Tensor,
     ) -> None:
-        log, self.rows = regressions.log, rows
+        log, self.target, self.rows = regressions.log, target, rows
         self.final = latest = log.by_episode((rows & (log.steps == 0)).double())
         count, self.lasting = float(latest.sum()), log.longest
         # The bar rises more slowly than the episodes, so that more steps pass as a log grows.
@@ -42,9 +41,12 @@ class Ratios:
         rewards, self.ips, self.snips = log.discounted(log.rewards), 0.0, 0.0
         for step in range(log.longest):
             now, nearest = log.rows_at(step), min(step, len(regressions) - 1)
-            places = torch.searchsorted(regressions.steps[nearest].states, log.before[now])
-            entries = log.actions[now].view(len(now), -1)
-            self.chosen[now] = probabilities[nearest][places[:, None], entries].prod(1)
+            if target.densities is None:
+                places = torch.searchsorted(regressions.steps[nearest].states, log.before[now])
+                entries = log.actions[now].view(len(now), -1)
+                self.chosen[now] = target.probabilities[nearest][places[:, None], entries].prod(1)
+            else:
+                self.chosen[now] = target.densities[now]
             latest[log.episodes[now]] *= self.chosen[now] / propensities[now]
             self.products[now] = latest[log.episodes[now]]
             if latest.sum().square() <= enough * latest.square().sum():

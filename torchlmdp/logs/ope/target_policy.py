@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,21 +11,45 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchlmdp.data.matching import rows_of
+from torchlmdp.envs.columns import by_name, column_names
 from torchlmdp.envs.labels import plain
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import require
-from torchlmdp.logs.actions import ActionSet, Numbered, listed_rows, nearest_terms
+from torchlmdp.logs.actions import (
+    ActionSet,
+    Numbered,
+    are_rounded,
+    checked_entries,
+    in_order,
+    listed_rows,
+)
 from torchlmdp.logs.logged import LoggedData
-from torchlmdp.logs.recoding import as_frame
+from torchlmdp.logs.recoding import as_frame, recoded
 from torchlmdp.logs.regressions import LoggedRegressions
+from torchlmdp.logs.support import Support
 from torchlmdp.matrices.checks import as_real
-from torchlmdp.matrices.rows import pairs_of
 from torchlmdp.policies.base import Policy, choose, entry_totals, known_probabilities
 from torchlmdp.policies.greedy import ValuePolicy
+from torchlmdp.policies.supported import SupportedPolicy
+from torchlmdp.selection.sequential import SHORT_HORIZON
 
 # Where a policy does not state its probabilities, it is asked for so many actions at the first
 # step, and fewer as episodes end. The fewest tell if it is random at all.
 _DRAWS, _FEWEST_DRAWS, _MOST_ENTRIES = 2**17, 2**10, 2**24
+_DRAWS_PER_ROW = 32  # For the density of a real-valued action.
+
+
+class Target(NamedTuple):
+    """A policy on a log: its `probabilities` [states, A] at each step.
+
+    For real-valued actions those are J times its mean shares. It then has a smoothed density at
+    each logged action, in `densities` [n], and takes a share `uncovered` of its actions where the
+    log has none.
+    """
+
+    probabilities: list[Tensor]
+    densities: Tensor | None = None
+    uncovered: float = 0.0
 
 
 class FunctionPolicy(Policy):
@@ -49,6 +73,9 @@ class FunctionPolicy(Policy):
         elif self.spec.observation.columns is not None:
             seen = as_frame(seen, self.spec.observation)
         answer = self._function(seen, step) if self._takes_step else self._function(seen)
+        names, entries = column_names(answer), self.spec.action_columns
+        if names and entries and {*names} & {*entries}:
+            answer = by_name(answer, in_order(names, entries))
         require(
             np.shape(answer)[:1] == (len(observations),),
             f"policy gave the shape {list(np.shape(answer))} for {len(observations):,} "
@@ -77,9 +104,9 @@ class FunctionPolicy(Policy):
         answer, terms = np.asarray(self._answer(observations, step)), self.spec.terms
         if terms is None:
             return ActionSet.of(self.spec).indices(listed_rows(answer), "policy plays")
-        actions, rounded = nearest_terms(as_real("policy", answer), terms, "The policy's actions")
-        self.rounded |= rounded
-        return actions
+        entries = checked_entries(as_real("policy", answer), terms, "The policy's actions")
+        self.rounded |= are_rounded(entries, terms)
+        return terms.positions(entries)
 
 
 class TablePolicy(Policy):
@@ -107,6 +134,15 @@ class TablePolicy(Policy):
             return values
         values = (values + 1e-12) * legal  # A row stands in for the state after a cut, too.
         return values / entry_totals(values, self.spec.terms)
+
+
+def gives_probabilities(policy: Any, data: LoggedData, spec: EnvSpec) -> bool:
+    """Whether `policy` is a table, or a function that answers with a number for each level."""
+    if not callable(policy):
+        return True
+    seen = recoded(rows_of(data.observations, torch.tensor([0, 0])), data.space, spec.observation)
+    answer = FunctionPolicy(policy, spec, 1)._answer(seen.to_dense(), 0)
+    return np.size(np.asarray(answer)) == 2 * len(spec.terms.values)  # type: ignore[union-attr]
 
 
 def table_width(table: Any, data: LoggedData) -> int | None:
@@ -149,11 +185,45 @@ def _require_legal(probabilities: Tensor, legal: Tensor | None) -> None:
     )
 
 
-def policy_probabilities(policy: Policy, regressions: LoggedRegressions) -> list[Tensor]:
-    """For each step, [states, A]. Steps with the same rule share one tensor."""
-    log, generator = regressions.log, torch.Generator().manual_seed(0)
+def target_of(policy: Policy, regressions: LoggedRegressions, support: Support | None) -> Target:
+    """Steps with the same rule share one tensor. Real-valued actions need the log's `support`."""
+    log, generator, uncovered = regressions.log, torch.Generator().manual_seed(0), [0.0]
     seen = log.origins if isinstance(policy, TablePolicy) else log.read_as(policy.spec.observation)
-    actions, probabilities = policy.spec.num_actions, list[Tensor]()
+    actions, size = policy.spec.num_actions, max(1, _MOST_ENTRIES // seen.shape[1:].numel())
+
+    def drawn(states: Tensor, step: int, legal: Tensor | None, draws: float) -> Tensor:
+        """[K, states, ...]: actions at those states. K is 1 if the policy always takes the same."""
+        batch, step = rows_of(seen, states).to_dense(), min(step, policy.spec.horizon - 1)
+        for total in _FEWEST_DRAWS, max(_FEWEST_DRAWS, draws):
+            copies = max(2, min(round(total / len(batch)), _MOST_ENTRIES // batch.numel()))
+            copies = 1 if isinstance(policy, SupportedPolicy) else copies
+            places = torch.arange(len(batch)).repeat(copies)
+            allowed = None if legal is None else legal[places]
+            found = choose(policy, batch[places], step, generator, None, allowed)
+            found = found if support is None else policy.spec.own_actions(found).double()
+            found = found.reshape(copies, len(batch), -1)
+            if torch.allclose(found.double(), found[:1].double(), rtol=1e-6):
+                return found[:1]
+        return found
+
+    def table(states: Tensor, step: int, legal: Tensor | None, draws: float) -> Tensor:
+        if support is not None:
+            shares, covered = support.shares(states, drawn(states, step, None, draws))
+            uncovered.append(1 - float(covered.double().mean()))
+            return shares
+        known = known_probabilities(policy, rows_of(seen, states).to_dense(), step, legal)
+        if known is None:
+            found = drawn(states, step, legal, draws)
+            require(
+                1 in (len(found), found.shape[2]),
+                "policy draws its actions at random, and samples cannot tell how likely each "
+                "combination of entries is. Give the probabilities of each entry's levels instead.",
+            )
+            known = torch.zeros(len(states), actions, dtype=torch.float64)
+            known.scatter_(1, found.transpose(0, 1).flatten(1), 1 / len(found), reduce="add")
+        return pad(known, (0, log.spec.num_actions - actions))  # Those that only the log has.
+
+    probabilities: list[Tensor] = []
     for step, regression in enumerate(regressions.steps):
         asked, shared = min(step, policy.spec.horizon - 1), regressions.pooled and step > 0
         if shared and (asked < step or (isinstance(policy, ValuePolicy) and policy.repeats(step))):
@@ -164,43 +234,23 @@ def policy_probabilities(policy: Policy, regressions: LoggedRegressions) -> list
             log.require_tables(len(states), len({*map(id, probabilities)}))
         if legal is not None:
             legal = legal[:, :actions] | ~legal[:, :actions].any(1, keepdim=True)
-        parts = torch.arange(len(states)).split(max(1, _MOST_ENTRIES // seen.shape[1:].numel()))
+        parts = torch.arange(len(states)).split(size)
         draws = _DRAWS * len(log.rows_at(min(step, log.longest - 1))) / len(log.rows_at(0))
-        tables = []
-        for part in parts:
-            batch, allowed = rows_of(seen, states[part]), None if legal is None else legal[part]
-            tables += [
-                _asked(policy, batch.to_dense(), asked, allowed, draws / len(parts), generator)
+        found = torch.cat(
+            [
+                table(states[x], asked, None if legal is None else legal[x], draws / len(parts))
+                for x in parts
             ]
-        found = pad(torch.cat(tables), (0, log.spec.num_actions - actions))  # Those that it lacks.
+        )
         same = shared and torch.equal(found, probabilities[-1])
         probabilities.append(probabilities[-1] if same else found)
-    return probabilities
-
-
-def _asked(
-    policy: Policy,
-    seen: Tensor,
-    step: int,
-    legal: Tensor | None,
-    draws: float,
-    generator: torch.Generator,
-) -> Tensor:
-    """The probabilities that the policy states, or else how often it takes each action."""
-    if (known := known_probabilities(policy, seen, step, legal)) is not None:
-        return known
-    actions = policy.spec.num_actions
-    for total in _FEWEST_DRAWS, max(_FEWEST_DRAWS, draws):
-        copies = max(2, min(round(total / len(seen)), _MOST_ENTRIES // seen.numel()))
-        places = torch.arange(len(seen)).repeat(copies)
-        allowed = None if legal is None else legal[places]
-        drawn = choose(policy, seen[places], step, generator, None, allowed)
-        counts = pairs_of(places, drawn, actions).flatten().bincount(minlength=len(seen) * actions)
-        if counts.count_nonzero() * copies == drawn.numel():
-            break
-        require(
-            drawn[0].numel() == 1,
-            "policy draws its actions at random, and samples cannot tell how likely each "
-            "combination of entries is. Give the probabilities of each entry's levels instead.",
-        )
-    return counts.view(-1, actions).double() / copies
+    if support is None:
+        return Target(probabilities)
+    densities = torch.zeros_like(log.rewards)
+    for step in range(
+        log.longest * (log.propensities is not None and log.longest <= SHORT_HORIZON)
+    ):
+        for rows in log.rows_at(step).split(size):
+            played = drawn(log.before[rows], step, None, min(_DRAWS_PER_ROW * len(rows), _DRAWS))
+            densities[rows] = support.densities(rows, played)
+    return Target(probabilities, densities, max(uncovered))

@@ -68,17 +68,6 @@ def as_flags(name: str, values: Any, size: int) -> Tensor:
     return column.bool()
 
 
-def as_propensities(values: Any, size: int) -> Tensor:
-    probabilities = as_column("propensities", values, size).double()
-    outside = ((probabilities <= 0) | (probabilities > 1 + 1e-6)).nonzero().flatten().tolist()
-    if outside:
-        raise InputError(
-            f"propensities[{outside[0]}] is {probabilities[outside[0]]:g}. Each is the "
-            "probability of the action that was taken: above 0, and at most 1."
-        )
-    return probabilities
-
-
 def as_masks(name: str, values: Any, size: int) -> Tensor:
     masks = as_tensor(name, values)
     require(

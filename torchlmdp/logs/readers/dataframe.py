@@ -44,6 +44,7 @@ def read_frame(
         idle & (np.nan_to_num(rewards) != 0),
         "has a reward but no action. Put each reward in the row of the action that earned it",
     )
+    actions: Any
     if len(chosen) == 1 and action_set is None:
         actions, action_set = read_choices(chosen[0][acted], roles.mask)
     elif action_set is not None and action_set.labels is not None:
@@ -58,9 +59,12 @@ def read_frame(
     # Without a successor, a row can be used only where the clock ends its episode.
     blind = acted & ~arrives & ~terminated
     kept = acted & (~blind | (steps == steps[acted].max()))
+    actions = actions[kept[acted]]
+    if len(chosen) > 1 and actions.dtype != object:
+        actions = {str(column.name): x for column, x in zip(chosen, actions.T, strict=True)}
     arguments = {
         "observations": torch.from_numpy(before[kept]),
-        "actions": actions[kept[acted]],
+        "actions": actions,
         "rewards": rewards[kept],
         "next_observations": torch.from_numpy(after[kept]),
         "terminated": terminated[kept],

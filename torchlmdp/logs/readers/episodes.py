@@ -11,7 +11,7 @@ from torchlmdp.envs.columns import column_names, is_frame
 from torchlmdp.envs.observations import MASK, ObservationSpec, Space
 from torchlmdp.envs.outcomes import observed_mask
 from torchlmdp.errors import InputError, require
-from torchlmdp.logs.actions import ActionSet, are_labels
+from torchlmdp.logs.actions import ActionSet, are_labels, in_order
 from torchlmdp.logs.readers import arrays
 from torchlmdp.logs.readers.cells import column_layout
 from torchlmdp.policies.masks import in_action_order
@@ -27,15 +27,17 @@ def read_episodes(
     episodes = list(episodes)
     require(episodes, "episodes is empty. Give at least one.")
     layout = _layout([_field(episode, "observations") for episode in episodes], space)
-    mask_columns = column_names(_field(episodes[0], "masks"))
+    mask_columns, entries = (column_names(_field(episodes[0], x)) for x in ("masks", "actions"))
     parts: list[dict[str, Any]] = []
     for index, episode in enumerate(episodes):
         try:
-            parts.append(_transitions(episode, layout, known, mask_columns))
+            parts.append(_transitions(episode, layout, known, mask_columns, entries))
             _require_alike(parts[-1], parts[0])
         except InputError as error:
             raise InputError(f"episodes[{index}]: {error}") from error
-    actions = np.concatenate([part.pop("actions") for part in parts])  # They may be labels.
+    actions: Any = np.concatenate([part.pop("actions") for part in parts])  # They may be labels.
+    if entries and len(entries) > 1 and actions.dtype != object:
+        actions = dict(zip(entries, actions.T, strict=True))
     joined: dict[str, Any] = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     for name in ("masks", "next_masks") if mask_columns else ():
         joined[name] = dict(zip(mask_columns or (), joined[name].T, strict=True))
@@ -62,12 +64,15 @@ def _transitions(
     layout: ObservationSpec | None,
     known: ActionSet | None,
     mask_columns: list[str] | None,
+    entries: list[str] | None,
 ) -> dict[str, Any]:
     read = partial(_field, episode)
     for name in _FIELDS:
         require(read(name) is not None, f"{name} is missing. Give {', '.join(_FIELDS)}.")
     seen = arrays.as_observations("observations", read("observations"), layout).to_dense()
     actions = read("actions")
+    if entries and is_frame(actions):
+        actions = actions.rename(columns=str)[[*in_order(column_names(actions) or (), entries)]]
     if isinstance(actions, list | tuple) and are_labels(actions, known):
         actions = np.fromiter(actions, object)
     actions = np.atleast_1d(actions.cpu() if isinstance(actions, torch.Tensor) else actions)
@@ -87,7 +92,7 @@ def _transitions(
         "steps": torch.arange(length),
     }
     if read("propensities") is not None:
-        rows["propensities"] = arrays.as_propensities(read("propensities"), length)
+        rows["propensities"] = arrays.as_column("propensities", read("propensities"), length)
     noted = read("infos").get(MASK) if isinstance(read("infos"), Mapping) else None
     for masks in read("masks"), observed_mask(layout, read("observations"), seen), noted:
         if masks is not None:

@@ -1,5 +1,6 @@
 """A log that is made by running a policy."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from torchlmdp.data.sampler import Sampler
 from torchlmdp.envs.base import Environment
 from torchlmdp.policies.adapted import adapted
-from torchlmdp.policies.base import Policy, known_probabilities
+from torchlmdp.policies.base import Policy, UniformPolicy, known_probabilities
 
 _COLUMNS = (
     "observations",
@@ -26,16 +27,26 @@ def read_rollouts(env: Environment, policy: Policy, episodes: int, seed: int) ->
     """The arrays that `LoggedData` takes, in episode order and in the environment's actions."""
     sampler = Sampler(env, episodes, torch.Generator().manual_seed(seed))
     chunks = [chunk.by_episode() for chunk in sampler.rollout(policy, episodes).chunks]
-    log = {name: torch.cat([getattr(chunk, name) for chunk in chunks]) for name in _COLUMNS}
+    log: dict[str, Any] = {
+        name: torch.cat([getattr(chunk, name) for chunk in chunks]) for name in _COLUMNS
+    }
     if env.spec.masked:
         for name, which in ("masks", "before"), ("next_masks", "after"):
             log[name] = torch.cat([p.frames.legal[getattr(p, which)] for p in chunks])  # type: ignore[index]
-    actions = env.spec.own_actions(log["actions"])
-    return {
-        **log,
-        "actions": actions,
-        "propensities": _propensities(adapted(policy, env.spec), log),
-    }
+    positions = torch.cat([chunk.positions for chunk in chunks])
+    if env.spec.smooth and not env.spec.masked:
+        log["propensities"] = _densities(policy, positions)
+    else:
+        log["propensities"] = _propensities(adapted(policy, env.spec), log)
+    return log | {"actions": env.spec.own_actions(positions)}
+
+
+def _densities(policy: Policy, positions: Tensor) -> Tensor | None:
+    """Those of a uniform policy. A greedy one has none."""
+    if type(policy) is not UniformPolicy or (terms := policy.spec.terms) is None:
+        return None
+    volume = math.prod(terms.sizes) if policy.on_levels else terms.volume
+    return torch.full((len(positions),), 1 / volume, dtype=torch.float64)
 
 
 @torch.no_grad()
