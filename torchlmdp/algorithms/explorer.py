@@ -21,7 +21,7 @@ from torchlmdp.features.selected import Selected
 from torchlmdp.heads.anchors import Plan
 from torchlmdp.heads.cover_head import CoverHead
 from torchlmdp.policies.base import Policy
-from torchlmdp.policies.planned import PlannedPolicy, Wanderer, listed_moves
+from torchlmdp.policies.planned import HeldMoves, InTurn, PlannedPolicy, listed_moves
 from torchlmdp.representation.base import frozen_copy
 from torchlmdp.representation.relevance import AFFORDABLE, tested_inputs, with_few_actions
 from torchlmdp.selection.sequential import Reason
@@ -32,6 +32,8 @@ _MOST_DRAWN = 16  # With more features, a picture shows the codes.
 _ROUNDS = 25  # In a budget.
 _UPDATES = 150  # Of the model in a round, and four times as many in the first and the last.
 _DECISIONS, _LONGEST_HOLD = 100, 8  # By default an episode has so many decisions, or more.
+_SMALL_STEP = 0.1  # A network reads an entry on a scale at which a step changes it by no more.
+_SAMPLED = 2000  # Steps that measure this.
 _MEMBERS, _SCARCE = 6, 0.1  # A round's cover has so many, for that share of the anchors.
 
 
@@ -82,7 +84,9 @@ class Explorer:
 
     def play(self, sampler: Sampler, policy: Policy | None = None) -> Rollout:
         """One round's episodes, of the cover or of `policy`."""
-        policy = policy or Wanderer(self.spec, self.members, self.hold)
+        policy = policy or (
+            InTurn(self.members) if self.members else HeldMoves(self.spec, self.hold)
+        )
         return sampler.rollout(policy, min(_round_size(sampler), sampler.remaining))
 
     def update(self, sampler: Sampler, last: bool = False) -> Progress:
@@ -126,11 +130,11 @@ class Explorer:
     def plan(self, rewards: Tensor) -> PlannedPolicy:
         """The best policy for the `rewards` [n] of the steps that the head was last fitted to."""
         rows = self._decisions()[0][: len(self.head.moves)]
-        return self.policies([self.head.plan((rewards[rows] * (rows >= 0)).sum(1))])[0]
+        return self.policies([self.head.plan((rewards[rows] * (rows >= 0)).sum(1))], False)[0]
 
-    def policies(self, plans: list[Plan]) -> list[PlannedPolicy]:
+    def policies(self, plans: list[Plan], explore: bool = True) -> list[PlannedPolicy]:
         featurizer = frozen_copy(Crossed(self._inputs(), self.spec.num_actions))
-        return [PlannedPolicy.of(self.spec, featurizer, plan) for plan in plans]
+        return [PlannedPolicy.of(self.spec, featurizer, plan, self.hold, explore) for plan in plans]
 
     @torch.no_grad()
     def sketch(self) -> Sketch:
@@ -151,8 +155,8 @@ class Explorer:
         covered = moves[:, 2].bincount(self._covered, len(points)) > 0
         goals = torch.zeros_like(covered)
         for member in self.members:
-            if member.head.plan.goals is not None:
-                goals[~head.ended.cpu()] |= member.head.plan.goals.cpu()
+            if member.explores:
+                goals[~(head.ended & head.tabular).cpu()] |= member.head.plan.goals.cpu()
         names = [inputs.name(axis) if plain else f"Code {axis}" for axis in axes.tolist()]
         return Sketch(names, points[:, axes], covered, goals, paths)
 
@@ -189,6 +193,12 @@ class Explorer:
                 seen = chunk.frames.take(getattr(chunk, which)[part])
                 found.append(read(seen.to(self.encoder.device)))
         return torch.cat(found)
+
+    def _sampled_steps(self) -> list[Tensor]:
+        """The observations before and after some steps from all through the dataset."""
+        count = self._dataset.transitions
+        rows = torch.arange(0, count, 1 + count // _SAMPLED)
+        return [self._read(which, rows, lambda seen: seen) for which in ("before", "after")]
 
     def _decisions(self) -> tuple[Tensor, Tensor]:
         """The rows [n, hold] through which a move was held, with −1 after an end, and the moves."""
@@ -228,6 +238,14 @@ class Explorer:
         for part in self._parts:
             part.standardise(seen, 0)
             part.strengths.nan_to_num_(0.0)
+            if (
+                part.flatten is not None
+            ):  # On its own scale, a still pixel's noise would look large.
+                before, after = (part.prepared(x, 0) for x in self._sampled_steps())
+                noise = (after - before).std(0, correction=0) / _SMALL_STEP
+                part.spread[0] *= (
+                    noise / noise.where(noise > 0, noise.max()).min().clamp(min=1)
+                ).clamp(min=1)
             if self.kept:
                 part.spread[0, [x not in self.kept for x in range(part.spread.shape[1])]] = (
                     torch.inf

@@ -1,7 +1,7 @@
 """One emulator for all steps of a long task, with Greedy Cover and a planner on it."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,23 +12,19 @@ from torch import Tensor, nn
 
 from torchlmdp.errors import checked_seed, number, require, whole
 from torchlmdp.features.selected import fingerprints
-from torchlmdp.heads.anchors import NEIGHBOURS, Anchors, LatentModel, Plan, farthest_first
+from torchlmdp.heads.anchors import NEIGHBOURS, Anchors, Plan, farthest_first
 from torchlmdp.heads.base import Head
 from torchlmdp.heads.buffer import checked_column
 from torchlmdp.heads.cover import Cover, GreedyCover
+from torchlmdp.heads.latent import LatentModel
 from torchlmdp.memory import chunked
 
 _HELD_OUT = 16  # One transition in so many does not train the model.
 _NEW = 0.05  # The features make a table if a smaller share of the transitions finds a new state.
-_REGION = 4  # Transitions for each region, on average.
-_HOPS = 4  # Real steps, within which a prediction may spread from a well-visited region.
-# A prediction is off the data if it is farther from an anchor than this share of the real
-# transitions' are. For each step beyond that, the log of its mass falls by the second.
-_USUAL, _DISTRUST = 0.9, 0.3
-_PATHS = 8  # A region is well visited if it is linked to as many regions as so many paths give.
 # Random steps, over which visits are averaged, and which a member takes on arrival.
 _SMOOTHING = 10
-_COVERED = 0.1  # The probability with which a member must visit a region.
+_TOLERANCE = 0.1  # Greedy Cover's ξ.
+_SETTLED = 1e-3  # The relative change at which value iteration on a model stops.
 
 
 class Fidelity(NamedTuple):
@@ -48,23 +44,23 @@ class CoverHead(Head, kind="cover_head"):
     Its states are at most so many `anchors`, which are visited states. Where states recur, or are
     whole numbers [n] below `dim`, every state is one, and the probabilities are the observed ones.
     Otherwise a `LatentModel` predicts where an action leads, and that is spread over the nearest
-    anchors, but not over those that the data shows to lie behind a wall. The mass that is lost, far
-    from the data or by an untried action, earns the worst reward for ever.
+    anchors. The mass that is lost, far from the data or by an untried action, earns the worst
+    reward for ever.
     """
 
-    features: Tensor  # [m, dim]: the anchors, with those last at which episodes have ended.
+    features: Tensor  # [m, dim]: the anchors.
     codes: Tensor
     ended: Tensor
     legal: Tensor  # [A, m]
-    regions: Tensor  # [m]: anchors are grouped so that each group has some data.
     starts: Tensor  # [m]: a distribution.
     moves: Tensor  # [n, 3]: each transition's anchor, its action, and the anchor that it led to.
     places: Tensor  # [2, ·]: the row a·m + i and the column j of each P(j | i, a).
     probabilities: Tensor
+    stride: Tensor
     tabular: Tensor
     _resizable = (
-        *("features", "codes", "ended", "legal", "regions", "starts"),
-        *("moves", "places", "probabilities", "tabular"),
+        *("features", "codes", "ended", "legal", "starts"),
+        *("moves", "places", "probabilities", "stride", "tabular"),
     )
 
     def __init__(
@@ -100,7 +96,7 @@ class CoverHead(Head, kind="cover_head"):
 
         `starts` [k, dim] is where episodes begin. `terminated` [n] is true where nothing follows,
         and `next_mask` [n, A] marks the legal next actions. With an `encoder`, the features are
-        given as its inputs, and it is trained with the model.
+        given as its inputs, and the first third of the updates train it too.
         """
         states, moves, ended, firsts = self._checked(
             features, actions, next_features, terminated, starts, encoder is not None
@@ -113,17 +109,25 @@ class CoverHead(Head, kind="cover_head"):
         new = (moves[:, 2].bincount() == 1).sum() / len(moves)
         tabular = bool(states.ndim == 1 or (new < _NEW and len(states) <= self.anchors))
         held = torch.arange(len(moves)) % _HELD_OUT == _HELD_OUT - 1
-        if not tabular:
-            self._train(states, moves[~held], whole("updates", updates, 0), encoder)
+        updates, generator = whole("updates", updates, 0), torch.Generator()
+        generator.manual_seed(self.seed + len(moves))
+        training = moves[~held].to(states.device)
         if encoder is not None:
+            trained = [each for each in encoder.parameters() if each.requires_grad]
+            joint = 0 if tabular else updates // 3
+            self.model.fit(lambda rows: encoder(states[rows]), training, joint, generator, trained)
             states = torch.cat([encoder(chunk) for chunk in chunked(states)])
+            updates -= joint
+        elif not tabular:
+            self.model.standardise(states)
+        if not tabular:
+            self.model.fit(states.__getitem__, training, updates, generator)
         self.tabular = torch.tensor(tabular)
         codes = self(states).reshape(len(states), -1).float()
-        if tabular:
-            chosen = anchor_of = regions = torch.arange(len(states))
-        else:
-            chosen, anchor_of, regions = self._placed(codes.cpu().numpy(), ended, len(moves))
-        self.features, self.codes, self.regions = states[chosen], codes[chosen], regions
+        chosen = anchor_of = torch.arange(len(states))
+        if not tabular:
+            chosen, anchor_of = self._placed(_array(codes), ended.numpy())
+        self.features, self.codes = states[chosen], codes[chosen]
         self.ended, self.legal = ended[chosen], legal[chosen].T
         self.starts = anchor_of[firsts].bincount(minlength=len(chosen)).double() / len(firsts)
         self.moves = torch.stack([anchor_of[moves[:, 0]], moves[:, 1], anchor_of[moves[:, 2]]], 1)
@@ -138,27 +142,55 @@ class CoverHead(Head, kind="cover_head"):
 
         It may also be the rewards [n] of the buffer that was last fitted.
         """
-        table, count = self._table(), len(self.codes)
-        paid: Any = (
-            torch.as_tensor(reward(self.features) if callable(reward) else reward).cpu().double()
-        )
-        size = count if callable(reward) else len(self.moves)
+        table, going = self._table(), ~_array(self.ended)
+        paid: Any = torch.as_tensor(reward(self.features) if callable(reward) else reward)
+        size = len(going) if callable(reward) else len(self.moves)
         require(
             paid.shape in ((size,), (size, 1)) and paid.isfinite().all(),
             f"reward must give {size} finite numbers, one for each row.",
         )
-        paid, mass = paid.flatten().numpy(), table.sum(1)
-        arrival, rewards = (
-            (paid, table @ paid) if callable(reward) else self._regressed(paid, table)
-        )
-        floor = min(0.0, (rewards / np.maximum(mass, 1e-300)).min()) / (1 - self.discount)
-        values = self._solved(table, rewards + (1 - mass) * floor, floor)
-        # An end is worth heading for, or avoiding, unless nothing is paid anywhere.
+        paid, kept = _array(paid.double().flatten()), _stochastic(table)
+        arrival, costs = (paid, np.zeros((self.num_actions, 1)))
+        if not callable(reward):
+            arrival, costs = self._attributed(paid)
+        rewards = costs + (kept @ arrival).reshape(-1, len(going))
+        # Above the floor all is positive: an end earns what the worst reward for ever would not.
+        floor = min(0.0, rewards.min()) / (1 - self.discount)
+        mass, ends = table.sum(1).reshape(rewards.shape), -floor * ~going
+        gains = rewards - (1 - self.discount) * floor
+        action_values, values = self._solved(table, mass * gains, ends)
         reached = np.isfinite(self._distances(table))
-        ends = paid.any() and (reached & _array(self.ended)).any()
         varies = np.ptp(arrival[reached]) > 1e-6 * np.abs(paid).max()
-        values[mass.reshape(values.shape) == 0] -= 1e-3 * (np.abs(values).max() or 1)
-        return self._policy(self._frozen_anchors(), values, in_reach=bool(varies or ends))
+        # An end is worth heading for, or avoiding, unless nothing is paid anywhere.
+        in_reach = bool(varies or (paid.any() and (reached & ~going).any()))
+        greedy = self._greedy(action_values)
+        earned = self._solved(kept[greedy], gains.ravel()[None, greedy], ends)[1]
+        # Its goals are where the present reward is of the order of the plan's average.
+        goals = gains.ravel()[greedy] >= (1 - self.discount) * earned / 2
+        if self.tabular:
+            above = np.where(mass > 0, action_values, -_SETTLED * (values.max() or 1))
+        else:
+            above = costs + arrival - (1 - self.discount) * floor + self.discount * values
+        value = float(floor + earned @ _array(self.starts))
+        return self._plan(self._kernel(), above, goals, value, float(floor), in_reach)
+
+    @torch.no_grad()
+    def plan_backward(self, steps: Iterable[tuple[Tensor, Tensor]]) -> Iterator[Plan]:
+        """For a table, a plan for each step of a finite horizon, from the last back.
+
+        Each of `steps` gives the buffer's rewards [n] at that step, and how much each row counts
+        [n]. Nothing is discounted, and an untried action gets the lowest target.
+        """
+        (origins, actions, arrivals), count = _array(self.moves).T, len(self.codes)
+        pairs, size = actions * count + origins, self.num_actions * count
+        values, anchors = np.zeros(count), self._kernel()
+        for rewards, weights in steps:
+            targets, counts = _array(rewards) + values[arrivals], _array(weights)
+            totals, means = np.bincount(pairs, counts, size), np.full(size, targets.min())
+            np.divide(np.bincount(pairs, counts * targets, size), totals, means, where=totals > 0)
+            values = means[self._greedy(means.reshape(-1, count))] * ~_array(self.ended)
+            value = float(values @ _array(self.starts))
+            yield self._plan(anchors, means.reshape(-1, count), np.zeros(count, bool), value)
 
     @torch.no_grad()
     def cover(
@@ -170,32 +202,31 @@ class CoverHead(Head, kind="cover_head"):
         earlier covers that held each transition's next state. Each counts as that data again,
         so states that stay rare under every policy cannot keep all covers to themselves.
         """
-        table, anchors, count = self._table(), self._frozen_anchors(), len(self.codes)
-        regions, going = _array(self.regions), ~_array(self.ended)
-        walk = scipy.sparse.hstack([scipy.sparse.eye_array(count)] * self.num_actions) @ table
-        walk, distances = _stochastic(walk + walk.T), self._distances(table)
-        wanted = going & np.isfinite(distances)
-        data = self._data(walk, covered)
+        table, anchors, count = self._table(), self._kernel(), len(self.codes)
+        kept, distances = _stochastic(table), self._distances(table)
+        walk = _over_actions(kept)
+        walk = _stochastic(walk + walk.T)
+        wanted, data = ~_array(self.ended) & np.isfinite(distances), self._data(walk, covered)
         wanted &= data <= np.quantile(data[wanted], number("share", share, 0, 1))
+        aimed = np.flatnonzero(wanted)[data[wanted].argsort()[: self.anchors]]
         # The scarcest come first, and among equals the farthest, whose way leads past others.
-        worth = np.exp(-2 * (data - data.min())) * np.where(wanted, 1 + distances, 0) ** 0.5
-        aimed = np.unique(regions[wanted])
+        worth = np.exp(-2 * (data[aimed] - data.min())) * (1 + distances[aimed]) ** 0.5
 
         def planner(direction: Tensor) -> tuple[Plan, Tensor]:
-            prize = worth * np.isin(regions, aimed[direction.numpy() > 0])
-            values = self._solved(table, 0.0, 0.0, prize)
-            legal = np.where(_array(self.legal), values, -np.inf)
-            goals = (prize > 0) & (prize >= legal.max(0))
-            visits = self._visits(table[legal.argmax(0) * count + np.arange(count)], goals, walk)
-            plan = self._policy(anchors, values / prize.max(), goals=goals)
+            prize = np.bincount(aimed, worth * direction.numpy(), count)
+            action_values, values = self._solved(table, 0.0, prize / prize.max())
+            goals = (prize > 0) & (values <= prize / prize.max())
+            visits = self._visits(kept[self._greedy(action_values)], goals, walk)
+            above = action_values if self.tabular else np.tile(values, (self.num_actions, 1))
+            plan = self._plan(anchors, above, goals, float(values @ _array(self.starts)))
             return plan, torch.from_numpy(visits[aimed])
 
-        greedy = GreedyCover(len(aimed), 1e-3 * _COVERED, max_policies)
-        found = greedy.fit(torch.eye(len(aimed)), planner, torch.full((len(aimed),), _COVERED))
-        inside, place = torch.from_numpy(np.isin(regions, aimed)), np.searchsorted(aimed, regions)
-        place = place.clip(max=len(aimed) - 1)
-        uncovered = found.uncovered[place] & inside
-        return replace(found, reach=found.reach[:, place] * inside, uncovered=uncovered)
+        greedy = GreedyCover(len(aimed), _TOLERANCE, max_policies)
+        found = greedy.fit(torch.eye(len(aimed), dtype=torch.float64), planner)
+        reach = found.reach.new_zeros(len(found.policies), count)
+        uncovered = torch.zeros(count, dtype=torch.bool)
+        reach[:, aimed], uncovered[aimed] = found.reach, found.uncovered
+        return replace(found, reach=reach, uncovered=uncovered)
 
     def _checked(
         self, before: Any, actions: Any, after: Any, terminated: Any, starts: Any, encoded: bool
@@ -230,36 +261,15 @@ class CoverHead(Head, kind="cover_head"):
         moves = torch.stack([origins, actions, arrivals], 1)
         return states[kept].to(device), moves, ended[kept].bool(), firsts
 
-    def _train(self, states: Tensor, moves: Tensor, updates: int, encoder: Any) -> None:
-        if encoder is None:
-            spread, centre = torch.std_mean(states, 0, correction=0)
-            self.model.centre.copy_(centre)
-            self.model.spread.copy_(spread.where(spread > 1e-6 * centre.abs(), torch.inf))
-        others = [] if encoder is None else [x for x in encoder.parameters() if x.requires_grad]
-        read = (lambda rows: encoder(states[rows])) if encoder else states.__getitem__
-        generator = torch.Generator().manual_seed(self.seed + len(moves))
-        self.model.fit(read, moves.to(states.device), updates, generator, others)
-
-    def _placed(self, codes: np.ndarray, ended: Tensor, transitions: int) -> tuple[Tensor, ...]:
-        """The states that are anchors, each state's anchor, and each anchor's region.
-
-        Ends have anchors and regions of their own. Regions shrink as the data grows, so they tell
-        the sides of ever thinner walls apart, and always have enough transitions to be linked.
-        """
+    def _placed(self, codes: np.ndarray, ended: np.ndarray) -> tuple[Tensor, Tensor]:
+        """The states that are anchors, and each state's anchor. Ends have anchors of their own."""
         chosen: list[int] = []
-        anchor_of, regions = np.zeros(len(codes), int), []
-        for rows in np.flatnonzero(~ended.numpy()), np.flatnonzero(ended.numpy()):
-            if len(rows):
-                picked = rows[farthest_first(codes[rows], min(self.anchors, len(rows)))]
-                centres = picked[: 1 + transitions * len(rows) // (_REGION * len(codes))]
-                anchor_of[rows] = (
-                    len(chosen) + scipy.spatial.KDTree(codes[picked]).query(codes[rows])[1]
-                )
-                regions += [
-                    *(len(chosen) + scipy.spatial.KDTree(codes[centres]).query(codes[picked])[1])
-                ]
-                chosen += [*picked]
-        return torch.tensor(chosen), torch.from_numpy(anchor_of), torch.tensor(regions)
+        anchor_of = np.zeros(len(codes), int)
+        for rows in filter(len, [np.flatnonzero(~ended), np.flatnonzero(ended)]):
+            picked = rows[farthest_first(codes[rows], self.anchors)]
+            anchor_of[rows] = len(chosen) + _nearest(codes[picked], codes[rows], 1)[1][:, 0]
+            chosen += [*picked]
+        return torch.tensor(chosen), torch.from_numpy(anchor_of)
 
     def _count(self) -> float:
         """Take the observed frequencies. Returns the error of leaving each transition out."""
@@ -274,52 +284,21 @@ class CoverHead(Head, kind="cover_head"):
 
     def _emulate(self, codes: Tensor, moves: Tensor, chosen: Tensor, held: Tensor) -> float:
         """Spread the model's predictions over the anchors. Returns the held-out error."""
-        count, regions, tree = (
-            len(chosen),
-            self.regions.numpy(),
-            scipy.spatial.KDTree(_array(self.codes)),
-        )
-        left, entered = regions[self.moves[:, 0].numpy()], regions[self.moves[:, 2].numpy()]
-        links = scipy.sparse.csr_array((np.ones(len(left), bool), (left, entered)), (count, count))
-        linked = links = links + links.T + scipy.sparse.eye_array(count, dtype=bool)
-        for _ in range(_HOPS - 1):
-            linked = linked @ links
-        # Where few paths cross, a missing link shows no wall.
-        linked, unknown = linked.toarray(), linked.sum(1) < _PATHS * 2 * _HOPS
-        changes = codes[moves[:, 2]] - codes[moves[:, 0]]
-        stride = float(changes.norm(dim=1).mean()) or 1.0
-        guesses = self.model.predict(codes[moves[:, 0]], moves[:, 1].to(codes.device))
-        usual = np.quantile(tree.query(_array(guesses))[0], _USUAL)
-
-        def spread(at: Tensor, here: np.ndarray, actions: Tensor) -> tuple[np.ndarray, np.ndarray]:
-            guess = _array(self.model.predict(at, actions.to(at.device)))
-            gaps, near = tree.query(guess, [*range(1, 1 + min(NEIGHBOURS, count))])
-            allowed = linked[regions[here, None], regions[near]] | unknown[regions[here, None]]
-            blocked = ~allowed.any(1)  # It runs into a wall, and stays where it is.
-            near[blocked, 0], allowed[blocked, 0] = here[blocked], True
-            weights = allowed / (gaps**2 + 1e-9)
-            mass = np.exp(-_DISTRUST * np.maximum(gaps[:, :1] - usual, 0) / stride)
-            return near, mass * weights / weights.sum(1, keepdims=True)
-
-        actions, here = np.divmod(np.arange(self.num_actions * count), count)
-        near, weights = spread(self.codes[here], here, torch.from_numpy(actions))
-        rows, slots = weights.nonzero()
-        # The model counts as one transition, so playing a wrong plan corrects it.
-        pairs = _array(self.moves[:, 1] * count + self.moves[:, 0])
-        places = np.r_[rows, pairs], np.r_[near[rows, slots], _array(self.moves[:, 2])]
-        shares = np.r_[weights[rows, slots], np.ones(len(pairs))]
-        shares /= 1 + np.bincount(pairs, minlength=len(here))[places[0]]
-        self.places, self.probabilities = (
-            torch.from_numpy(np.stack(places)),
-            torch.from_numpy(shares),
-        )
-        origins, actions, arrivals = moves[held].T
-        near, weights = spread(codes[origins], self.moves[held, 0].numpy(), actions)
+        changes, known = codes[moves[:, 2]] - codes[moves[:, 0]], _array(self.codes)
+        self.stride = changes.norm(dim=1).mean().clamp(min=torch.finfo().eps)
+        origins, actions, arrivals = moves[held].to(codes.device).T
+        planned = self.model.predict(self.codes).transpose(0, 1).flatten(0, 1)
+        guesses = torch.cat([planned, self.model.predict(codes[origins], actions)])
+        gaps, near = map(torch.from_numpy, _nearest(known, _array(guesses), NEIGHBOURS))
+        weights, count = self._kernel().weights(gaps), len(planned)
+        rows = torch.arange(count).repeat_interleave(near.shape[1])
+        self.places = torch.stack([rows, near[:count].flatten()])
+        self.probabilities = weights[:count].flatten()
         # The true successor may be an anchor, which it would not be for a new transition.
-        weights = weights * (chosen.numpy()[near] != arrivals.numpy()[:, None]) + 1e-300
-        expected = (weights[..., None] * tree.data[near]).sum(1) / weights.sum(1, keepdims=True)
-        errors = float(np.square(expected - _array(codes[arrivals])).sum())
-        return errors / (float(changes[held].square().sum()) or 1.0)
+        weights = weights[count:] * (chosen[near[count:]] != arrivals.cpu()[:, None])
+        weights = nn.functional.normalize(weights, 1)[..., None]
+        errors = (weights * self.codes.cpu()[near[count:]]).sum(1) - codes[arrivals].cpu()
+        return float(errors.square().sum()) / (float(changes[held].square().sum()) or 1.0)
 
     def _table(self) -> Any:
         """[A·m, m]: the probabilities."""
@@ -329,99 +308,95 @@ class CoverHead(Head, kind="cover_head"):
             (_array(self.probabilities), tuple(_array(self.places))), shape
         )
 
-    def _regressed(self, paid: np.ndarray, table: Any) -> tuple[np.ndarray, np.ndarray]:
-        """What each anchor pays on arrival, beside an action's own cost, and each row's reward."""
+    def _attributed(self, paid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Rewards [n] → what each anchor pays on arrival [m], and the actions' part [A, m or 1]."""
         (origins, actions, arrivals), count = _array(self.moves).T, len(self.codes)
         # A median, since the rare large reward is for a place, and not for the action before it.
-        costs = [
-            np.median(x) if len(x := paid[actions == a]) else 0 for a in range(self.num_actions)
-        ]
-        arrival = _means(arrivals, paid - np.array(costs)[actions], count)
-        if self.tabular:
-            return arrival, _means(actions * count + origins, paid, table.shape[0])
-        return arrival, table @ arrival + np.repeat(costs, count) * table.sum(1)
+        groups = [paid[actions == action] for action in range(self.num_actions)]
+        costs = np.array([np.median(group) if len(group) else 0 for group in groups])
+        arrival = _means(arrivals, paid - costs[actions], count)
+        if not self.tabular:
+            return arrival, costs[:, None]
+        rest = _means(actions * count + origins, paid - arrival[arrivals], len(costs) * count)
+        return arrival, rest.reshape(-1, count)
 
-    def _solved(self, table: Any, rewards: Any, floor: float, prize: Any = None) -> np.ndarray:
-        """[A, m]: Q by value iteration from `floor`. Stopping at an anchor may earn its `prize`."""
-        going, barred = ~_array(self.ended), np.where(_array(self.legal), 0, -np.inf)
-        table, values = self.discount * table, floor * going
-        # A small table can afford to converge to the last digits.
-        for _ in range(int(max(4 / (1 - self.discount), 1e7 / (table.nnz + 1000)))):
-            action_values = (rewards + table @ values).reshape(barred.shape)
-            former, values = values, (action_values + barred).max(0) * going
-            values = values if prize is None else np.maximum(values, prize)
-            if (
-                np.abs(values - former) <= (1e-8 if prize is None else 1e-3) * np.abs(values)
-            ).all():
-                break
-        return action_values
+    def _solved(self, table: Any, rewards: Any, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Q [A, m] and V [m] by value iteration. An episode may stop anywhere, and earn `stop`."""
+        barred = np.where(_array(self.legal) | (table.shape[0] == len(stop)), 0, -np.inf)
+        going, table, values = ~_array(self.ended), self.discount * table, stop
+        tolerance = _SETTLED * ((1 - self.discount) ** 3 if self.tabular else 1)
+        while True:
+            action_values = rewards + (table @ values).reshape(-1, len(stop))
+            former, values = values, np.maximum((action_values + barred).max(0) * going, stop)
+            if (values - former <= tolerance * values).all():
+                return action_values, values
+
+    def _greedy(self, action_values: np.ndarray) -> np.ndarray:
+        """[m]: the table's row for the best legal action at each anchor."""
+        best = np.where(_array(self.legal), action_values, -np.inf).argmax(0)
+        return best * len(best) + np.arange(len(best))
 
     def _distances(self, table: Any) -> np.ndarray:
         """[m]: the fewest steps from a start in which each anchor can be reached."""
         usable = scipy.sparse.diags_array(1.0 * _array(self.legal & ~self.ended).ravel())
-        graph = (
-            scipy.sparse.hstack([scipy.sparse.eye_array(table.shape[1])] * self.num_actions)
-            @ usable
-            @ table
-        )
+        graph = scipy.sparse.csr_matrix(_over_actions(usable @ table) > 0)
         starts = np.flatnonzero(_array(self.starts))
-        return scipy.sparse.csgraph.dijkstra(
-            scipy.sparse.csr_matrix(graph > 0), True, starts, unweighted=True, min_only=True
-        )
+        return scipy.sparse.csgraph.dijkstra(graph, True, starts, unweighted=True, min_only=True)
 
     def _data(self, walk: Any, covered: Tensor | None) -> np.ndarray:
         """[m]: the log of the density of the data around each anchor."""
-        (origins, _, arrivals), codes, count = (
-            _array(self.moves).T,
-            _array(self.codes),
-            len(self.codes),
-        )
-        visits = np.bincount(arrivals, minlength=count) + _array(self.starts)
+        (origins, _, arrivals), codes = _array(self.moves).T, _array(self.codes)
+        visits = np.bincount(arrivals, minlength=len(codes)) + _array(self.starts)
         if self.tabular:
             data = np.log1p(visits)
         else:
-            gaps, near = scipy.spatial.KDTree(codes).query(
-                codes, [*range(1, 1 + min(NEIGHBOURS, count))]
-            )
+            gaps, near = _nearest(codes, codes, 2 * NEIGHBOURS)
             # Codes spread out where the data is dense, so distances are counted in steps.
             changes = np.linalg.norm(codes[arrivals] - codes[origins], axis=1)
-            strides = np.bincount(arrivals, changes, count)[near].sum(1) + 1e-3 * changes.mean()
+            strides = np.bincount(arrivals, changes, len(codes))[near].sum(1) + torch.finfo().eps
             visits = 1 + visits[near].sum(1)
-            data = np.log(visits * ((strides / visits + 1e-9) / (gaps[:, -1] + 1e-9)) ** 2)
+            data = np.log(visits * (strides / visits / (gaps[:, -1] + torch.finfo().eps)) ** 2)
         if covered is not None:
             require(covered.shape == arrivals.shape, "covered needs a count for each transition.")
-            data += np.log1p(_means(arrivals, _array(covered), count))
+            data += np.log1p(_means(arrivals, _array(covered), len(codes)))
         for _ in range(0 if self.tabular else _SMOOTHING):
             data = walk @ data
         return data
 
     def _visits(self, chain: Any, goals: np.ndarray, walk: Any) -> np.ndarray:
-        """[m]: about the probability that each region is visited, on the way or after arrival."""
-        regions, going = _array(self.regions), ~(goals | _array(self.ended))
-        chain, at, passed = _stochastic(chain).T, _array(self.starts), np.zeros(len(goals))
+        """[m]: about the probability that each anchor is visited, on the way or after arrival."""
+        going, chain = ~(goals | _array(self.ended)), chain.T
+        passed = at = _array(self.starts)
         for _ in range(int(2 / (1 - self.discount))):
-            passed = np.maximum(passed, np.bincount(regions, at, len(goals)))
-            if at @ going < 0.01:
-                break
             at = chain @ (at * going) + at * goals
+            passed = np.maximum(passed, at)
         at = at * goals
-        for _ in range(_SMOOTHING):
+        for _ in range(0 if self.tabular else _SMOOTHING):
             at = walk.T @ at
-            passed += np.bincount(regions, at, len(goals)) * (1 - passed)
+            passed = passed + at * (1 - passed)
         return passed
 
-    def _frozen_anchors(self) -> Anchors:
-        model = None if self.tabular else copy.deepcopy(self.model)
-        return Anchors(model, self.codes[~self.ended])
+    def _kernel(self) -> Anchors:
+        """A frozen copy of what a plan needs. A table's plans are never read at an end."""
+        if self.tabular:
+            return Anchors(None, self.codes[~self.ended])
+        return Anchors(copy.deepcopy(self.model), self.codes, float(self.stride))
 
-    def _policy(
-        self, anchors: Anchors, values: Any, in_reach: bool = True, goals: Any = None
-    ) -> Plan:
-        going = ~_array(self.ended)
-        value = float(np.where(_array(self.legal), values, -np.inf).max(0) @ _array(self.starts))
-        table = torch.from_numpy(values.T[going]).float().contiguous()
-        goals = None if goals is None else torch.from_numpy(goals[going])
-        return Plan(anchors, table, value, in_reach, goals).to(self.codes.device)
+    def _plan(self, anchors: Anchors, above: np.ndarray, goals: np.ndarray, *figures: Any) -> Plan:
+        held = ~(_array(self.ended) & bool(self.tabular))
+        table, marks = torch.from_numpy(above.T[held].copy()), torch.from_numpy(goals[held])
+        return Plan(anchors, table, marks, *figures).to(self.codes.device)
+
+
+def _nearest(known: np.ndarray, points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """[n, k]: the distances to the nearest `known` points, and their places."""
+    return scipy.spatial.KDTree(known).query(points, [*range(1, 1 + min(count, len(known)))])
+
+
+def _over_actions(table: Any) -> Any:
+    """[A·m, m] → [m, m]: the sum over the actions."""
+    rows, count = table.shape
+    return scipy.sparse.hstack([scipy.sparse.eye_array(count)] * (rows // count)) @ table
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -433,4 +408,4 @@ def _means(groups: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
 
 
 def _stochastic(matrix: Any) -> Any:
-    return scipy.sparse.diags_array(1 / np.maximum(matrix.sum(1), 1e-300)) @ matrix
+    return scipy.sparse.diags_array(1 / np.maximum(matrix.sum(1), np.finfo(float).tiny)) @ matrix
