@@ -131,9 +131,9 @@ def test_sparse_and_dense_targets_together(dim, count):
 
 
 @pytest.mark.parametrize("dim", [40, 150], ids=["gram", "no gram"])
-def test_small_pieces_give_the_same_answer(monkeypatch, dim):
+def test_small_chunks_give_the_same_answer(monkeypatch, dim):
     for module in (_lasso, _lasso_design, _lasso_working_set):
-        monkeypatch.setattr(module, "PIECE", 700)
+        monkeypatch.setattr(module, "CHUNK", 700)
     monkeypatch.setattr(_lasso_design, "KEPT", 2000)
     X = (normal(60, dim) > 0).double()
     Y = targets_for(X, 6)

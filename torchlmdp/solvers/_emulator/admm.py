@@ -5,200 +5,202 @@ eigendecompositions make it diagonal, and a step costs a few matrix products.
 """
 
 import math
+from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from torchlmdp.solvers._emulator.anderson import Anderson
-from torchlmdp.solvers._emulator.constraints import Constraint, Fit, Mass, Sign
 from torchlmdp.solvers._emulator.problem import WIDENING_STEP, Problem, Solution
 
 CHECK_EVERY = 10
-# Easy programs end before acceleration would repay its cost.
-ACCELERATE_AFTER = 60
-ACCELERATE_EVERY = 5
+RELAXATION = 1.8
 # A widened program that takes longer than this is barely feasible, and is widened again.
 WIDENED_ITERATIONS = 100
 
 
 def solve(problem: Problem, tol: float, max_iterations: int) -> Solution:
     """Solve the program as given or, if it is infeasible, widened."""
-    trial = _Splitting(problem, 1.0, tol)
-    used = trial.run(max_iterations, reach=_reach(problem))
-    if not trial.infeasible:
-        return Solution(trial.point, trial.converged, used, 1.0)
+    # This squared distance exceeds the size of both the start and the regressions.
+    fits = problem.centres.square().sum(dim=1) / problem.targets.square().sum(dim=0)
+    reach = 4 * max([problem.objective(0 * problem.start), *fits.nan_to_num(0.0, 0.0).tolist()])
+    first = _attempt(problem, 1.0, tol, max_iterations, reach)
+    if first.converged or first.iterations == max_iterations:
+        return first
 
     # The nearest nonnegative point is the answer at any widening that admits it.
-    fallback = _Splitting(problem, math.inf, tol)
-    used += fallback.run(max_iterations - used, reach=math.inf)
+    fallback = _attempt(problem, math.inf, tol, max_iterations - first.iterations, math.inf)
+    used, widening = first.iterations + fallback.iterations, WIDENING_STEP
     enough = max(1.0, problem.widening_for(fallback.point))
-    while (widening := WIDENING_STEP * trial.needed) < enough and used < max_iterations:
-        trial = _Splitting(problem, widening, tol)
-        used += trial.run(min(WIDENED_ITERATIONS, max_iterations - used), reach=0.0)
+    while widening < enough and used < max_iterations:
+        trial = _attempt(problem, widening, tol, min(WIDENED_ITERATIONS, max_iterations - used), 0)
+        used, widening = used + trial.iterations, WIDENING_STEP * widening
         if trial.converged:
-            return Solution(trial.point, True, used, widening)
-    return Solution(fallback.point, fallback.converged, used, enough)
+            return trial._replace(iterations=used)
+    return fallback._replace(iterations=used, widening=enough)
 
 
-def _reach(problem: Problem) -> float:
-    """Return a squared distance that exceeds the size of both the start and the regressions."""
-    start = float((problem.start.square() @ problem.metric).sum())
-    fits = problem.centres.square().sum(dim=1) / problem.targets.square().sum(dim=0)
-    return 4 * max([start, *fits.nan_to_num(nan=0.0, posinf=0.0).tolist()])
+def _attempt(problem: Problem, widening: float, tol: float, limit: int, reach: float) -> Solution:
+    """Iterate at one widening. An infinite one leaves only the sign constraint.
 
-
-def _stuck(violations: list[float]) -> bool:
-    """Say whether the latter half of a run, with one entry per check, has made little progress.
-
-    The smaller the violation, the longer the run must be.
+    It stops short of `limit` if the program seems infeasible: once the dual bound puts every
+    feasible point beyond the squared distance `reach` and far beyond the current point, or once a
+    violation has stopped shrinking.
     """
-    iterations = CHECK_EVERY * (len(violations) - 1)
-    latest, earlier = violations[-1], violations[len(violations) // 2]
-    return iterations >= 150 and latest * iterations > 3 and latest > 0.8 * earlier
+    point, violations = problem.start, [math.inf]
+    constraints, next_rebalance = _constraints(problem, widening, tol), 0
+    step: Any = None  # It is factored only once the start has failed the check.
+    for iteration in range(limit + 1):
+        if iteration:
+            point = step(sum((x.pull() for x in constraints), problem.metric * problem.start))
+            for constraint in constraints:
+                constraint.advance(point)
+        if iteration % CHECK_EVERY and iteration < limit:
+            continue
+        objective, bound = problem.objective(point), _dual_bound(problem, constraints)
+        violation = problem.violation(point, widening)
+        # The term in the energy ends the search when the start is feasible but for rounding.
+        energy = float((point.square() @ problem.spectrum).mean())
+        if violation <= tol and abs(objective - bound) <= tol * objective + tol**3 * energy:
+            return Solution(point, True, iteration, widening)
+        if iteration and math.isfinite(widening):
+            violations.append(least := min(violation, violations[-1]))
+            # The smaller the violation, the longer the run must be.
+            long = iteration >= 150 and least * iteration > 3
+            stuck = long and least > 0.8 * violations[len(violations) // 2]
+            if bound > max(reach, 10 * objective) or (bound > objective and stuck):
+                break
+        if iteration >= next_rebalance:
+            for constraint in constraints if iteration else ():
+                constraint.rebalance()
+            # Ever rarer changes of penalty leave ADMM's convergence intact.
+            step, next_rebalance = _linear_step(problem, constraints), iteration * 6 // 5
+    return Solution(point, False, iteration, widening)
 
 
-class _Splitting:
-    """The iteration at one widening. An infinite one leaves only the sign constraint."""
+class _Constraint:
+    """`left`·X·`right` lies in a convex set, which is given by its projection and its support.
 
-    def __init__(self, problem: Problem, widening: float, tol: float) -> None:
-        self.problem, self.widening, self.tol = problem, widening, tol
-        self.point = problem.start
-        self.converged = self.infeasible = False
-        self.needed = widening  # If this attempt fails, no smaller widening is worth trying.
-        self.bounded = math.isfinite(widening)
-        self.attraction = problem.metric * problem.start
-        self.sign = Sign(problem, torch.float32 if tol >= 1e-4 else torch.float64)
-        self.constraints: list[Constraint] = [self.sign]
-        if self.bounded:
-            self.mass, self.fit = Mass(problem, widening), Fit(problem, widening)
-            self.constraints += [self.mass, self.fit]
+    The projection of `state` is the slack, and the rest the scaled dual. `penalty` has an entry for
+    each row, each column or the whole, which stays `within` those multiples of its first value.
+    """
 
-    def run(self, limit: int, reach: float) -> int:
-        """Iterate until converged, infeasible or at `limit`, and return the iterations taken.
+    def __init__(
+        self,
+        start: Tensor,
+        left: Tensor | None,
+        right: Tensor,
+        project: Callable[[Tensor], Tensor],
+        support: Callable[[Tensor], Tensor | float],
+        penalty: Tensor,
+        within: tuple[float, float],
+    ) -> None:
+        self.left, self.right, self.project, self.support = left, right, project, support
+        self.penalty, self._limits = penalty, [each * penalty for each in within]
+        self.state = project(self._apply(start))
+        self._last = self.state.clone(), torch.zeros_like(self.state)
 
-        A proof of infeasibility is slow to come when the program only just fails. So it also counts
-        as infeasible once the dual bound puts every feasible point beyond the squared distance
-        `reach` and far beyond the current point, or once a violation has stopped shrinking.
-        """
-        next_rebalance, least_violations = 0, [math.inf]
-        anderson = None
-        for iteration in range(limit + 1):
-            if anderson is not None and iteration % ACCELERATE_EVERY == 1:
-                self._unpack(anderson.extrapolate(self._pack()))
-            if iteration:
-                self._step()
-            if iteration % CHECK_EVERY and iteration < limit:
-                continue
-            objective, bound = self.problem.objective(self.point), self._dual_bound()
-            violation = self._violation(objective)
-            # The term in the energy ends the search when the start is feasible but for rounding.
-            energy = float((self.point.square() @ self.problem.spectrum).mean())
-            allowed_gap = self.tol * objective + self.tol**3 * energy
-            if violation <= self.tol and abs(objective - bound) <= allowed_gap:
-                self.converged = True
-                return iteration
-            if self.bounded and iteration:
-                least_violations.append(min(violation, least_violations[-1]))
-                if iteration >= next_rebalance:
-                    self.needed = max(self.needed, self._needed_widening())
-                self.infeasible = (
-                    self.needed > self.widening
-                    or bound > max(reach, 10 * objective)
-                    or (bound > objective and _stuck(least_violations))
-                )
-                if self.infeasible:
-                    return iteration
-            if iteration >= next_rebalance:
-                for constraint in self.constraints if iteration else ():
-                    constraint.rebalance()
-                self._factor()
-                if iteration >= ACCELERATE_AFTER:
-                    anderson = Anderson(self._pack())
-                # Ever rarer changes of penalty leave ADMM's convergence intact.
-                next_rebalance = iteration + max(CHECK_EVERY, iteration // 5)
-        return limit
+    def _apply(self, point: Tensor) -> Tensor:
+        return (point if self.left is None else self.left @ point).to(self.right) @ self.right
 
-    def _factor(self) -> None:
-        """Diagonalise X ↦ X·system + (penalised Gram matrix of the targets)·X·diag(spectrum)."""
-        problem = self.problem
-        system = self.sign.stiffness()
-        system.diagonal().add_(problem.metric + (self.mass.penalty if self.bounded else 0))
-        identity = torch.eye(len(system)).to(system)
-        self.whitening = torch.linalg.solve_triangular(
-            torch.linalg.cholesky(system).T, identity, upper=True
+    def adjoint(self, values: Tensor) -> Tensor:
+        values = values if self.left is None else self.left.T @ values
+        return (values @ self.right.T).double()
+
+    def pull(self) -> Tensor:
+        """Begin a step: this constraint's term in its right-hand side, [m, k]."""
+        slack = self.project(self.state)
+        reflected = torch.lerp(self.state, slack, 2.0)
+        self.state.sub_(slack, alpha=RELAXATION)
+        return self.adjoint(reflected.mul_(self.penalty))
+
+    def advance(self, point: Tensor) -> None:
+        """End the step that led to `point`."""
+        moved = point if self.left is None else self.left @ point
+        self.state.addmm_(moved.to(self.right), self.right, alpha=RELAXATION)
+
+    def split(self) -> tuple[Tensor, Tensor]:
+        """The slack and the dual."""
+        slack = self.project(self.state)
+        return slack, (self.state - slack).mul_(self.penalty)
+
+    def rebalance(self) -> None:
+        """Move the penalty towards the ratio of the dual's movement to the slack's."""
+        last, self._last = self._last, self.split()
+        slack, dual = (
+            (now - before).square_().sum_to_size(self.penalty.shape).sqrt()
+            for now, before in zip(self._last, last, strict=True)
         )
-        if not self.bounded:
-            return
-        spectrum, rotation = torch.linalg.eigh(
-            (self.whitening.T * problem.spectrum) @ self.whitening
-        )
-        self.whitening = self.whitening @ rotation
-        weighted = self.fit.targets * self.fit.penalty.sqrt()
-        _, roots, self.directions = torch.linalg.svd(weighted, full_matrices=False)
-        coupling = roots.square()[:, None] * spectrum.clamp(min=0)
-        self.damping = coupling / (1 + coupling)
+        change = (1.5 * dual / slack / self.penalty).nan_to_num(nan=1.0).sqrt().clamp(0.1, 10.0)
+        self.penalty = (self.penalty * change).clamp(*self._limits)
+        torch.addcdiv(*self._last, self.penalty, out=self.state)
 
-    def _step(self) -> None:
-        point = self.attraction.clone()
-        for constraint in self.constraints:
-            point += constraint.pull()
-        point = point @ self.whitening
-        if self.bounded:
-            point.addmm_(self.directions.T, (self.directions @ point).mul_(self.damping), alpha=-1)
-        point = point @ self.whitening.T
-        for constraint in self.constraints:
-            constraint.advance(point)
-        self.point = point
 
-    def _pack(self) -> Tensor:
-        """Return the whole state as one vector, in the norm in which a step is nonexpansive."""
-        parts = [(part.state * part.penalty.sqrt()).flatten() for part in self.constraints]
-        return torch.cat([part.to(self.sign.state) for part in parts])
+def _constraints(problem: Problem, widening: float, tol: float) -> list[_Constraint]:
+    """Sign, mass and fit. Each sample and each coordinate has its own penalty, as few ever bind."""
+    start, mass = problem.start, widening * problem.mass
+    # Only the sign's state grows with the samples, so it is in single precision if that will do.
+    rows = (problem.rows * problem.shares.sqrt()[:, None]).T.contiguous()
+    rows = rows.float() if tol >= 1e-4 else rows
+    penalty = torch.full_like(rows[:1], 10.0)
+    sign = _Constraint(start, None, rows, torch.relu, lambda _: 0.0, penalty, (0.03, 300))
+    if not math.isfinite(widening):
+        return [sign]
+    norms = problem.targets.norm(dim=0)
+    norms = torch.where(norms > 0, norms, problem.radii)[:, None]
+    centres, radii = problem.centres / norms, math.sqrt(widening) * problem.radii[:, None] / norms
 
-    def _unpack(self, vector: Tensor) -> None:
-        chunks = vector.split([constraint.state.numel() for constraint in self.constraints])
-        for constraint, chunk in zip(self.constraints, chunks, strict=True):
-            constraint.state.copy_(chunk.view_as(constraint.state)).div_(constraint.penalty.sqrt())
+    def onto_l1_ball(values: Tensor) -> Tensor:
+        sizes = values.abs()
+        while (excess := float(sizes.sum()) - mass) > 1e-9 * mass:  # Newton's method.
+            sizes = (sizes - excess / int(sizes.count_nonzero())).relu_()
+        return sizes.copysign_(values)
 
-    def _dual_bound(self) -> float:
-        """Return a lower bound on the objective of every feasible point."""
-        force, support = self.sign.adjoint(self.sign.dual()), 0.0
-        if self.bounded:
-            mass, fit = self.mass.dual(), self.fit.dual()
-            force += self.mass.adjoint(mass) + self.fit.adjoint(fit)
-            support = self.mass.radius * float(mass.abs().max()) + sum(self._fit_support(fit))
-        problem = self.problem
-        return float((force * (2 * problem.start - force / problem.metric)).sum()) - 2 * support
+    def onto_balls(values: Tensor) -> Tensor:
+        return centres.lerp(values, (radii / (values - centres).norm(2, 1, True)).clamp_(max=1))
 
-    def _fit_support(self, dual: Tensor) -> tuple[float, float]:
-        """Return the centres' and the radii's parts of the largest ⟨dual, z⟩ over the balls."""
-        fit = self.fit
-        return float((dual * fit.centres).sum()), float((fit.radii * fit.norm(dual)).sum())
+    return [
+        sign,
+        _Constraint(
+            *(start, None, problem.basis.T, onto_l1_ball),
+            lambda dual: mass * dual.abs().max(),
+            0.3 * problem.metric.median(),
+            (1e-3, 1e4),
+        ),
+        _Constraint(
+            *(start, problem.targets.T / norms, problem.spectrum.sqrt().diag(), onto_balls),
+            lambda dual: (dual * centres).sum() + (radii * dual.norm(2, 1, True)).sum(),
+            torch.full_like(radii, 0.3),
+            (1e-2, 1e4),
+        ),
+    ]
 
-    def _violation(self, objective: float) -> float:
-        """Return the largest violation of a constraint, relative to that constraint's scale."""
-        problem = self.problem
-        excess = problem.widening_for(self.point) / self.widening - 1
-        predictions = problem.predictions(self.point)
-        lowest = float(predictions.min())
-        if lowest >= 0:
-            return excess
-        scale = float(predictions.abs_().amax(dim=0) @ problem.shares)
-        # When the answer is zero, only the distance moved gives a scale.
-        return max(excess, -lowest / max(scale, 1e-2 * math.sqrt(objective)))
 
-    def _needed_widening(self) -> float:
-        """Return a lower bound, by Farkas' lemma, on the widening that makes the program feasible.
+def _linear_step(problem: Problem, constraints: list[_Constraint]) -> Callable[[Tensor], Tensor]:
+    """The inverse of X ↦ X·system + (penalised Gram matrix of the targets)·X·diag(spectrum)."""
+    sign, others = constraints[0], cast(Any, constraints[1:])
+    system = (sign.right * sign.penalty).double() @ sign.right.double().T
+    system.diagonal().add_(problem.metric + (others[0].penalty if others else 0))
+    whitening = torch.linalg.inv(torch.linalg.cholesky(system)).T
+    if not others:
+        return lambda pull: pull @ whitening @ whitening.T
+    spectrum, rotation = torch.linalg.eigh((whitening.T * problem.spectrum) @ whitening)
+    weighted = others[1].penalty.sqrt() * others[1].left
+    _, roots, directions = torch.linalg.svd(weighted, full_matrices=False)
+    coupling, whitening = roots.square()[:, None] * spectrum.clamp(min=0), whitening @ rotation
+    damping = coupling / (1 + coupling)
 
-        On an infeasible program the duals grow without end, along a direction that proves it.
-        """
-        sign = self.sign.dual().sub_(self.sign.last_dual).clamp_(max=0)
-        fit = self.fit.dual().sub_(self.fit.last_dual)
-        # A feasible widening, as a multiple s² of this one, has by_mass·s² + by_fit·s + offset ≥ 0.
-        offset, by_fit = self._fit_support(fit)
-        if offset >= 0:
-            return 0.0
-        force = self.mass.apply(self.sign.adjoint(sign) + self.fit.adjoint(fit))
-        by_mass = self.mass.radius * float(force.abs().max())
-        root = -2 * offset / (by_fit + math.sqrt(by_fit**2 - 4 * by_mass * offset))
-        return self.widening * root**2
+    def step(pull: Tensor) -> Tensor:
+        point = pull @ whitening
+        return point.addmm_(directions.T, directions @ point * damping, alpha=-1) @ whitening.T
+
+    return step
+
+
+def _dual_bound(problem: Problem, constraints: list[_Constraint]) -> float:
+    """A lower bound on the objective of every feasible point."""
+    force, support = torch.zeros_like(problem.start), 0.0
+    for constraint in constraints:
+        dual = constraint.split()[1]
+        force, support = force + constraint.adjoint(dual), support + float(constraint.support(dual))
+    return float((force * (2 * problem.start - force / problem.metric)).sum()) - 2 * support

@@ -62,6 +62,15 @@ class Problem:
         ratios = (self.errors(point) / self.accepted).square()
         return max([self.mass_of(point) / self.mass, *ratios.tolist()])
 
+    def violation(self, point: Tensor, widening: float) -> float:
+        """Return the largest violation of a constraint, relative to that constraint's scale."""
+        excess, predictions = self.widening_for(point) / widening - 1, self.predictions(point)
+        if (lowest := float(predictions.min())) >= 0:
+            return excess
+        scale = float(predictions.abs_().amax(dim=0) @ self.shares)
+        # When the answer is zero, only the distance moved gives a scale.
+        return max(excess, -lowest / max(scale, 1e-2 * self.objective(point) ** 0.5))
+
 
 def build_problem(
     features: Tensor,

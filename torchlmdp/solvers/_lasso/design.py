@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 # Entries in one temporary: 32 MB of float64.
-PIECE = 2**22
+CHUNK = 2**22
 # Entries in what is kept for the whole solve, the Gram matrix or a float64 copy of X: 256 MB.
 KEPT = 2**25
 
@@ -24,7 +24,7 @@ class Design:
         """Return values·X/n, [t, d], for `values` [t, n]."""
         if self.matrix.dtype == torch.float64:
             return (values @ self.matrix).div_(self.samples)
-        chunks = self.matrix.split(max(1, PIECE // self.samples), dim=1)
+        chunks = self.matrix.split(max(1, CHUNK // self.samples), dim=1)
         return torch.cat([values @ chunk.double() for chunk in chunks], dim=1).div_(self.samples)
 
     def gradient(self, columns: Tensor, weights: Tensor, correlations: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ class Design:
     def _predict(self, used: Tensor, dense: Tensor) -> Tensor:
         """Return the predictions [t, n] of the weights `dense` [t, u] on the columns `used`."""
         predictions = dense.new_zeros(len(dense), self.samples)
-        width = max(1, PIECE // self.samples)
+        width = max(1, CHUNK // self.samples)
         for chunk, part in zip(used.split(width), dense.split(width, dim=1), strict=True):
             predictions.addmm_(part, self.matrix[:, chunk].double().T)
         return predictions
@@ -54,9 +54,9 @@ class Design:
     def batch_size(self, width: int) -> int:
         """Return how many working sets of `width` columns `restrict` can take at once."""
         if width == self.dim:
-            return max(1, PIECE // width)
+            return max(1, CHUNK // width)
         rows = width if self.gram is not None else max(width, self.samples)
-        return max(1, PIECE // (rows * width))
+        return max(1, CHUNK // (rows * width))
 
     def restrict(self, columns: Tensor) -> Tensor:
         """Return the Gram matrices [t, s, s] of `columns` [t, s]; a shared [d, d] if s = d."""
@@ -98,7 +98,7 @@ def _gram(matrix: Tensor) -> Tensor:
     samples, dim = matrix.shape
     gram = matrix.new_zeros(dim, dim, dtype=torch.float64)
     block = 256
-    for chunk in matrix.split(max(1, PIECE // dim)):
+    for chunk in matrix.split(max(1, CHUNK // dim)):
         chunk = chunk.double()
         for at in range(0, dim, block):
             gram[at : at + block, at:].addmm_(

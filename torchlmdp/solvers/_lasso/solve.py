@@ -20,7 +20,7 @@ from torchlmdp.matrices.checks import (
     per_target,
     result_dtype,
 )
-from torchlmdp.solvers._lasso.design import PIECE, Design, SparseDesign
+from torchlmdp.solvers._lasso.design import CHUNK, Design, SparseDesign
 from torchlmdp.solvers._lasso.problem import Batch
 from torchlmdp.solvers._lasso.working_set import WorkingSets
 
@@ -145,7 +145,7 @@ def _solve_torch(
     out: Tensor,
 ) -> LassoReport:
     design = Design(X, Y.shape[1]) if isinstance(X, Tensor) else SparseDesign(X, level.device)
-    size = max(1, PIECE // max(X.shape))
+    size = max(1, CHUNK // max(X.shape))
     converged, iterations, gaps = True, 0, torch.empty_like(level)
     for at in range(0, Y.shape[1], size):
         part = slice(at, at + size)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchlmdp.solvers._lasso.design import PIECE, Design
+from torchlmdp.solvers._lasso.design import CHUNK, Design
 from torchlmdp.solvers._lasso.interior import interior_point
 from torchlmdp.solvers._lasso.problem import Batch, shrink_into_ball, take_grams
 from torchlmdp.solvers._lasso.proximal import proximal_gradient
@@ -144,7 +144,7 @@ class WorkingSets:
             found, unsolved, used = proximal_gradient(batch, gram, weights[part], tol, patience)
             self.outcome.iterations[rows[part]] += used
             limit = min(INTERIOR_ITERATIONS, left - used)
-            for some in unsolved.split(max(1, PIECE // width**2)) if len(unsolved) else ():
+            for some in unsolved.split(max(1, CHUNK // width**2)) if len(unsolved) else ():
                 grams = take_grams(gram, some)
                 found[some], used = interior_point(batch.take(some), grams, found[some], tol, limit)
                 self.outcome.iterations[rows[part][some]] += used
