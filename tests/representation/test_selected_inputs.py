@@ -78,6 +78,7 @@ def test_an_exclusive_or_of_two_bits_is_found_at_any_budget(episodes):
     learner = auto(env, episodes)
     assert mean_return(env, learner.learn(), 100) == 10
     assert learner.selected() == {0: ["x0", "x1"]}
+    assert not any("missed" in warning for warning in learner.warnings())
 
 
 class Stay(gymnasium.Env):

@@ -9,7 +9,7 @@ from scipy import sparse
 from sklearn.linear_model import Lasso
 
 from torchlmdp import InputError
-from torchlmdp.selection.standardised import standardise
+from torchlmdp.selection.standardised import StandardColumns
 from torchlmdp.solvers import lasso, select
 
 FORMS = {
@@ -38,9 +38,9 @@ def test_units_match_a_plain_standardisation(stored):
     dense = values.toarray() if sparse.issparse(values) else values.double().numpy()
     spread = np.where(np.ptp(dense, 0) > 0, dense.std(0), np.inf)
     plain = (dense - dense.mean(0)) / spread
-    others, units = torch.randn(200, 3) + 5, standardise(values)
+    others, units = torch.randn(200, 3) + 5, StandardColumns(values)
     assert units[[1, 2, 7]].numpy() == pytest.approx(plain[:, [1, 2, 7]] / 200**0.5, abs=1e-5)
-    assert units.products(others).numpy() == pytest.approx(
+    assert units.products(others).T.numpy() == pytest.approx(
         plain.T @ others.numpy() / 200**0.5, abs=1e-4
     )
     spikes = np.maximum(abs((plain**3).mean(0)), ((plain**4).mean(0) - 3).clip(0) ** 0.5)

@@ -1,7 +1,5 @@
 """A policy over conjunctions, written out as a decision list for each step."""
 
-from itertools import islice
-
 import torch
 
 from torchlmdp.data.dataset import Dataset
@@ -20,9 +18,8 @@ def decision_lists(policy: Policy, conjunctions: Conjunctions, dataset: Dataset)
     generator = torch.Generator().manual_seed(0)
     labels = policy.spec.own_actions(torch.arange(policy.spec.num_actions)).tolist()
     for step in range(dataset.depth):
-        seen = torch.cat([chunk.observations for chunk in islice(dataset.batches(step), 64)])
-        seen = seen[torch.randperm(len(seen), generator=generator)]
-        seen = seen[: max(256, _MOST_ENTRIES // conjunctions.width)]
+        stride = 1 + dataset.count(step) // max(256, _MOST_ENTRIES // conjunctions.width)
+        seen = torch.cat([chunk[::stride].observations for chunk in dataset.batches(step)])
         chosen = torch.nn.functional.one_hot(policy(seen, step, generator, None)).float()
         truths = conjunctions(seen.to(conjunctions.device), step).float().cpu()
         rules: list[str] = []

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchlmdp.errors import number, require, whole
 from torchlmdp.heads.base import Head
+from torchlmdp.matrices.columns import TINY
 
 P = TypeVar("P")
 
@@ -89,7 +90,7 @@ class GreedyCover(Head):
             policies.append(policy)
             expectations = torch.cat([expectations, expected[None]])
             # The default thresholds always let some anchor go. With higher ones the nearest goes.
-            shares = torch.where(uncovered, vectors @ expected / thresholds.clamp(min=1e-300), 0)
+            shares = torch.where(uncovered, vectors @ expected / thresholds.clamp(min=TINY), 0)
             uncovered &= shares < min(1.0, float(shares.max()))
         reach = expectations @ vectors.T
         weights = _mixture_weights(reach[:, ~uncovered], 0)

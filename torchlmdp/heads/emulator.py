@@ -13,10 +13,9 @@ from torchlmdp.matrices.checks import Backend
 from torchlmdp.matrices.columns import TINY, in_blocks, magnitudes, slabs, with_intercept
 from torchlmdp.selection.anchors import group_anchors
 from torchlmdp.selection.dynamics import Dynamics, find_dynamics
-from torchlmdp.selection.stepwise import select
+from torchlmdp.selection.stepwise import WORKING_SET, select
 from torchlmdp.solvers import emulator_program, lasso
 
-_MOST_COORDINATES = 128  # The program constrains the best predicted coordinates.
 _SPARE_MASS = 1.25
 
 
@@ -167,7 +166,7 @@ class Emulator(Head):
 
         # Anchors are few and free of the next step's noise, so they expose weaker features.
         self.columns = select(features, members, blocks, keep=self.columns).columns
-        coordinates = coordinates[:_MOST_COORDINATES]
+        coordinates = coordinates[:WORKING_SET]  # The program constrains the best predicted.
         targets = members.new_zeros(len(features), len(coordinates))
         targets[going] = arrivals[:, coordinates].to(targets)
         return self._solve(features, blocks, members, targets, self.anchors[:, coordinates])

@@ -56,7 +56,9 @@ def tested_inputs(episodes: Episodes, former: Mapping[int, Reason]) -> Relevance
         owners = (episodes.steps[starts] == 0).cumsum(0)
         pairs = joint_inputs(taken, errors, 0 * owners if blocks is None else blocks, owners)
         kept |= {column: Reason("jointly") for column in pairs if column not in kept}
-    return found
+    # The model of the reward has no joint effects, so their errors are no sign of a missed input.
+    joint = any(why.link == "jointly" for why in kept.values())
+    return Relevance(kept, found.incomplete and not joint)
 
 
 def with_few_actions(episodes: Episodes, spec: EnvSpec) -> Episodes:

@@ -19,6 +19,7 @@ from torchlmdp.planning.exploration import SelectionOptimism
 from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.representation.base import Replan, Report, Update
 from torchlmdp.representation.fixed import FixedFeatures, fixed_traits
+from torchlmdp.selection.standardised import orthonormal
 from torchlmdp.selection.stepwise import select
 
 # Columns are selected again each time that the episodes multiply by one of these.
@@ -142,6 +143,5 @@ def _companions(arrivals: Tensor, known: Tensor) -> Tensor:
     if not 0 < 4 * len(known) <= len(arrivals):
         return known[:0]
     centred = unit_columns(arrivals)
-    basis, sizes, _ = torch.linalg.svd(centred[:, known], full_matrices=False)
-    shares = (basis[:, sizes > 1e-3].T @ centred).square().sum(0)
+    shares = (orthonormal(centred[:, known]).float().T @ centred).square().sum(0)
     return (shares >= 0.99).nonzero()[: len(arrivals) // 4, 0]

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from torchlmdp.matrices.columns import unit_columns
 from torchlmdp.selection.dynamics import state_labels
-from torchlmdp.selection.stepwise import orthonormal, select
+from torchlmdp.selection.standardised import orthonormal
+from torchlmdp.selection.stepwise import WORKING_SET, select
 
 _ALIKE = 0.9  # The cosine between two origins above which they count as the same.
 _MOST_GROUPS = 128
@@ -28,7 +29,7 @@ def group_anchors(design: Tensor, next_features: Tensor, predictable: Tensor) ->
     origins = _whitened(design)
     # A first look through the predictable columns finds which directions of the origin show in the
     # next state. Selection then finds the few columns that show them most cleanly.
-    first = next_features[:, predictable[: max(1, min(len(design) // 8, 128))]]
+    first = next_features[:, predictable[: max(1, min(len(design) // 8, WORKING_SET))]]
     directions, _ = _canonical(origins, _whitened(first))
     telling = select(next_features, directions).columns
     _, places = _canonical(origins, _whitened(next_features[:, telling]))

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-_MOST_VALUES = 16  # An input with more is cut at its quantiles.
-_QUANTILES = np.arange(1, 8) / 8
+_MOST_VALUES = 16  # An input with more is cut at its quantiles, into half as many parts.
+_QUANTILES = np.arange(2, _MOST_VALUES, 2) / _MOST_VALUES
 # A test that passes more often says what its rarer opposite does, at a far higher cost.
 _COMMONEST = 2 / 3
 
@@ -37,7 +37,7 @@ class Truths:
 
     def of(self, conjunctions: Sequence[Conjunction]) -> "scipy.sparse.csr_array":
         """[n, len(conjunctions)], of 0 and 1."""
-        always = np.full(math.ceil(self.rows / 8), 255, np.uint8)
+        always = np.packbits(np.ones(self.rows, bool))
         packed = (
             reduce(np.bitwise_and, map(self._passes, tests), always) for tests in conjunctions
         )

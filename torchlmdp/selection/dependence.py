@@ -13,8 +13,7 @@ FALSE_POSITIVE_RATE = 0.02  # The probability that a pass over the inputs keeps 
 
 _NEIGHBOURS = 8  # Consecutive episodes that share a mean, which costs one episode's information.
 _BLOCKS = 256  # More episodes than this are merged into blocks, which only saves time.
-_FOLDS, _RIDGE = 4, 0.01  # Of the held-out fits. The ridge is multiplied by the features' number.
-_MATCHED, _NEAREST = 2048, 5  # Rows in a nearest-neighbour fit, and the neighbours of each.
+_FOLDS = 4
 _ROUNDING = 1e-6  # Of float32, in a column of unit variance.
 
 
@@ -62,59 +61,33 @@ class Timeline:
         sums = series.new_zeros(len(sizes), series.shape[1]).index_add_(0, self._peers, series)
         return series - (sums / sizes[:, None])[self._peers]
 
-    def held_out_errors(self, features: Tensor, targets: Tensor) -> Tensor:
-        """[n, t]: the residuals of ridge fits to other episodes, or a target that they miss."""
+    def held_out_errors(self, features: Tensor, targets: Tensor, ridge: float) -> Tensor:
+        """[n, t]: the residuals of fits to other episodes, or a target that they miss.
+
+        The `ridge` is multiplied by the number of features.
+        """
         folds = [(self.episodes % _FOLDS == fold).nonzero()[:, 0] for fold in range(_FOLDS)]
         parts = [features[rows] for rows in folds]
         grams = torch.stack([part.mT @ part for part in parts]).double()
         moments = torch.stack([x.mT @ targets[rows] for x, rows in zip(parts, folds, strict=True)])
-        ridge = _RIDGE * features.shape[1] * torch.eye(features.shape[1])
-        weights = torch.linalg.solve(
-            grams.sum(0) - grams + ridge, (moments.sum(0) - moments).double()
-        )
+        others = grams.sum(0) - grams + ridge * features.shape[1] * torch.eye(features.shape[1])
+        weights = torch.linalg.solve(others, (moments.sum(0) - moments).double())
         errors = targets.clone()
         for part, rows, fold_weights in zip(parts, folds, weights.float(), strict=True):
             errors[rows] -= part @ fold_weights
         return torch.where(errors.square().sum(0) < targets.square().sum(0), errors, targets)
 
-    def gain_evidence(
-        self, places: Tensor, candidates: Tensor, targets: Tensor, floor: float
-    ) -> Tensor:
-        """[c, t]: evidence that each of `candidates` [n, c] improves a fit of `targets` [n, t].
+    def gain_evidence(self, before: Tensor, after: Tensor, floor: float) -> Tensor:
+        """[t]: evidence that the errors `after` [n, t] are smaller than those `before`.
 
-        A row is predicted by its nearest neighbours in other episodes, by distance in `places` [n,
-        k], with and without the candidate. The mean squared error must fall by `floor`. The
-        evidence is that of a paired t-test over the episodes.
+        The mean squared error must fall by `floor`. It is a paired t-test over the episodes.
         """
-        shuffled = torch.randperm(len(places), generator=torch.Generator().manual_seed(0))
-        rows = shuffled[:_MATCHED]
-        episodes, targets = self.episodes[rows].unique(return_inverse=True)[1], targets[rows]
-        count = int(episodes.max()) + 1
-        squared_distances = torch.cdist(places[rows], places[rows]).square_()
-        squared_distances.masked_fill_(episodes[:, None] == episodes, torch.inf)
-
-        def errors(distances: Tensor) -> Tensor:
-            guesses = targets[distances.topk(min(_NEAREST, len(rows)), largest=False)[1]].mean(1)
-            shrinkage = (guesses * targets).sum(0) / guesses.square().sum(0).clamp(min=_ROUNDING)
-            squares = (targets - shrinkage.clamp(0, 1) * guesses).square() + floor
-            return squares.new_zeros(count, squares.shape[1]).index_add_(0, episodes, squares)
-
-        def errors_with(values: Tensor) -> Tensor:
-            return errors((values[rows, None] - values[rows]).square_().add_(squared_distances))
-
-        def evidence(old: Tensor, new: Tensor) -> Tensor:
-            gains = (old - new) / (old + new)
-            agreed = gains.mean(0).clamp(min=0).square() / (gains.square().mean(0) + _ROUNDING)
-            return -(count - 1) * torch.log1p(-agreed) * ((old - new).sum(0) > floor * len(rows))
-
-        plain, found = errors(squared_distances), []
-        for values in candidates.mT:
-            new = errors_with(values)
-            strength = evidence(plain, new)
-            if strength.any():  # Any column may help by breaking ties, so it must beat its shuffle.
-                strength = strength.minimum(evidence(errors_with(values[shuffled.flip(0)]), new))
-            found.append(strength)
-        return torch.stack(found)
+        squares = torch.cat([before, after], 1).square() + floor
+        sums = squares.new_zeros(int(self.blocks[-1]) + 1, squares.shape[1])
+        old, new = sums.index_add_(0, self.blocks, squares).chunk(2, 1)
+        gains = (old - new) / (old + new)
+        agreed = gains.mean(0).clamp(min=0).square() / (gains.square().mean(0) + _ROUNDING)
+        return -(len(old) - 1) * torch.log1p(-agreed) * ((old - new).sum(0) > floor * len(before))
 
 
 def standardized(series: Tensor) -> Tensor:

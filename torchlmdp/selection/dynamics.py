@@ -7,19 +7,17 @@ touches never enters, and each pass costs time linear in the number of features.
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchlmdp.matrices.columns import unit_columns
 from torchlmdp.memory import chunked
-from torchlmdp.selection.standardised import Standardised
+from torchlmdp.selection.significance import CERTAIN
+from torchlmdp.selection.standardised import EXPLAINED, narrowed, standardised
 from torchlmdp.selection.stepwise import choose_columns, predictability, ranked
 
-# The evidence, in nats, that counts as certain. It is high because a slowly drifting column that
-# enters by chance predicts itself, and so would never leave.
-CERTAIN = 5.0
 _MOST_TARGETS = 256  # The best predicted ones. Noisy copies of them would only cost time.
 _PASSES = 3
 _MOST_STATES = 256
@@ -51,32 +49,36 @@ def find_dynamics(
     predicts anything, the search starts from the `contrasts`: functions [n, ·] of the state and the
     action whose mean over the actions is 0 in every state.
     """
-    x, y = Standardised(features, blocks), Standardised(arrivals, blocks)
-    # Within a block the action is constant, so its main effect is tested on all rows together.
-    action_indicators = features[:, :0] if actions is None else torch.nn.functional.one_hot(actions)
-    unblocked = y if blocks is None else Standardised(arrivals)
-    margins = predictability(Standardised(action_indicators), unblocked)
+    x, y = standardised(features, blocks), standardised(arrivals, blocks)
+    nothing = torch.zeros(0, dtype=torch.long, device=features.device)
+    margins = torch.zeros(arrivals.shape[1], device=features.device)
+    if actions is not None:  # Within a block the action is constant, so all rows test its effect.
+        indicators = standardised(torch.nn.functional.one_hot(actions))
+        margins += predictability(indicators, y if blocks is None else standardised(arrivals))
 
-    def explained_by(columns: Tensor) -> Dynamics:
+    def explained_by(chosen: Any) -> Dynamics:
         """Raise `margins` by what the columns predict, and rank the next features by them."""
-        torch.maximum(margins, predictability(x[columns], y), out=margins)
+        columns = torch.as_tensor(chosen).to(nothing)
+        margins.clamp_(min=predictability(narrowed(x, columns), y).to(margins))
         return Dynamics(columns, ranked(margins, 1.0), ranked(margins, CERTAIN)[:_MOST_TARGETS])
 
     if state_labels(features) is not None:
         # A needless indicator changes only the fit at its state, so all are kept untested.
         return explained_by((features != features[:1]).any(0).nonzero().squeeze(1))
+    if not (x and y):
+        return explained_by(nothing)
     if seeds is None:
         return explained_by(choose_columns(x, y)[0])
 
-    found = explained_by(seeds)._replace(columns=seeds[:0])
+    found = explained_by(seeds)._replace(columns=nothing)
     if not len(found.moved) and not len(seeds) and contrasts is not None:
-        torch.maximum(margins, _interaction_margins(contrasts, features, arrivals), out=margins)
+        margins.clamp_(min=_interaction_margins(contrasts, features, arrivals))
         found = explained_by(seeds)
     # Actions are known to bear on the seeds, so one of those that enters by chance does no harm.
-    extra = (CERTAIN - 1) * ~torch.isin(x.indices, seeds)
+    strictness = torch.full_like(x[0].tails, CERTAIN).index_fill(0, seeds, 1)
     for _ in range(_PASSES if len(found.moved) else 0):
         known = found.moved
-        found = explained_by(choose_columns(x, y[known], extra_evidence=extra)[0])
+        found = explained_by(choose_columns(x, narrowed(y, known), strictness)[0])
         if torch.isin(found.moved, known).all():
             break
     return found
@@ -99,7 +101,8 @@ def state_labels(features: Tensor) -> Tensor | None:
     units = unit_columns(states)
     if len(_projections(units.T).abs().round(decimals=4).unique()) > 2 * len(states):
         return None
-    return labels if int((torch.linalg.svdvals(units) > 1e-3).sum()) == len(states) - 1 else None
+    rank = int((torch.linalg.svdvals(units) ** 2 > EXPLAINED).sum())
+    return labels if rank == len(states) - 1 else None
 
 
 def _projections(rows: Tensor) -> Tensor:
@@ -119,7 +122,8 @@ def _interaction_margins(contrasts: Iterable[Tensor], features: Tensor, arrivals
     if features.shape == arrivals.shape:
         columns = unit_columns(features)
         innovations -= columns * (columns * innovations).sum(0)
-    y, margins = Standardised(innovations), torch.zeros_like(innovations[0])
-    for x in map(Standardised, contrasts):
-        margins = margins.maximum(predictability(x[choose_columns(x, y, CERTAIN)[0]], y))
+    y, margins = standardised(innovations), torch.zeros_like(innovations[0])
+    for x in map(standardised, contrasts):
+        columns = torch.tensor(choose_columns(x, y, CERTAIN)[0]).to(margins.device, torch.long)
+        margins = margins.maximum(predictability(narrowed(x, columns), y))
     return margins

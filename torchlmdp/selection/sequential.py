@@ -8,13 +8,14 @@ predicts itself.
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import pad
 
-from torchlmdp.matrices.columns import with_intercept
+from torchlmdp.matrices.columns import unit_columns
 from torchlmdp.memory import CHUNK_ENTRIES, chunked
 from torchlmdp.selection.dependence import (
     FALSE_POSITIVE_RATE,
@@ -24,17 +25,15 @@ from torchlmdp.selection.dependence import (
     standardized,
     step_evidence,
 )
+from torchlmdp.selection.standardised import EXPLAINED, orthonormal, residuals
 
 STEP = -1  # Stands for the step among the kept inputs.
 SHORT_HORIZON = 50  # Up to this, there is data enough at each step to tell the steps apart.
 
 _HARMONICS = 5  # Cosines of an input's rank: a basis for smooth functions of it.
 _WIDEST = 256  # The most columns of context times actions. It bounds the cost of a test.
-_CELLS = 12  # Regions of the kept inputs' space. A candidate's effect may differ in each.
-_ACTION_GAP = 0.3  # The weight of the action indicators in a nearest-neighbour distance.
-_TRIED = 6  # Candidates that get a nearest-neighbour test when none passes a correlation test.
+_SHORTLIST = 8  # Candidates that get a costlier test at one time.
 _NEGLIGIBLE = 0.05  # A share of a variance that a better model of the same inputs might explain.
-_TOGETHER = 16  # Columns that are tested again in one batch.
 
 # Columns of the inputs, [N, c] → the evidence that each probe has for each, [m, c].
 Test = Callable[[Tensor], Tensor]
@@ -121,9 +120,8 @@ class _Search:
         self.moves = Timeline(episodes.steps[self.rows])
         taken, numbers = episodes.actions.view(len(self.rows), -1).unique(return_inverse=True)
         self.actions = torch.zeros(len(numbers), len(taken)).scatter_(1, numbers, 1.0)
-        self.most = max(8, _WIDEST // self.actions.shape[1])
         self.kept, self.incomplete = dict(given), False
-        self.redundant: set[int] = set()  # Inputs that passed the last test in `add_moved`.
+        self.redundant: set[int] = set()  # Inputs that passed the last test of `add_moved`.
 
     def add_moved(self, candidates: Tensor) -> bool:
         """Keep the inputs whose innovations follow the action, alone or times a kept input."""
@@ -137,12 +135,10 @@ class _Search:
             # A force shows in a speed at once, and in a position one step later.
             return torch.maximum(*(_delayed(probes, innovations, lag) for lag in (1, 2)))
 
-        inputs, threshold = self.data.inputs, evidence_threshold(len(candidates) * len(reasons))
-        passed = self._passing(inputs, candidates, test, reasons, threshold)
-        recent = torch.cat([self._on_frames(self.actions).roll(lag, 0) for lag in (1, 2)], 1)
-        added = self._admit(inputs, passed, test, threshold, recent)
+        passed = self._passing(self.data.inputs, candidates, test, reasons)
         self.redundant = set(passed) if self.shared else set()
-        return added
+        recent = torch.cat([self._on_frames(self.actions).roll(lag, 0) for lag in (1, 2)], 1)
+        return self._admit(self.data.inputs, passed, test, len(candidates) * len(reasons), recent)
 
     def add_exclusive(self, candidates: Tensor) -> bool:
         """Where the kept inputs are indicators, keep those that are on only while all are off.
@@ -201,63 +197,53 @@ class _Search:
             more = more.maximum(_delayed(fast[:, :outcomes], innovations, 1))
             return found.maximum(pad(more, (0, 0, 0, len(reasons) - outcomes)))
 
-        taken, threshold = self.data.taken, evidence_threshold(len(candidates) * len(reasons))
-        passed = self._passing(taken, candidates, test, reasons, threshold)
+        passed = self._passing(self.data.taken, candidates, test, reasons)
         # An input that actions move, and that was not kept, copies an action or a kept input. It
         # correlates with the errors of an imperfect model, so only `_add_modelled` may keep it.
         passed = {column: why for column, why in passed.items() if column not in self.redundant}
-        added = self._admit(taken, passed, test, threshold)
+        added = self._admit(self.data.taken, passed, test, len(candidates) * len(reasons))
         return added or self._add_modelled(candidates, errors, targets)
 
     def _add_modelled(self, candidates: Tensor, errors: Tensor, targets: list[Reason]) -> bool:
-        """Keep the shortlisted input that most improves a nearest-neighbour fit of `errors`.
+        """Keep the shortlisted input whose harmonics most improve a held-out fit of `errors`.
 
         For a strong but nonlinear effect, that takes far fewer episodes than a correlation does.
         """
         large = (errors.square().mean(0) > _NEGLIGIBLE).nonzero()[:, 0]
         if not len(large):
             return False
-        errors, taken = errors[:, large], self.data.taken
-        kept = self._columns(taken, self.kept)
-        tried = self._likeliest(candidates, errors, kept)
+        errors, taken, moves = errors[:, large], self.data.taken, self.moves
+        context = torch.cat([self._context(_HARMONICS, _HARMONICS)[0], self.actions], 1)
+        probes = self._on_frames(moves.contrasts(_products(errors, context))).mT
+        scores = [  # Of the values and their sizes, whose variance is about a third.
+            ((probes @ part).square() + 3 * (probes @ part.abs()).square()).sum(0)
+            for part in _among(taken, candidates).split(self.chunk, 1)
+        ]
+        ranked = candidates[torch.cat(scores).argsort(descending=True, stable=True)]
+        tried = self._others(ranked)[:_WIDEST].tolist()
         # The correlation tests subtract each step's mean, so they cannot find the step itself.
         if self.data.steps.max() <= SHORT_HORIZON and len(candidates) == taken.shape[1]:
-            tried.append(STEP)
+            tried.insert(0, STEP)
         values = self._columns(taken, tried)
-        fresh = _adds_to(kept, values).nonzero()[:, 0]
-        if not len(fresh):
-            return False
-        places = torch.cat([kept[self.rows], _ACTION_GAP * self.actions], 1)
-        gains = self.moves.gain_evidence(places, values[self.rows][:, fresh], errors, _NEGLIGIBLE)
-        if gains.max() <= evidence_threshold(len(candidates) * len(large)):
-            return False
-        best, target = divmod(int(gains.argmax()), len(large))
-        self.kept[tried[fresh[best]]] = targets[large[target]]
-        return True
-
-    def _likeliest(self, candidates: Tensor, errors: Tensor, kept: Tensor) -> list[int]:
-        """A shortlist: the inputs whose sinusoids best follow `errors`, region by region."""
-        taken, places = self.data.taken, pad(kept[self.rows], (0, 1))
-        shares = errors.square().sum(1).cumsum(0) / errors.square().sum()
-        centres = places[torch.searchsorted(shares, (torch.arange(_CELLS) + 0.5) / _CELLS)]
-        cells = one_hot(torch.cdist(places, centres.unique(dim=0)).argmin(1)).float()
-        probes = self._on_frames(self.moves.contrasts(_products(errors, cells)))
-        columns = _among(taken, candidates)
-        scores = torch.cat([_alignment(probes, part) for part in columns.split(self.chunk, 1)])
-        ranked = candidates[scores.argsort(descending=True, stable=True)]
         # Copies of the kept inputs would fill the shortlist, so they are left out.
-        ranked = self._others(ranked)[:_WIDEST]
-        return ranked[_adds_to(kept, taken[:, ranked])][:_TRIED].tolist()
+        fresh = (
+            _unexplained_by(self._columns(taken, self.kept), values).square().mean(0) > _NEGLIGIBLE
+        )
+        best, found = evidence_threshold(len(candidates) * len(large)), {}
+        for index in fresh.nonzero()[:_SHORTLIST, 0].tolist():
+            design = _products(_harmonics(values[self.rows, index], _HARMONICS), context)
+            gains = moves.gain_evidence(
+                errors, moves.held_out_errors(design, errors, 3), _NEGLIGIBLE
+            )
+            if gains.max() > best:
+                best, found = float(gains.max()), {tried[index]: targets[large[gains.argmax()]]}
+        self.kept |= found
+        return bool(found)
 
     def _passing(
-        self,
-        inputs: Tensor,
-        candidates: Tensor,
-        test: Test,
-        reasons: list[Reason],
-        threshold: float,
+        self, inputs: Tensor, candidates: Tensor, test: Test, reasons: list[Reason]
     ) -> dict[int, Reason]:
-        """The new candidates whose evidence exceeds `threshold`, each with its best probe's reason.
+        """The new candidates that pass `test`, each with its best probe's reason.
 
         They are sorted by roughness over evidence, so that an input comes before its noisy copies.
         """
@@ -267,40 +253,35 @@ class _Search:
         found = [test(part.contiguous()).max(0) for part in columns.split(self.chunk, 1)]
         best, probe = map(torch.cat, zip(*found, strict=True))
         new = torch.isin(candidates, self._others(candidates))
+        threshold = evidence_threshold(len(candidates) * len(reasons))
         passed = ((best > threshold) & new).nonzero()[:, 0]
         roughness = columns[:, passed].diff(dim=0)[self.rows].square().mean(0)
         passed = passed[(roughness / best[passed]).argsort(stable=True)]
         return {int(candidates[index]): reasons[probe[index]] for index in passed}
 
     def _admit(
-        self,
-        inputs: Tensor,
-        passed: dict[int, Reason],
-        test: Test,
-        threshold: float,
-        *known: Tensor,
+        self, inputs: Tensor, passed: dict[int, Reason], test: Test, tests: int, *known: Tensor
     ) -> bool:
         """Keep each of `passed` in turn, unless it is a noisy copy of what is already known.
 
         The kept inputs and `known` are regressed out of it. The residual must be autocorrelated, or
-        pass `test` again.
+        pass `test` again, as one of so many `tests`.
         """
-        before = len(self.kept)
+        before, waiting = len(self.kept), list(passed)
         given = torch.cat([self._columns(inputs, self.kept), *known], 1)
-        residuals = _residuals(inputs[:, list(passed)], given)
-        waiting = list(passed)
+        left = _unexplained_by(given, inputs[:, waiting])
         while waiting:  # A test of a few columns costs no more than a test of one.
-            batch = residuals[:, :_TOGETHER]
-            fresh, batch = batch.std(0) >= 1e-3, standardized(batch)
+            batch = left[:, : 2 * _SHORTLIST]
+            fresh, batch = batch.var(0) > EXPLAINED, standardized(batch)
             informative = (batch * batch.roll(1, 0))[self.data.steps > 0].mean(0) > 0.5
             if not (fresh & informative)[0] and fresh.any():
-                informative |= test(batch).amax(0) > threshold
+                informative |= test(batch).amax(0) > evidence_threshold(tests)
             first = (fresh & informative).nonzero()[:1, 0].tolist()
-            done = first[0] + 1 if first else _TOGETHER
-            residuals = residuals[:, done:]
+            done = first[0] + 1 if first else len(fresh)
+            left = left[:, done:]
             for index in first:
                 self.kept[waiting[index]] = passed[waiting[index]]
-                residuals.addr_(batch[:, index], batch[:, index] @ residuals, alpha=-1 / len(batch))
+                left.addr_(batch[:, index], batch[:, index] @ left, alpha=-1 / len(batch))
             waiting = waiting[done:]
         return len(self.kept) > before
 
@@ -312,30 +293,32 @@ class _Search:
         steps = standardized(self.data.steps[:, None].float())
         return torch.where(index == STEP, steps, inputs[:, index])
 
-    def _context(self, harmonics: int) -> tuple[Tensor, list[int | None]]:
-        """[n, c]: a constant and functions of the latest kept inputs, and the input behind each."""
-        latest = list(self.kept)[-self.most :]
-        count = min(harmonics, self.most // max(1, len(latest)))
+    def _latest(self, times: int | None = None) -> tuple[list[int], int]:
+        """The latest kept inputs, and how many columns fit once multiplied so many `times`."""
+        most = max(8, _WIDEST // (times or self.actions.shape[1]))
+        return list(self.kept)[-most:], most
+
+    def _context(self, harmonics: int, times: int | None = None) -> tuple[Tensor, list[int | None]]:
+        """[n, c]: a constant and functions of the `_latest` inputs, and the input behind each."""
+        latest, most = self._latest(times)
+        count = min(harmonics, most // max(1, len(latest)))
         parts = [_harmonics(x[self.rows], count) for x in self._columns(self.data.taken, latest).mT]
         owners = [column for column, part in zip(latest, parts, strict=True) for _ in part.mT]
         return torch.cat([torch.ones(len(self.rows), 1), *parts], 1), [None, *owners]
 
     def _unexplained(self) -> tuple[Tensor, list[Reason]]:
         """[n, t]: the errors of a model of the reward, the end and each kept input's change."""
-        data, latest = self.data, list(self.kept)[-self.most :]
+        data, latest = self.data, self._latest()[0]
         last = self.moves.steps == self.moves.steps.max()
         ends = data.terminated & ~(last & data.terminated[last].all())  # That is a time limit.
         outcomes = torch.stack([data.rewards, ends.to(data.rewards)], 1)
         changes = self._columns(data.inputs, latest).diff(dim=0)[self.rows]
         targets = torch.cat([standardized(outcomes).float(), standardized(changes)], 1)
-        context = self._context(_HARMONICS)[0]
-        pairs = torch.combinations(torch.arange(1, context.shape[1]))
-        left, right = pairs[:: 1 + 2 * len(pairs) // _WIDEST].unbind(1)
-        features = [_products(context, self.actions), context[:, left] * context[:, right]]
-        design, arrived = torch.cat(features, 1), self.shown[self.rows + 1, None]
-        errors = self.moves.held_out_errors(design, targets)
+        design = _products(self._context(_HARMONICS)[0], self.actions)
+        fit = partial(self.moves.held_out_errors, ridge=0.01)
+        errors, arrived = fit(design, targets), self.shown[self.rows + 1, None]
         if not arrived.all():  # Placeholders show no change, so changes are fitted without them.
-            errors[:, 2:] = self.moves.held_out_errors(design * arrived, targets[:, 2:] * arrived)
+            errors[:, 2:] = fit(design * arrived, targets[:, 2:] * arrived)
         reasons = [Reason("reward"), Reason("end"), *(Reason("input", each) for each in latest)]
         unexplained = (errors.square().mean(0) > _NEGLIGIBLE**3).nonzero()[:, 0]
         return errors[:, unexplained], [reasons[index] for index in unexplained]
@@ -371,26 +354,13 @@ def _delayed(probes: Tensor, innovations: Tensor, lag: int) -> Tensor:
     return step_evidence(probes[: len(probes) - lag], innovations[lag:])
 
 
-def _alignment(probes: Tensor, values: Tensor) -> Tensor:
-    """[c]: the squared products of the probes with sinusoids of each standardised column."""
-    sinusoids = (each(rate * values) for rate in (1, 2.5) for each in (torch.sin, torch.cos))
-    return torch.stack([(probes.mT @ each).square().sum(0) for each in sinusoids]).sum(0)
-
-
 def _products(left: Tensor, right: Tensor) -> Tensor:
     return (left[:, :, None] * right[:, None]).flatten(1)
 
 
-def _residuals(values: Tensor, given: Tensor) -> Tensor:
-    """The residuals of a least-squares fit of `values` to `given` and an intercept."""
-    basis = with_intercept(given).double()
-    inverse = torch.linalg.pinv(basis.mT @ basis, rtol=1e-9, hermitian=True)
-    return values - (basis @ (inverse @ (basis.mT @ values.double()))).float()
-
-
-def _adds_to(given: Tensor, values: Tensor) -> Tensor:
-    """[c]: whether each column of `values` is more than a linear function of `given`."""
-    return _residuals(values, given).square().mean(0) > _NEGLIGIBLE
+def _unexplained_by(given: Tensor, values: Tensor) -> Tensor:
+    """The residuals of a linear fit of the standardised `values` to `given`."""
+    return residuals(values, orthonormal(unit_columns(given)).float())
 
 
 def _harmonics(values: Tensor, most: int) -> Tensor:

@@ -9,28 +9,29 @@ from torch import Tensor
 
 from torchlmdp.matrices.columns import TINY, slabs
 
-
-def tail_weight(centred: Tensor) -> Tensor:
-    """[n, c] → [c]: the larger of |skewness| and √(excess kurtosis).
-
-    It is near 0 for a Gaussian column, and about 1/√p for an event of probability p.
-    """
-    moments = torch.cat([central_moments(part) for part in slabs(centred)], 1)
-    return tail_weight_of(moments).to(centred.dtype)
+# The evidence that counts as certain. It is high because a slowly drifting column that enters by
+# chance predicts itself, and so would never leave.
+CERTAIN = 5.0
 
 
 def central_moments(centred: Tensor) -> Tensor:
     """[n, c] → [3, c]: the second, third and fourth."""
-    squares = centred.square()
-    return torch.stack([each.mean(0) for each in (squares, squares * centred, squares.square())])
+    means = []
+    for part in slabs(centred):
+        squares = part.square()
+        means.append(torch.stack([x.mean(0) for x in (squares, squares * part, squares.square())]))
+    return torch.cat(means, 1)
 
 
-def tail_weight_of(moments: Tensor) -> Tensor:
-    """`tail_weight`, from the `central_moments`."""
+def tail_weight(moments: Tensor) -> Tensor:
+    """[c]: the larger of |skewness| and √(excess kurtosis), from the `central_moments`.
+
+    It is near 0 for a Gaussian column, and about 1/√p for an event of probability p.
+    """
     second, third, fourth = moments.double()
     second = second.clamp(min=TINY)
     excess = (fourth / second.square() - 3).clamp(min=0)
-    return torch.maximum(third.abs() / second**1.5, excess.sqrt())
+    return torch.maximum(third.abs() / second.pow(3).sqrt(), excess.sqrt()).float()
 
 
 def evidence(score: Tensor, term_size: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ margin is its evidence less the threshold for so many tests, and is positive if 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,12 +16,22 @@ from torchlmdp.matrices.checks import as_matrix, as_real
 from torchlmdp.matrices.columns import TINY
 from torchlmdp.matrices.scaling import without_sentinels
 from torchlmdp.memory import CHUNK_ENTRIES
-from torchlmdp.selection.significance import evidence, multiplicity, tail_weight
-from torchlmdp.selection.standardised import StandardColumns, Standardised
+from torchlmdp.selection.significance import central_moments, evidence, multiplicity, tail_weight
+from torchlmdp.selection.standardised import (
+    EXPLAINED,
+    StandardColumns,
+    narrowed,
+    orthonormal,
+    residuals,
+    standardised,
+)
 
-_WORKING_SET = 128  # Targets, and candidate columns, that one pass works on.
+WORKING_SET = 128  # Candidate columns, and new targets, that one pass works on.
 _PASSES = 24
-_EXPLAINED = 1e-5  # A column or target with less than this share left counts as explained.
+_NEW = 10 * EXPLAINED  # The share of a candidate that the chosen columns must leave.
+_RIDGE = 1e-9  # It lets a column be chosen that is constant in one of the blocks.
+
+Blocks = list[StandardColumns]
 
 
 class Selection(NamedTuple):
@@ -69,264 +80,171 @@ def select(
     )
     if isinstance(features, Tensor) and features.is_floating_point():
         features = without_sentinels(features)[0]
-    x, y = Standardised(features, blocks), Standardised(targets, blocks)
-    columns, converged = choose_columns(x, y, number("strictness", strictness), keep)
-    margins = predictability(x[columns], y)
-    return Selection(columns, ranked(margins, strictness), converged)
+    x, y = standardised(features, blocks), standardised(targets, blocks)
+    kept, strictness = [] if keep is None else keep.tolist(), number("strictness", strictness)
+    chosen, converged = choose_columns(x, y, strictness, kept) if x and y else (kept, True)
+    columns = targets.new_tensor(chosen, dtype=torch.long)
+    margins = predictability(narrowed(x, columns), y)
+    return Selection(columns, ranked(margins.to(targets.device), strictness), converged)
 
 
 def choose_columns(
-    features: Standardised,
-    targets: Standardised,
-    strictness: float = 1.0,
-    keep: Tensor | None = None,
-    extra_evidence: Tensor | float = 0.0,
-) -> tuple[Tensor, bool]:
-    """The `columns` and `converged` of `select`.
+    x: Blocks, y: Blocks, strictness: float | Tensor = 1.0, kept: Sequence[int] = ()
+) -> tuple[list[int], bool]:
+    """The `columns` and `converged` of `select`. Each column may have a `strictness` of its own.
 
-    `extra_evidence` [d] is added to each column's threshold. Targets are taken a working set at a
-    time: `active` ones are being fitted, `found` ones have been, and the `pool` holds the rest.
+    Many targets wait in a pool, and become active a working set at a time.
     """
-    nothing, kept = features.indices[:0], [] if keep is None else keep.tolist()
-    if not (blocks := _blocks(features, targets, strictness, extra_evidence)):
-        return nothing.new_tensor(kept), True
-    chosen, converged = list(kept), False
-    pool = targets.indices
-    active = pool if len(pool) <= _WORKING_SET else nothing
-    seen = {tuple(chosen)}
-    found = nothing
+    blocks = [_Block(*pair, math.log(len(x)) + strictness) for pair in zip(x, y, strict=True)]
+    chosen, seen = list(kept), [{*kept}]
+    every = torch.arange(len(y[0].tails), device=y[0].tails.device)
+    active, pool = (every, every[:0]) if len(every) <= WORKING_SET else (every[:0], every)
     for _ in range(_PASSES):
-        if len(active):
-            candidates = _shortlist(blocks, chosen, active)
-            chosen = _forward(blocks, chosen, candidates, active) if len(candidates) else chosen
-            found = torch.cat([found, active]).unique()
-            chosen = _backward(blocks, chosen, len(kept), found)
-            if tuple(sorted(chosen)) not in seen:
-                seen.add(tuple(sorted(chosen)))
+        if len(active) and (margins := _margins(blocks, chosen, active)[0]).max() > 0:
+            candidates = ranked(margins, -torch.inf)[:WORKING_SET].tolist()
+            chosen[len(kept) :] = _stepwise(blocks, kept, chosen[len(kept) :], candidates, active)
+            if {*chosen} not in seen:
+                seen.append({*chosen})
                 continue
-        # The working set is spent. Other targets join it if something still predicts them.
-        pool = pool[~torch.isin(pool, found)]
-        margins = torch.stack([block.screen(chosen, pool) for block in blocks]).amax(0)
-        pool = pool[ranked(margins, 0)]
-        active = pool[:_WORKING_SET]
-        if not len(active):
-            converged = True
-            break
-    return nothing.new_tensor(chosen), converged
+        # The active targets are spent. Others join them if something still predicts those.
+        pool = pool[ranked(_margins(blocks, chosen, pool)[1], 0)] if len(pool) else pool
+        if not len(pool):
+            return chosen, True
+        active, pool = torch.cat([active, pool[:WORKING_SET]]), pool[WORKING_SET:]
+    return chosen, False
 
 
-def predictability(features: Standardised, targets: Standardised) -> Tensor:
-    """[T]: the margin by which these few columns predict each target, jointly or singly."""
-    if not (blocks := _blocks(features, targets, 0.0)):
-        return torch.full_like(targets.indices, -torch.inf, dtype=torch.float32)
-    every = features.indices.tolist()
-    rank = max(1, sum(block.basis(every).shape[1] for block in blocks))
-    scores = sum(
-        block.y.products(block.basis(every)).square().sum(1) * (block.rows - 1) for block in blocks
-    )
+def predictability(x: Blocks, y: Blocks) -> Tensor:
+    """[T]: the margin by which the few columns `x` predict each target, jointly or singly."""
+    if not (x and y):
+        return torch.tensor(-torch.inf)
+    every = torch.arange(len(x[0].tails), device=x[0].tails.device)
+    # A correlation is symmetric, and this way round it takes one pass over the targets.
+    swapped = [_Block(*pair, math.log(len(x))) for pair in zip(y, x, strict=True)]
+    singly, bases = _margins(swapped, [], every)[0], [orthonormal(each[every]) for each in x]
+    rank = max(1, sum(basis.shape[1] for basis in bases))
+    scores = [b.products(a).square().sum(0) * (b.rows - 1) for a, b in zip(bases, y, strict=True)]
     # Chernoff's bound for a χ² with `rank` degrees of freedom. A target that is a rare event
     # breaks that bound, so it has to pass the test of a single column.
-    ratio = (torch.as_tensor(scores) / rank).clamp(min=1)
+    ratio = (torch.stack(scores).sum(0) / rank).clamp(min=1)
     jointly = rank * (ratio - 1 - ratio.log()) / 2 - math.log(len(ratio))
-    light_tailed = torch.stack([block.y.tails**2 * 20 < block.rows for block in blocks]).any(0)
-    singly = torch.stack([block.single_margins(every) for block in blocks]).amax(0)
+    light_tailed = torch.stack([each.tails**2 * 20 < each.rows for each in y]).any(0)
     return torch.where(light_tailed, torch.maximum(jointly, singly), singly)
 
 
-def ranked(margins: Tensor, strictness: float) -> Tensor:
-    """The indices of the `margins` above `strictness`, best first."""
-    order = margins.argsort(descending=True)
-    return order[margins[order] > strictness]
-
-
-def orthonormal(columns: Tensor) -> Tensor:
-    """Float64 [n, rank]: an orthonormal basis of `columns` [n, c], whose norms are 1 or 0."""
-    columns = columns.double()
-    values, vectors = torch.linalg.eigh(columns.T @ columns)
-    nonzero = values > _EXPLAINED
-    return columns @ (vectors[:, nonzero] / values[nonzero].sqrt())
-
-
-def _blocks(
-    features: Standardised,
-    targets: Standardised,
-    strictness: float,
-    extra_evidence: Tensor | float = 0.0,
-) -> list["_Block"]:
-    pairs = list(zip(features.blocks, targets.blocks, strict=False))
-    # Each block is one more test that noise could pass.
-    return [_Block(x, y, math.log(len(pairs)) + strictness, extra_evidence) for x, y in pairs]
+def ranked(margins: Tensor, least: float) -> Tensor:
+    """The indices of the `margins` above `least`, best first."""
+    above = (margins.view(-1) > least).nonzero()[:, 0]
+    return above[margins.view(-1)[above].argsort(descending=True, stable=True)]
 
 
 class _Block:
-    """One block's standardised features `x` and targets `y`.
+    """One block's features `x` and targets `y`, and their parts of a pair's threshold."""
 
-    The threshold of a pair is the sum of its `x_threshold` [d] and its `y_threshold` [T].
-    """
-
-    def __init__(
-        self,
-        x: StandardColumns,
-        y: StandardColumns,
-        strictness: float,
-        extra_evidence: Tensor | float,
-    ) -> None:
-        self.rows, self.x, self.y = x.rows, x, y
-        self.x_threshold = multiplicity(x.tails) + extra_evidence
-        self.y_threshold = multiplicity(y.tails) + strictness
-        self._basis: tuple[list[int], Tensor] = ([], x[[]])
-
-    def basis(self, chosen: list[int]) -> Tensor:
-        """An orthonormal basis [n, rank] of the chosen columns."""
-        if self._basis[0] != chosen:
-            self._basis = list(chosen), orthonormal(self.x[chosen]).float()
-        return self._basis[1]
-
-    def freedom(self, chosen: list[int]) -> int:
-        """The residual degrees of freedom."""
-        return max(self.rows - 1 - self.basis(chosen).shape[1], 0)
-
-    def residual(self, values: Tensor, chosen: list[int]) -> Tensor:
-        basis = self.basis(chosen)
-        return torch.addmm(values, basis, basis.T @ values, alpha=-1)
-
-    def scaled_residual(self, chosen: list[int], targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Residuals whose products with unit columns are z-scores.
-
-        Also returns the target's factor of the term size that `evidence` takes.
-        """
-        values = self.y[targets]
-        if not chosen:
-            return values * math.sqrt(self.rows - 1), self.y.tails[targets] / math.sqrt(self.rows)
-        residual = self.residual(values, chosen)
-        unexplained = residual.square().sum(0)
-        scale = (self.freedom(chosen) / unexplained.clamp(min=TINY)).sqrt()
-        scale *= unexplained > _EXPLAINED
-        return residual * scale, tail_weight(residual) / math.sqrt(self.rows)
-
-    def unexplained(self, chosen: list[int]) -> Tensor:
-        """[d]: each column's squared norm off the chosen ones; infinite when that is nothing."""
-        if not chosen:
-            return torch.ones_like(self.x.tails)
-        unexplained = 1 - self.x.products(self.basis(chosen)).square_().sum(1)
-        return torch.where(unexplained > 10 * _EXPLAINED, unexplained, torch.inf)
-
-    def screen(self, chosen: list[int], targets: Tensor) -> Tensor:
-        """[targets]: the margin of the best column for each. This is the d × T product."""
-        margins, norms = [self.y_threshold[:0]], self.unexplained(chosen).sqrt()[:, None]
-        width = max(64, CHUNK_ENTRIES // max(len(norms), self.rows))
-        for some in targets.split(width) if len(targets) else ():
-            residual, term_sizes = self.scaled_residual(chosen, some)
-            margins.append(self._best_margins(self.x.products(residual).div_(norms), term_sizes))
-        return torch.cat(margins) - self.y_threshold[targets]
-
-    def single_margins(self, columns: list[int]) -> Tensor:
-        """[T]: `screen` with nothing chosen, in one pass over the targets. `columns` are all."""
-        scores = self.y.products(self.x[columns] * math.sqrt(self.rows - 1)).T
-        return self._best_margins(scores, self.y.tails / math.sqrt(self.rows)) - self.y_threshold
-
-    def _best_margins(self, scores: Tensor, term_sizes: Tensor) -> Tensor:
-        """z-scores [d, t] → [t]: the most evidence of any column, less that column's threshold."""
-        # Columns of like tail weight share a threshold, so only their largest score matters.
-        bins, margins = (4 * self.x.tails.clamp(min=0.5).log2()).floor(), []
-        for members in (bins == value for value in bins.unique()):
-            best = scores[members].abs_().amax(0).square_()
-            margins.append(
-                evidence(best, self.x.tails[members].mean() * term_sizes)
-                - self.x_threshold[members].min()
-            )
-        return torch.stack(margins).amax(0)
-
-
-def _shortlist(blocks: list[_Block], chosen: list[int], active: Tensor) -> Tensor:
-    """The columns with the most evidence, or none if no column is significant."""
-    margins = []
-    for block in blocks:
-        residual, term_sizes = block.scaled_residual(chosen, active)
-        scores = block.x.products(residual).square_() / block.unexplained(chosen)[:, None]
-        found = evidence(scores, block.x.tails[:, None] * term_sizes) - block.y_threshold[active]
-        margins.append(found.amax(1) - block.x_threshold)
-    best = torch.stack(margins).amax(0).topk(min(_WORKING_SET, len(blocks[0].x.tails)))
-    return best.indices if best.values[0] > 0 else best.indices[:0]
-
-
-def _forward(
-    blocks: list[_Block], chosen: list[int], candidates: Tensor, active: Tensor
-) -> list[int]:
-    """Add significant columns from `candidates`, best first, by sweeping their Gram matrices."""
-    residuals = [
-        block.residual(torch.cat([block.x[candidates], block.y[active]], 1), chosen)
-        for block in blocks
-    ]
-    count = len(candidates)
-    gram = torch.stack([each[:, :count].double().T @ each.double() for each in residuals])
-    unexplained = torch.stack([each[:, count:].double().square().sum(0) for each in residuals])
-    term_sizes = torch.stack(
-        [
-            torch.outer(*tail_weight(each).split([count, len(active)])) / math.sqrt(len(each))
-            for each in residuals
-        ]
-    )
-    thresholds = torch.stack(
-        [block.x_threshold[candidates, None] + block.y_threshold[active] for block in blocks]
-    )
-    freedom = unexplained.new_tensor([block.freedom(chosen) for block in blocks])
-    chosen = list(chosen)
-    for _ in range(count):
-        norms = gram.diagonal(dim1=1, dim2=2)
-        norms = torch.where(norms > 10 * _EXPLAINED, norms, torch.inf)
-        weights = freedom[:, None] * (unexplained > _EXPLAINED) / unexplained.clamp(min=TINY)
-        scores = (gram[..., count:].square() / norms[..., None] * weights[:, None]).float()
-        gains = (scores * (evidence(scores, term_sizes) > thresholds)).sum((0, 2))
-        best = int(gains.argmax())
-        if gains[best] <= 0:
-            break
-        chosen.append(int(candidates[best]))
-        pivot = gram[:, best] / norms[:, best, None].sqrt()
-        freedom = (freedom - norms[:, best].isfinite().double()).clamp(min=0)
-        unexplained = unexplained - pivot[:, count:].square()
-        gram = gram - pivot[:, :count, None] * pivot[:, None]
-    return chosen
-
-
-def _backward(blocks: list[_Block], chosen: list[int], kept: int, targets: Tensor) -> list[int]:
-    """Drop, weakest first, the columns that later ones have made needless for every target."""
-    if len(chosen) == kept:
-        return chosen
-    summaries = []
-    for block in blocks:
-        x, y = block.x[chosen].double(), block.y[targets]
-        gram = x.T @ x
-        gram.diagonal().add_(1e-9)
-        inverse = torch.linalg.inv(gram)
-        residual = block.residual(y, chosen)
-        unique_parts = x @ (inverse / inverse.diagonal().sqrt())
-        summaries.append(
-            (
-                inverse,
-                inverse @ (x.T @ y.double()),
-                residual.double().square().sum(0),
-                torch.outer(tail_weight(unique_parts), tail_weight(residual))
-                / math.sqrt(block.rows),
-                block.x_threshold[chosen, None] + block.y_threshold[targets],
-            )
+    def __init__(self, x: StandardColumns, y: StandardColumns, strictness: float | Tensor) -> None:
+        self.x, self.y = x, y
+        self.x_threshold, self.y_threshold = (
+            multiplicity(x.tails) + strictness,
+            multiplicity(y.tails),
         )
-    inverse, weights, unexplained, term_sizes, thresholds = map(
-        torch.stack, zip(*summaries, strict=True)
-    )
-    freedom = unexplained.new_tensor([block.freedom(chosen) + 1 for block in blocks])[:, None, None]
-    dropped: list[int] = []
+
+
+def _margins(blocks: list[_Block], chosen: list[int], targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The best margin of each column [d], and of each of `targets`, given the `chosen` columns.
+
+    It is −∞ where no pair comes near its threshold. This is the d × T product.
+    """
+    by_column = torch.full_like(blocks[0].x.tails, -torch.inf)
+    by_target = by_column.new_full(targets.shape, -torch.inf)
+    for block in blocks:
+        x, basis = block.x, orthonormal(block.x[chosen]).float()
+        left = _inverse(1 - x.products(basis).square_().sum(0), _NEW) if chosen else 1
+        width, freedom = (
+            max(WORKING_SET // 2, CHUNK_ENTRIES // max(len(by_column), x.rows)),
+            _freedom(basis),
+        )
+        for some, found in zip(targets.split(width), by_target.split(width), strict=True):
+            errors = residuals(block.y[some], basis)
+            moments, bars = central_moments(errors), block.y_threshold[some]
+            errors *= (freedom * _inverse(x.rows * moments[0], EXPLAINED)).sqrt()
+            scores = x.products(errors).square_().mul_(left)
+            # Evidence is at most half of a score, so few pairs are worth working out.
+            rows, columns = (scores > bars.min() + block.x_threshold.min()).nonzero().unbind(1)
+            sizes = x.tails[columns] * tail_weight(moments)[rows] / math.sqrt(x.rows)
+            margins = (
+                evidence(scores[rows, columns], sizes) - block.x_threshold[columns] - bars[rows]
+            )
+            by_column.scatter_reduce_(0, columns, margins, "amax")
+            found.scatter_reduce_(0, rows, margins, "amax")
+    return by_column, by_target
+
+
+def _stepwise(
+    blocks: list[_Block], kept: Sequence[int], chosen: list[int], new: list[int], targets: Tensor
+) -> list[int]:
+    """Add the significant `new` columns to `chosen`, best first, and then drop needless ones.
+
+    Both sweep each block's Gram matrix (Goodnight, 1979). Whether a column is in or out, its entry
+    for a target, squared and over its diagonal, is the error that it explains of that target.
+    """
+    columns, data, freedom = [*chosen, *new], [], []
+    inside: list[int] = []
+    for block in blocks:
+        basis = orthonormal(block.x[list(kept)]).float()
+        data.append(residuals(torch.cat([block.x[columns], block.y[targets]], 1), basis).double())
+        freedom.append(_freedom(basis))
+    count, gram = len(columns), torch.stack([each[:, : len(columns)].T @ each for each in data])
+    diagonal, cross = gram.diagonal(dim1=1, dim2=2).add_(_RIDGE), gram[..., count:]
+    errors = torch.stack([each[:, count:].square().sum(0) for each in data])
+    bars = torch.stack([x.x_threshold[columns, None] + x.y_threshold[targets] for x in blocks])
+
+    def sweep(place: int) -> None:
+        pivot, row = diagonal[:, place, None].clone(), gram[:, place].clone()
+        errors.sub_(row[:, count:].square() / pivot)
+        gram.baddbmm_(row[:, :count, None], (row / pivot)[:, None], alpha=-1)
+        gram[:, place], gram[:, :, place] = row / pivot.abs(), row[:, :count] / pivot.abs()
+        diagonal[:, place] = -1 / pivot[:, 0]
+        inside.remove(place) if place in inside else inside.append(place)
+
+    def term_sizes() -> Tensor:
+        """[blocks, count, t], from the part of each column and target that the others leave."""
+        sizes = []
+        for values, swept in zip(data, gram, strict=True):
+            parts = values.index_fill(1, targets.new_tensor(inside), 0)
+            tails = tail_weight(central_moments(parts - values[:, inside] @ swept[inside]))
+            sizes.append(torch.outer(tails[:count], tails[count:]) / math.sqrt(len(values)))
+        return torch.stack(sizes)
+
+    def left() -> Tensor:
+        """[blocks, 1, 1]: the residual degrees of freedom."""
+        rank = (1 + _RIDGE * diagonal[:, inside]).sum(1)
+        return (rank.new_tensor(freedom) - rank).clamp(min=0)[:, None, None]
+
+    for place in range(len(chosen)):
+        sweep(place)
+    sizes = term_sizes()
     while True:
-        gains = weights.square() / inverse.diagonal(dim1=1, dim2=2).clamp(min=TINY)[..., None]
-        shares = gains * (gains > _EXPLAINED) / (unexplained[:, None] + gains).clamp(min=TINY)
-        found = evidence(shares * freedom, term_sizes * (1 - shares).sqrt())
-        margins = (found - thresholds).amax((0, 2))
-        margins[[*range(kept), *dropped]] = torch.inf
-        weakest = int(margins.argmin())
-        if margins[weakest] > 0:
-            return [column for index, column in enumerate(chosen) if index not in dropped]
-        dropped.append(weakest)
-        pivot = inverse[:, :, weakest, None] / inverse[:, weakest, weakest, None, None]
-        unexplained = unexplained + gains[:, weakest]
-        weights = weights - pivot * weights[:, weakest, None]
-        inverse = inverse - pivot * inverse[:, weakest, None]
+        gains = cross.square() * _inverse(diagonal, _NEW)[..., None]
+        scores = (gains * _inverse(errors, EXPLAINED)[:, None] * left()).float()
+        totals = (scores * (evidence(scores, sizes) > bars)).sum((0, 2))
+        if not totals.any():
+            break
+        sweep(int(totals.argmax()))
+    sizes = term_sizes()
+    while inside:
+        gains = cross[:, inside].square() / -diagonal[:, inside, None]
+        shares = gains * (gains > EXPLAINED) / (errors[:, None].clamp(min=TINY) + gains)
+        found = evidence(shares * (left() + 1), sizes[:, inside] * (1 - shares).sqrt())
+        margins = (found - bars[:, inside]).amax((0, 2))
+        if margins.min() > 0:
+            break
+        sweep(inside[int(margins.argmin())])
+    return [columns[place] for place in inside]
+
+
+def _freedom(basis: Tensor) -> int:
+    return max(len(basis) - 1 - basis.shape[1], 0)
+
+
+def _inverse(values: Tensor, least: float) -> Tensor:
+    return torch.where(values > least, 1 / values, 0)
