@@ -16,14 +16,12 @@ from torchlmdp.features.conjunctions import Conjunctions
 from torchlmdp.features.grown import GrownConjunctions, grown_parts
 from torchlmdp.features.observed import computes_as
 from torchlmdp.heads.cover import Cover
-from torchlmdp.heads.emulator import Emulator, EmulatorQuality
 from torchlmdp.matrices.checks import Backend, checked_backend
 from torchlmdp.migrations import current_state
 from torchlmdp.planning.growth import grow_for_dynamics
-from torchlmdp.planning.reach import EmulatedStep, cover_anchors
 from torchlmdp.policies.base import Mixture, Policy, RollIn, UniformPolicy
-from torchlmdp.representation.pooled import PooledSteps, pool_steps
 from torchlmdp.representation.separate import SeparateSteps
+from torchlmdp.representation.state_table import StateTable, find_table
 from torchlmdp.serialization import describe, rebuild
 from torchlmdp.training.encoders import train_encoders, training_figures
 from torchlmdp.training.trainer import PathPoint
@@ -133,7 +131,7 @@ class POEM(Algorithm):
     @property
     def draft_policy(self) -> Policy:
         if columns := self._pooled_columns:
-            return PooledSteps(self.spec, self.featurizer, self.dataset, columns).plan()[0]
+            return StateTable(self.spec, self.featurizer, self.dataset, columns).plan()[0]
         return self._separate.draft_policy() if self.dataset.chunks else UniformPolicy(self.spec)
 
     def choices(self) -> list[str]:
@@ -199,28 +197,23 @@ class POEM(Algorithm):
 
     def _cover_next_step(self, data: StepData, episodes: int) -> dict[str, float]:
         """Emulate the step that `episodes` episodes have just explored, and cover its anchors."""
-        step, tolerance = data.step, 1 / (1 + episodes)
+        step, spec, featurizer, dataset = data.step, self.spec, self.featurizer, self.dataset
         # A policy is worth having if the next step's episodes can try each action after it.
-        max_policies = self._max_policies or max(2, episodes // (2 * self.spec.num_actions))
-        self._covers[step + 1] = self._covers[step]  # Unless there is something to aim for.
-        if (emulated := self._emulate(step, episodes, max_policies)) is None:
-            return {}
-        cover = cover_anchors(emulated, self._share, tolerance, max_policies)
-        if cover.policies and (len(cover.uncovered) > 1 or data.ended.any()):
-            weights = cover.weights.to(self.featurizer.device, torch.float32)
-            self._covers[step + 1] = Mixture(cover.policies, weights)
-        return exploration_scalars(emulated.emulator, emulated.quality, cover)
-
-    def _emulate(self, step: int, episodes: int, max_policies: int) -> EmulatedStep | None:
-        """On all steps' transitions while the steps are alike, and otherwise on this step's."""
+        max_policies = self._max_policies or max(2, episodes // (2 * spec.num_actions))
+        table = None
         if self._pooling and (step >= _FIRST_POOLED or self._pooled_columns):
-            pooled = pool_steps(self.spec, self.featurizer, self.dataset, self._pooled_columns)
-            if pooled is not None:
-                self._pooled_columns = pooled.columns
-                self._separate.assume(step, pooled.columns)
-                return pooled.emulate(step, episodes, max_policies)
-            self._pooling, self._pooled_columns = False, []
-        return self._separate.emulate(step, episodes)
+            table = find_table(spec, featurizer, dataset, self._pooled_columns)
+            self._pooling, self._pooled_columns = bool(table), table.columns if table else []
+        if table:
+            self._separate.assume(step, table.columns)
+            cover, scalars = table.cover(max_policies)
+        else:
+            cover, scalars = self._separate.cover(step, episodes, self._share, max_policies)
+        self._covers[step + 1] = self._covers[step]  # Unless there is something to aim for.
+        if cover.policies and (len(cover.uncovered) > 1 or data.ended.any()):
+            weights = cover.weights.to(featurizer.device, torch.float32)
+            self._covers[step + 1] = Mixture(cover.policies, weights)
+        return scalars | cover_scalars(cover)
 
     def _next_episodes(self) -> int:
         """The next step's share of what is left of the budget."""
@@ -261,17 +254,9 @@ class POEM(Algorithm):
         return kept
 
 
-def exploration_scalars(
-    emulator: Emulator, quality: EmulatorQuality, cover: Cover[Any]
-) -> dict[str, float]:
-    """The figures that describe one step of exploration."""
+def cover_scalars(cover: Cover[Any]) -> dict[str, float]:
     return {
         "cover/size": len(cover.policies),
         "cover/uncovered_anchors": int(cover.uncovered.sum()),
         "emulator/anchors": len(cover.uncovered),
-        "emulator/selected_features": len(emulator.columns),
-        "emulator/l1_mass": quality.mass,
-        "emulator/worst_negative": quality.worst_negative,
-        "emulator/worst_error": quality.worst_error,
-        "emulator/widening": quality.widening,
     }

@@ -20,7 +20,7 @@ from torchlmdp.planning.reach import beats_uniform
 from torchlmdp.planning.selected import SelectingRegressor
 from torchlmdp.policies.base import Policy
 from torchlmdp.policies.greedy import linear_policy
-from torchlmdp.representation.pooled import pool_steps
+from torchlmdp.representation.state_table import find_table
 from torchlmdp.training.encoders import train_encoders
 
 Reward = Callable[[Tensor, Tensor, int], Tensor]  # Of observations, actions and the step.
@@ -52,12 +52,12 @@ def plan_for_reward(
     rewards = _stored_rewards if reward is None else checked_rewards(spec, reward)
     replaced = None if reward is None else rewards
     if pooled_columns and (
-        pooled := pool_steps(spec, featurizer, dataset, pooled_columns, rewards)
+        pooled := find_table(spec, featurizer, dataset, pooled_columns, rewards)
     ):
         policy, promising = pooled.plan(replaced)
         return Plan(policy, featurizer, [torch.tensor(pooled.columns)] * dataset.depth, promising)
     for part in grown_parts(featurizer):
-        grow_by_step(part, dataset, actions, rewards)
+        grow_by_step(part, spec, dataset, rewards)
     encoders = learned_parts(featurizer)
     if encoders and reward is not None:  # Codes merge states that only this reward tells apart.
         generator = torch.Generator().manual_seed(0)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.algorithms.base import Algorithm, Progress
-from torchlmdp.algorithms.poem import exploration_scalars
+from torchlmdp.algorithms.poem import cover_scalars
 from torchlmdp.data.dataset import Rewards, Transitions
 from torchlmdp.data.steps import StepData, step_data
 from torchlmdp.envs.base import Environment
@@ -20,6 +20,7 @@ from torchlmdp.matrices.checks import Backend, checked_backend
 from torchlmdp.matrices.columns import in_blocks
 from torchlmdp.policies.base import Mixture, Policy, RollIn, UniformPolicy
 from torchlmdp.policies.greedy import linear_policy
+from torchlmdp.representation.separate import emulator_scalars
 from torchlmdp.serialization import describe, rebuild
 from torchlmdp.solvers import lasso
 
@@ -126,7 +127,7 @@ class PublishedPOEM(Algorithm):
         cover = greedy.to(device).fit(emulator.vectors, planner)
         # Its members act uniformly after this step, which makes them a cover two steps on.
         self._covers.append(Mixture(cover.policies) if cover.policies else self._covers[-1])
-        return exploration_scalars(emulator, quality, cover)
+        return emulator_scalars(emulator, quality) | cover_scalars(cover)
 
     def _psdp(
         self, last: int, payoff: Rewards, known: tuple[Tensor, Tensor] | None = None

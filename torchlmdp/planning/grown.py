@@ -1,6 +1,6 @@
 """Ridge regression on conjunctions, which are added greedily to explain its residuals."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import scipy
@@ -19,13 +19,14 @@ from torchlmdp.heads.linear import Corrected
 from torchlmdp.heads.regression import Fit, Linear, NextActions, Table
 from torchlmdp.heads.values import Confidence
 from torchlmdp.matrices.rows import Rows
+from torchlmdp.memory import CHUNK_ENTRIES, chunked
 from torchlmdp.selection.conjunction_search import Conjunction, Truths, best_products, joined
+from torchlmdp.selection.standardised import EXPLAINED
 
-# Candidates are found on a sample of at most so many state-action pairs, and nonzero inputs.
-# They are then chosen on all the data.
-_SCORED_PAIRS, _SCORED_ENTRIES = 2**13, 2**20
+_SCORED_PAIRS = 2**13  # Candidates are found on a sample of so many, and chosen on all the data.
 _CANDIDATES = 512
-_CHUNK = 256  # Observations that are featurized together. Centring multiplies their size.
+
+Sparse: TypeAlias = "scipy.sparse.csr_array"
 
 
 class Rule(NamedTuple):
@@ -38,7 +39,7 @@ class Rule(NamedTuple):
 class SparseStates(NamedTuple):
     """m distinct states: their `inputs` [m, d], and `hashes` [m] of the first `known_by` inputs."""
 
-    inputs: "scipy.sparse.csr_array"
+    inputs: Sparse
     hashes: Tensor
     known_by: int
 
@@ -82,10 +83,12 @@ class GrownRidge(Corrected):
         A new rule must lower the squared error by `worth` times the variance of one residual, and
         an old one by an eighth of that. At most `most` remain, of up to `depth` tests each.
         """
-        weights, corrections = self.parts(fit.weights)
-        residuals = self.general.taken(corrections / (1 - self.ridge * self.leverages))
-        self.general.grow(weights, residuals.float().numpy(), most, depth, random, worth)
-        return self.general.rules
+        general, (weights, corrections) = self.general, self.parts(fit.weights)
+        residuals = general.taken(corrections / (1 - self.ridge * self.leverages)).float().numpy()
+        threshold = worth * float(np.mean(general.counts * residuals**2))
+        if threshold and (fresh := general.candidates(residuals, depth, random)):
+            general.exchange(fresh, weights, residuals, threshold, most)
+        return general.rules
 
 
 class _RuleRidge(Linear):
@@ -94,15 +97,11 @@ class _RuleRidge(Linear):
     ridge = 2.0
 
     def __init__(
-        self,
-        inputs: "scipy.sparse.csr_array",
-        rows: Rows,
-        shape: tuple[int, int],
-        rules: list[Rule],
+        self, inputs: Sparse, rows: Rows, shape: tuple[int, int], rules: list[Rule]
     ) -> None:
         self.rows, self.shape, self.truths, self._inputs = rows, shape, Truths(inputs), inputs
         self._states, self._actions = np.divmod(rows.pairs.numpy(), shape[1])
-        self._pair_weights = rows.counts.float().numpy()
+        self.counts = rows.counts.float().numpy()
         on_states, design = self._columns(rules)
         self._use(rules, on_states, design, self._products(design, design))
 
@@ -117,26 +116,15 @@ class _RuleRidge(Linear):
         """[k, A]: each rule's weight for each action."""
         return weights[:, None] * self._applies
 
-    def grow(
-        self,
-        weights: Tensor,
-        residuals: np.ndarray,
-        most: int,
-        depth: int,
-        random: np.random.Generator,
-        worth: float,
+    def exchange(
+        self, fresh: list[Rule], weights: Tensor, residuals: np.ndarray, threshold: float, most: int
     ) -> None:
-        threshold = worth * float(np.mean(self._pair_weights * residuals**2))
-        if not threshold:
-            return
-        fresh = self._candidates(residuals, depth, random)
-        if not fresh:
-            return
+        """Add the best of the `fresh` rules, and drop those whose `weights` are weak."""
         on_states, design = self._columns(fresh)
         cross, fresh_gram = self._products(self._design, design), self._products(design, design)
         whitened = torch.linalg.solve_triangular(self._factor, cross, upper=False).float()
         schur = fresh_gram - (whitened.mT @ whitened).double() + self.ridge * torch.eye(len(fresh))
-        sums = torch.from_numpy(design.T @ (self._pair_weights * residuals)).double()
+        sums = torch.from_numpy(design.T @ (self.counts * residuals)).double()
         added = _forward_selection(
             schur.numpy(), sums.numpy(), threshold, min(len(fresh), most) // 3 + 1
         )
@@ -144,28 +132,23 @@ class _RuleRidge(Linear):
         gains = weights.square() / torch.cholesky_inverse(self._factor).diagonal()
         best = gains.argsort(descending=True, stable=True)[: most - len(added)]
         kept = best[gains[best] > threshold / 8].sort().values.tolist()
-        cross = cross[kept][:, added]
-        gram = torch.cat(
-            [
-                torch.cat([self._gram[kept][:, kept], cross], 1),
-                torch.cat([cross.mT, fresh_gram[added][:, added]], 1),
-            ]
-        )
+        rules, chosen = [*self.rules, *fresh], kept + [len(self.rules) + index for index in added]
+        gram = torch.cat([torch.cat([self._gram, cross], 1), torch.cat([cross.T, fresh_gram], 1)])
         self._use(
-            [self.rules[index] for index in kept] + [fresh[index] for index in added],
+            [rules[index] for index in chosen],
             scipy.sparse.hstack([self._on_states[:, kept], on_states[:, added]], "csr"),
             scipy.sparse.hstack([self._design[:, kept], design[:, added]], "csr"),
-            gram,
+            gram[chosen][:, chosen],
         )
 
-    def _candidates(
+    def candidates(
         self, residuals: np.ndarray, depth: int, random: np.random.Generator
     ) -> list[Rule]:
         """The new rules that best match `residuals`: each extends a conjunction by one test."""
         # Importance sampling: pairs with large residuals are drawn more often, and weigh less.
         sizes = np.abs(residuals) + np.abs(residuals).mean()
         inputs = self._inputs
-        wanted = min(_SCORED_PAIRS, _SCORED_ENTRIES * inputs.shape[0] / max(inputs.nnz, 1))
+        wanted = min(_SCORED_PAIRS, CHUNK_ENTRIES * inputs.shape[0] / max(inputs.nnz, 1))
         probabilities = np.minimum(1, wanted * sizes / sizes.sum())
         rows = np.flatnonzero(random.random(len(probabilities)) < probabilities)
         places = {
@@ -180,7 +163,7 @@ class _RuleRidge(Linear):
             scipy.sparse.hstack([always, self._on_states[states][:, list(places.values())]], "csr"),
             sample.of(sample.literals),
             residuals[rows],
-            (self._pair_weights / probabilities)[rows],
+            (self.counts / probabilities)[rows],
             self._actions[rows],
             _CANDIDATES,
         )
@@ -190,9 +173,7 @@ class _RuleRidge(Linear):
         )
         return [rule for rule in dict.fromkeys(rules) if rule not in known]
 
-    def _columns(
-        self, rules: list[Rule]
-    ) -> "tuple[scipy.sparse.csr_array, scipy.sparse.csr_array]":
+    def _columns(self, rules: list[Rule]) -> tuple[Sparse, Sparse]:
         """Where the rules hold: among the states, and among the pairs that were seen."""
         on_states = self.truths.of([rule.conjunction for rule in rules])
         design = on_states[self._states]
@@ -203,19 +184,13 @@ class _RuleRidge(Linear):
         design.eliminate_zeros()
         return on_states, design
 
-    def _products(self, left: "scipy.sparse.csr_array", right: "scipy.sparse.csr_array") -> Tensor:
+    def _products(self, left: Sparse, right: Sparse) -> Tensor:
         """leftᵀ W right as a dense matrix, where W holds the pairs' weights."""
         weighted = right.copy()
-        weighted.data *= np.repeat(self._pair_weights, np.diff(right.indptr))
+        weighted.data *= np.repeat(self.counts, np.diff(right.indptr))
         return torch.from_numpy((left.T.tocsr() @ weighted).toarray()).double()
 
-    def _use(
-        self,
-        rules: list[Rule],
-        on_states: "scipy.sparse.csr_array",
-        design: "scipy.sparse.csr_array",
-        gram: Tensor,
-    ) -> None:
+    def _use(self, rules: list[Rule], on_states: Sparse, design: Sparse, gram: Tensor) -> None:
         """Adopt `rules`, with their columns and Gram matrix, and factor that."""
         self.rules, self._on_states, self._design, self._gram = rules, on_states, design, gram
         self._factor = torch.linalg.cholesky(gram + self.ridge * torch.eye(len(rules)))
@@ -230,7 +205,7 @@ def _forward_selection(
     norms, pivots = gram.diagonal().copy(), np.zeros((most, len(sums)))
     chosen: list[int] = []
     for count in range(most):
-        gains = sums**2 / norms.clip(1e-6)
+        gains = sums**2 / norms.clip(EXPLAINED)
         gains[chosen] = 0
         best = int(gains.argmax())
         if gains[best] <= threshold:
@@ -242,7 +217,7 @@ def _forward_selection(
     return chosen
 
 
-def as_sparse(values: Tensor) -> "scipy.sparse.csr_array":
+def as_sparse(values: Tensor) -> Sparse:
     """[n, d], on the CPU. It is several times as quick as SciPy's own conversion."""
     flat = values.contiguous().numpy().ravel()
     places, (rows, width) = (flat != 0).nonzero()[0], values.shape
@@ -259,8 +234,8 @@ class SparseReader:
         # Centred copies are functions of the image, so the image alone identifies a state.
         self._expand = encoder.expand if isinstance(encoder, Centred) else lambda inputs: inputs
         self._encoder = encoder.inputs if isinstance(encoder, Centred) else encoder
-        self._index = StateIndex(actions, terms)
-        self._inputs: list[scipy.sparse.csr_array] = []
+        self._index, self._width = StateIndex(actions, terms), encoder.width
+        self._inputs: list[Sparse] = []
         self._rows: list[Rows] = []
 
     def regressor(self, dataset: Dataset, rules: list[Rule]) -> GrownRidge:
@@ -270,7 +245,7 @@ class SparseReader:
             self._inputs, self._rows = [], []
         index = self._index
         for chunk in dataset.chunks[len(self._rows) :]:
-            batches = (part for seen in chunk.frames.batches() for part in seen.split(_CHUNK))
+            batches = (x for seen in chunk.frames.batches() for x in chunked(seen, self._width))
             self._rows.append(index.rows(chunk, torch.cat([*map(self._numbered, batches)])))
         self._inputs = [scipy.sparse.vstack(self._inputs, "csr")]
         seen = SparseStates(self._inputs[0], index.keys, self._encoder.width)

@@ -14,6 +14,7 @@ from torchlmdp.heads.regression import Linear
 from torchlmdp.memory import require_memory
 from torchlmdp.planning.exploration import CountBonus
 from torchlmdp.planning.grown import Rule, SparseReader
+from torchlmdp.planning.growth import DISCOUNT, SWEEPS, TRACE
 from torchlmdp.planning.schedule import Settings
 from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.representation.base import Replan, Representation, Traits, Update
@@ -22,7 +23,11 @@ from torchlmdp.serialization import describe, rebuild
 
 _FIRST_STEPS = 1000  # Of uniform play, which shows what moves in an image.
 TRAITS = Traits(
-    Settings(discount=0.95, growth=0.1, race=0.1), CountBonus(0.1), pessimism=0, sweeps=8, trace=0.8
+    Settings(discount=DISCOUNT, growth=0.1, race=0.1),
+    CountBonus(0.1),
+    pessimism=0,
+    sweeps=SWEEPS,
+    trace=TRACE,
 )
 
 

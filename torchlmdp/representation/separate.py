@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,12 +13,13 @@ from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.features.base import Featurizer
 from torchlmdp.features.grown import grown_parts
 from torchlmdp.features.learned import learned_parts
-from torchlmdp.heads.emulator import Emulator
-from torchlmdp.heads.iteration import Bonus, Estimate, plan_backward
+from torchlmdp.heads.cover import Cover, GreedyCover
+from torchlmdp.heads.emulator import Emulator, EmulatorQuality
+from torchlmdp.heads.iteration import Bonus, Estimate, best_values, plan_backward
 from torchlmdp.heads.values import fitted
 from torchlmdp.matrices.checks import Backend
-from torchlmdp.matrices.columns import slabs, with_intercept
-from torchlmdp.planning.reach import EmulatedStep
+from torchlmdp.matrices.columns import with_intercept
+from torchlmdp.planning.reach import occupancy
 from torchlmdp.planning.transition_ridge import TransitionRidge
 from torchlmdp.policies.base import Policy
 from torchlmdp.policies.greedy import linear_policy
@@ -45,7 +45,6 @@ class SeparateSteps:
         self._spec, self._featurizer, self._dataset = spec, featurizer, dataset
         self._backend = backend
         self._moved: dict[int, Tensor] = {}  # The columns that earlier actions affect, by step.
-        self._squares: Any = 0.0  # Of each next feature, summed over the steps explored.
         self.start_sweep()
 
     def start_sweep(self) -> None:
@@ -73,8 +72,39 @@ class SeparateSteps:
         self.columns[step] = self._moved[step + 1] = chosen
         self._regressions.pop(step, None)
 
-    def emulate(self, step: int, latest: int) -> EmulatedStep:
-        """Select and emulate. The step's `latest` episodes went on to sample the next step too."""
+    def cover(
+        self, step: int, latest: int, share: float, max_policies: int
+    ) -> tuple[Cover[Policy], dict[str, float]]:
+        """Emulate the step, and give each anchor `share` of the best probability that it can have.
+
+        The step's `latest` episodes went on to sample the next step too. Also returns the
+        emulator's figures.
+        """
+        emulator, quality, sampled = self._emulate(step, latest)
+        regressions = [self._regression(each) for each in range(step + 1)]
+        *earlier, last = regressors = [each.regressor for each in regressions]
+        vectors = emulator.vectors.T.unflatten(0, (self.frozen.blocks, -1))
+        arrivals = fitted(with_intercept(regressions[-1].states.double()), vectors)  # [m, A, K]
+
+        def plan_for(payoffs: Tensor) -> list[Estimate]:
+            values = best_values(payoffs, last.next_actions).clamp(0, 1)
+            return list(plan_backward(earlier, Bonus(), values))[::-1]
+
+        def planner(weights: Tensor) -> tuple[Policy, Tensor]:
+            plan = plan_for(payoffs := arrivals @ weights)
+            visits = occupancy(regressors, [*(x.action_values for x in plan), payoffs])[-1]
+            reach = visits.flatten().double() @ arrivals.flatten(0, 1)
+            return self._greedy(plan, vectors @ weights), reach
+
+        first = plan_for(arrivals)[0].action_values if step else arrivals
+        best = best_values(first, regressors[0].next_actions).clamp(0, 1).double().mean(0)
+        # The cover works in the basis of the anchors, where E[φ] is the probability of each.
+        greedy = GreedyCover(len(best), 1 / (1 + latest), max_policies).to(best.device)
+        cover = greedy.fit(torch.eye(len(best)), planner, share * best, sampled)
+        return cover, emulator_scalars(emulator, quality)
+
+    def _emulate(self, step: int, latest: int) -> tuple[Emulator, EmulatorQuality, Tensor]:
+        """Select and emulate. Also returns [K]: the `latest` episodes' share at each anchor."""
         frozen, dataset = self.frozen, self._dataset
         moved = self._moved.get(step, self._no_columns)
         data, candidates = StepData(dataset, frozen, step).narrowed(moved)
@@ -93,21 +123,8 @@ class SeparateSteps:
         quality = emulator.emulate(dynamics, features, next_features, blocks, data.going)
         self.columns[step] = candidates.columns[emulator.columns]
         self._regressions.pop(step, None)
-
-        regressions = [self._regression(each) for each in range(step + 1)]
-        regressors = [each.regressor for each in regressions]
-        vectors = emulator.vectors.T.unflatten(0, (frozen.blocks, -1))
         sampled = emulator(features[-latest:], None if blocks is None else blocks[-latest:])
-        return EmulatedStep(
-            emulator,
-            quality,
-            regressors,
-            starts=None,
-            arrivals=fitted(with_intercept(regressions[-1].states.double()), vectors),
-            novelty=self._novelty(emulator.anchors, next_features, next_columns),
-            sampled=sampled.mean(0).clamp(min=0),
-            policy=partial(self._policy, regressors, vectors),
-        )
+        return emulator, quality, sampled.mean(0)
 
     def draft_policy(self) -> Policy:
         """A plan for the stored rewards on the columns so far, which costs no selection."""
@@ -116,47 +133,23 @@ class SeparateSteps:
             regressor = copy.copy(self._regression(step).regressor)
             regressor.rows = StepData(self._dataset, self.frozen, step).rows
             regressors.append(regressor)
-        plan = list(plan_backward(regressors, Bonus()))[::-1]
-        heads = [ridge.coefficients(x.fit) for ridge, x in zip(regressors, plan, strict=True)]
-        return self._greedy(heads)
+        return self._greedy(list(plan_backward(regressors, Bonus()))[::-1])
 
     def state(self) -> dict[str, Any]:
         """Everything but `frozen`, which is stored with the covers that share it."""
-        return {"moved": dict(self._moved), "columns": dict(self.columns), "squares": self._squares}
+        return {"moved": dict(self._moved), "columns": dict(self.columns)}
 
     def restore(self, state: Mapping[str, Any], frozen: Featurizer) -> None:
         device = self._featurizer.device
         self.frozen, self._regressions = frozen.to(device), {}
         self._moved = {step: columns.to(device) for step, columns in state["moved"].items()}
         self.columns = {step: columns.to(device) for step, columns in state["columns"].items()}
-        self._squares = torch.as_tensor(state["squares"]).to(device)
 
-    def _novelty(self, anchors: Tensor, next_features: Tensor, columns: Tensor) -> Tensor:
-        """[K]: each anchor's leverage under a diagonal Gram matrix of all steps' next features.
-
-        For indicators that is one over the visits to the anchor's state.
-        """
-        squares = torch.cat([part.double().square().sum(0) for part in slabs(next_features)])
-        total = squares.new_zeros(max(self.frozen.width, len(squares))) + self._squares
-        self._squares = total.index_add(0, columns, squares)
-        return (anchors.square() / self._squares[columns].clamp(min=1e-300)).sum(1)
-
-    def _policy(
-        self,
-        regressors: list[TransitionRidge],
-        vectors: Tensor,
-        plan: list[Estimate],
-        weights: Tensor,
-    ) -> Policy:
-        heads = [ridge.coefficients(x.fit) for ridge, x in zip(regressors, plan, strict=False)]
-        return self._greedy([*heads, vectors @ weights])
-
-    def _greedy(self, heads: list[Tensor]) -> Policy:
-        columns = [self._columns_of(step) for step in range(len(heads))]
+    def _greedy(self, plan: list[Estimate], *last: Tensor) -> Policy:
+        """Greedy on the `plan`, and then on any `last` weights."""
+        heads = [*(x.fit.regressor.coefficients(x.fit) for x in plan), *last]  # type: ignore[attr-defined]
+        columns = [self.columns.get(step, self._no_columns) for step in range(len(heads))]
         return linear_policy(self._spec, self.frozen, columns, heads)
-
-    def _columns_of(self, step: int) -> Tensor:
-        return self.columns.get(step, self._no_columns)
 
     @property
     def _no_columns(self) -> Tensor:
@@ -167,7 +160,8 @@ class SeparateSteps:
 
         Each chunk is featurized once and alone, so that a resumed run gets the very same numbers.
         """
-        dataset, columns, actions = self._dataset, self._columns_of(step), self._spec.num_actions
+        dataset, actions = self._dataset, self._spec.num_actions
+        columns = self.columns.get(step, self._no_columns)
         known, chunks = self._regressions.get(step), len(dataset.chunks)
         unread = range(known.chunks if known else 0, chunks)
         by_chunk = (StepData(dataset, self.frozen, step, range(i, i + 1)) for i in unread)
@@ -181,3 +175,13 @@ class SeparateSteps:
             regressor = TransitionRidge(states, data.legal(), rows, actions, self.frozen.blocks)
             self._regressions[step] = _Regression(chunks, states, regressor)
         return self._regressions[step]
+
+
+def emulator_scalars(emulator: Emulator, quality: EmulatorQuality) -> dict[str, float]:
+    return {
+        "emulator/selected_features": len(emulator.columns),
+        "emulator/l1_mass": quality.mass,
+        "emulator/worst_negative": quality.worst_negative,
+        "emulator/worst_error": quality.worst_error,
+        "emulator/widening": quality.widening,
+    }

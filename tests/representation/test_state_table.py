@@ -10,7 +10,7 @@ from torchlmdp.algorithms import POEM, collect
 from torchlmdp.envs import GymEnvironment, TreeLock
 from torchlmdp.evaluation import mean_return
 from torchlmdp.features import Identity, Polynomial
-from torchlmdp.planning.stationarity import pooling_predicts
+from torchlmdp.selection.groups import pooling_predicts
 
 CELLS, HORIZON = 8, 10
 
@@ -92,5 +92,5 @@ def test_pooled_steps_report_their_emulator():
     env = GymEnvironment(Corridor, horizon=6)
     poem = POEM(env, Identity(env.spec.observation), 400)
     figures = [progress.by_step for progress in poem.run()][3]
-    assert poem.choices() and figures["emulator/anchors"] == 5  # The cells within four moves.
+    assert poem.choices() and figures["emulator/anchors"] == 6  # The cells within five moves.
     assert figures["emulator/worst_negative"] == figures["cover/uncovered_anchors"] == 0
