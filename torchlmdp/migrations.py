@@ -4,6 +4,7 @@ A stored policy acts as it did. A learner's checkpoint keeps its data and its be
 fits the rest again.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -100,6 +101,7 @@ RETIRED.update(
     linear_q=_linear_q,
     listed_q=_listed_q,
     indicator_q=_indicator_q,
+    open_episode=lambda latest, earned, **_: replace(latest, earned=earned),
 )
 
 
@@ -138,3 +140,23 @@ def _from_format_3(old: dict[str, Any]) -> dict[str, Any]:
     if "scale" in old:
         state |= {"representation": None, "policies": [{}, *old["policies"]], "round": old["turn"]}
     return state
+
+
+def current_agent(stored: dict[str, Any]) -> dict[str, Any]:
+    """An `Agent`'s state. Format 3 kept its records inside its learner's, which held no spec."""
+    if "ledger" in (old := stored["agent"]):
+        return old
+    learner = current_state(old["learner"] | {"format_version": stored["format_version"]})
+    *plans, latest, fresh = learner["policies"][:5]
+    data, counts = learner["experience"], ("limit", "started", "dropped", "held_back")
+    ledger = dict(zip(counts, old["counts"], strict=True), open=latest, fresh=fresh)
+    ledger["ended"] = len(old["ended"])
+    ledger["stored"] = [(data[place], *columns) for place, *columns in old["stored"]]
+    planner = {"planner": learner | {"policies": [*plans, {}]}, "data": data}
+    planner |= {"spec": old["spec"], "generator": old["generator"]}
+    return old | {
+        "ledger": ledger,
+        "learner": planner,
+        "resets": {},
+        "uniforms": [torch.zeros(0), 0],
+    }

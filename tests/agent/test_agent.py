@@ -162,7 +162,7 @@ def test_a_restart_goes_on_in_the_middle_of_episodes_with_a_network_and_box_acti
         play_steps(each, *started("Pendulum-v1", 4, max_episode_steps=7), 22)
         for each in (Agent.load(tmp_path / "agent.pt"), agent)
     ]
-    assert np.array_equal(*played) and set(played[0].flat) <= {-2, -1, 0, 1, 2}
+    assert np.array_equal(*played) and abs(played[0]).max() <= 2
     assert agent.log().actions.shape == (560, 1)
 
 
@@ -275,7 +275,7 @@ def test_abandoned_episodes_with_masks_do_not_make_every_reward_an_update():
     for name in range(100, 200):
         agent.act([0], episodes=[name], mask=[1, 1])
         agent.observe([1], [1], name == 100, episodes=[name])
-    assert agent._learner.schedule.rounds <= 50
+    assert agent._learner._live[0].schedule.rounds <= 50
 
 
 @pytest.mark.parametrize("horizon", [None, 10**6])
@@ -289,10 +289,12 @@ def test_it_learns_within_an_episode_that_never_ends(horizon):
 def test_an_episode_without_a_time_limit_is_played_and_scored_in_stretches(monkeypatch):
     monkeypatch.setattr("torchlmdp.envs.spec.OPEN_HORIZON", 3)
     agent = Agent(spaces.Discrete(1), spaces.Discrete(2))
-    learner, candidates = agent._learner, [UniformPolicy(agent.spec) for _ in range(8)]
+    learner, candidates = agent._learner._live[0], [UniformPolicy(agent.spec) for _ in range(8)]
     monkeypatch.setattr(learner, "update", lambda: None)
     for step, candidate in enumerate(candidates):
         learner.round = learner.round._replace(policy=candidate, judged=True)
+        learner.schedule.rounds = step
+        agent._learner._live[2][step] = candidate
         agent.act([0], episodes=["only"])
         agent.observe([step], [0], step == 7, episodes=["only"])
     assert learner.race.candidates == [(candidates[3], [3 + 4 + 5]), (candidates[0], [0 + 1 + 2])]
@@ -416,11 +418,11 @@ def chat(words):
     return {"word": list(words), "size": np.linspace(0, 1, len(words))[:, None]}
 
 
-@pytest.fixture(scope="module")
-def busy():
+@pytest.fixture(scope="module", params=[2, 1], ids=["episodes", "bandit"])
+def busy(request):
     """An agent with episodes in every state, for which an update is due."""
     space = spaces.Dict(word=spaces.Text(1), size=spaces.Box(0, 1))
-    agent = Agent(space, ["no", "yes"], horizon=2, most_waiting=70)
+    agent = Agent(space, ["no", "yes"], request.param, most_waiting=70)
     for ids in range(64), range(64):
         paid = agent.act(chat("ab" * 32), episodes=ids) == ["no", "yes"] * 32
         agent.observe(paid, chat("ba" * 32), False, episodes=ids)
@@ -434,7 +436,8 @@ def future(agent):
     seen = [agent.waiting, agent.dropped, agent.log().rewards.tolist()]
     ids = agent.waiting
     agent.observe(np.arange(len(ids)) % 2, chat("c" * len(ids)), True, episodes=ids)
-    agent.act(chat("abz"), episodes=["x", "y", "z"], mask=[1, 1] if agent.spec.masked else None)
+    mask = [1] * agent.spec.num_actions if agent.spec.masked else None
+    agent.act(chat("abz"), episodes=["x", "y", "z"], mask=mask)
     agent.observe([0, 0, 0], chat("abz"), True, episodes=["x", "y", "z"])
     log = agent.log()
     return [*seen, log.masks is None, log.propensities.tolist(), log.observations.tolist()]
@@ -463,6 +466,7 @@ CALLS = {
     "act": lambda a: a.act(chat("defg"), episodes=[0, 80, 81, 82], mask=[1, 1]) is None,
     "observe": lambda a: a.observe([1] * 60, chat("de" * 30), True, episodes=range(2, 62)),
     "learn_from": lambda a: a.learn_from(a.log()),
+    "add_actions": lambda a: a.add_actions(["maybe"]),
     "policy": lambda a: a.policy,
 }
 

@@ -136,7 +136,7 @@ TASKS = {
 
 def play(agent, task, rounds, name):
     """Eight episodes at a time, of several lengths. The last eight decisions are left waiting."""
-    random = np.random.RandomState(0)
+    random = np.random.RandomState(0 if name == "stored" else 2)  # Real numbers do not recur.
     bits = random.rand(len(LANES)) < 0.5
     seen, ids = task.show(bits, random), [f"{name}{lane}" for lane in LANES]
     for step in range(1, rounds + 1):

@@ -2,10 +2,11 @@
 
 import copy
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import wraps
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -16,77 +17,71 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from torchlmdp import files
-from torchlmdp.algorithms.auto import auto_learner
-from torchlmdp.data.sampler import Rollout
+from torchlmdp.agent.bandit import Bandit
+from torchlmdp.agent.planner import Planner
+from torchlmdp.agent.reading import (
+    by_id,
+    checked_flags,
+    checked_ids,
+    checked_numbers,
+    checked_observations,
+)
+from torchlmdp.envs.actions import action_terms
+from torchlmdp.envs.columns import codes
 from torchlmdp.envs.observations import Space
 from torchlmdp.envs.outcomes import observed_mask
-from torchlmdp.envs.spec import OPEN_HORIZON, EnvSpec
-from torchlmdp.errors import InputError, checked_seed, require, whole
+from torchlmdp.envs.spec import EnvSpec
+from torchlmdp.errors import checked_seed, require, whole
 from torchlmdp.logs.actions import ActionSet, numbered
 from torchlmdp.logs.autoreset import ResetSteps
-from torchlmdp.logs.decisions import Answered, EpisodeId, Ledger, OpenEpisode, checked_ids
+from torchlmdp.logs.decisions import Change, EpisodeId, Ledger, joined
 from torchlmdp.logs.episode_log import EpisodeLog
-from torchlmdp.logs.journal import Journal
 from torchlmdp.logs.logged import LoggedData, episode_steps, require_log
-from torchlmdp.migrations import current_state
-from torchlmdp.policies.base import Policy, checked_batch
+from torchlmdp.migrations import current_agent
 from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.policies.masks import given_mask
 from torchlmdp.serialization import describe, rebuild
 
-_LARGEST_REWARD = 1e30  # Values are float32, in which sums of larger rewards would overflow.
-_CHANGING = ("act", "observe", "learn_from")
+_CHANGING = "act", "observe", "learn_from", "add_actions"
+_UNIFORMS = 1024  # Random numbers that are drawn at a time, one for each decision.
+_INTERVALS = 10  # Of a bandit's splines, for all of a Box's entries. It can afford finer ones.
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def _atomic(method: Method) -> Method:
-    """Run an agent's calls one at a time, and undo any that does not finish."""
+    """Run an agent's calls one at a time, each after the last one's change is complete.
+
+    A call works out its whole change before it makes any of it, and hands that to `_commit`.
+    """
 
     @wraps(method)
     def call(agent: "Agent", *arguments: Any, **keywords: Any) -> Any:
-        journal = agent._journal
-        with journal.lock:
-            if journal.running:  # This thread's own call, which a signal handler has suspended.
+        with agent._lock:
+            if nested := agent._running:  # A signal handler has suspended this thread's call.
                 require(
                     method.__name__ not in _CHANGING,
                     f"{method.__name__} was called inside another call of this agent, as by a "
                     "signal handler. A handler may only read the agent, or save it.",
                 )
-                return call(agent._detached(), *arguments, **keywords)
             try:
-                journal.running = True
-                agent._begin()
+                agent._running = True
+                if agent._unfinished is not None:
+                    agent._commit(*agent._unfinished)
                 result = method(agent, *arguments, **keywords)
-                journal.commit()
-                journal.running = False
+                agent._running = nested
             except BaseException:
-                try:
-                    journal.undo()
-                finally:
-                    journal.running = False
+                agent._running = nested
                 raise
             return result
 
     return cast(Method, call)
 
 
-@dataclass
-class _Snapshot:
-    """The learner's `state` after an update, and its `parts` to which the agent's records point.
-
-    Unless it is `current`, some work on the learner was left half done.
-    """
-
-    state: dict[str, Any]
-    parts: list[Any]
-    current: bool = True
-
-
 class Agent:
     """Acts when it is asked to, and learns from rewards whenever they come. It needs no budget.
 
-    It chooses its features as `auto` does. `observation_space` is a Gymnasium space or a log's
+    It chooses its own features. `observation_space` is a Gymnasium space or a log's
     `space`, and `action_space` a Gymnasium space or a list of labels. An episode ends after
     `horizon` steps, if that is given, and `horizon=1` makes a contextual bandit. At most
     `most_waiting` episodes are open at once: beyond that, the one that has been idle longest is
@@ -115,77 +110,41 @@ class Agent:
             f'autoreset_mode must be an env\'s metadata["autoreset_mode"], not {autoreset_mode!r}.',
         )
         spec = EnvSpec.of(observation_space, spaces.Discrete(1), horizon)
-        layout = copy.deepcopy(spec.observation)  # It may gain texts and names.
+        layout = copy.deepcopy(spec.observation)
         if layout.columns and not (layout.dtype.is_floating_point or layout.categorical.all()):
             layout = replace(layout, dtype=torch.float64)  # A log's 2 and 3 do not rule out 2.5.
         spec = replace(spec, observation=layout, **vars(ActionSet.of(action_space)))
+        if horizon == 1 and spec.smooth and isinstance(action_space, spaces.Box):
+            finer = action_terms(action_space, max(3, 2 + _INTERVALS // action_space.low.size))
+            spec = spec.with_terms(replace(finer, smooth=True))
         files.storable(describe(spec), "An agent")  # Sooner refused now than at its first save.
         self._start(spec, checked_seed("seed", seed), whole("most_waiting", most_waiting))
         self._resets = ResetSteps(autoreset_mode and autoreset_mode is AutoresetMode.NEXT_STEP)
-        self._take_snapshot()
+        self._learner: Bandit | Planner = (Bandit if Bandit.suits(spec) else Planner.start)(
+            spec, self._seed
+        )
 
     def _start(self, spec: EnvSpec, seed: int, most_waiting: int) -> None:
-        self.spec, self._generator = spec, torch.Generator().manual_seed(seed)
-        self._learner = auto_learner(spec, self._generator)
-        self._journal = Journal()
-        self._ledger = Ledger(spec, most_waiting, self._journal)
-        self._ended: list[list[float]] = []  # The return and length of each since the last update.
-        self._scores: list[list[Any]] = []  # The candidate and return of those that had one.
+        self.spec, self._seed, self._ledger = spec, seed, Ledger(most_waiting)
+        self._lock, self._running = threading.RLock(), False
+        self._unfinished: tuple[Change | None, dict[str, Any]] | None = None
+        self._uniforms, self._draws = np.zeros(0), 0  # Those left, and how often it has drawn more.
         self._studied = torch.zeros(0, dtype=torch.long)  # A hash of each episode of other logs.
+        self._own_actions = _own_actions(spec)
 
-    def _begin(self) -> None:
-        """Note how to undo the coming call, and mend what the last one left."""
-        journal, layout = self._journal, self.spec.observation
-        journal.undo()  # A second Ctrl-C may have cut that short.
-        journal.keep_attributes(self, self.spec, layout, self._resets)
-        journal.keep_lengths(self._ended, self._scores)
-        for vocabulary in layout.vocabularies:
-            journal.keep_lengths(vocabulary.codes_of, vocabulary.text_of)
-        self._ledger.begin()
-        if not self._snapshot.current:
-            self._restore_snapshot()
-
-    def _keep_random_state(self) -> Tensor:
-        state = self._generator.get_state()
-        self._journal.note(torch.Generator.set_state, self._generator, state)
-        return state
-
-    def _take_snapshot(self) -> None:
-        playing = [each.candidate for each in self._ledger.open.values()]
-        scored = [candidate for candidate, _ in self._scores]
-        policies = [*dict.fromkeys([self._learner.round.policy, *playing, *scored])]
-        state = _copied(self._learner.state(*policies))
-        self._snapshot = _Snapshot(state, [*policies, *self._learner.dataset.chunks])
-
-    def _restore_snapshot(self) -> None:
-        """Replace the learner by one as of its last update, and point the records at its parts."""
-        snapshot, ledger, random_state = self._snapshot, self._ledger, self._keep_random_state()
-        self._learner = auto_learner(self.spec, self._generator)
-        policies = self._learner.restore(_copied(snapshot.state), None, torch.device("cpu"))
-        self._generator.set_state(random_state)
-        self._snapshot = _Snapshot(snapshot.state, [*policies, *self._learner.dataset.chunks])
-        new = dict(zip(map(id, snapshot.parts), self._snapshot.parts, strict=True))
-        ledger.stored = [Answered(new[id(chunk)], *columns) for chunk, *columns in ledger.stored]
-        self._scores = [[new[id(candidate)], earned] for candidate, earned in self._scores]
-        self._journal.keep_attributes(*ledger.open.values())
-        for episode in ledger.open.values():
-            episode.candidate = new.get(id(episode.candidate))
-
-    def _detached(self) -> "Agent":
-        """A copy of the agent as it was before the call that is under way."""
-        twin = type(self).__new__(type(self))
-        replaced = {id(self): twin, id(self._learner): None}
-        replaced[id(self._journal.lock)] = threading.RLock()  # type: ignore[assignment]
-        vars(twin).update(copy.deepcopy(vars(self), replaced))
-        twin._journal.undo()
-        twin._journal.running = twin._snapshot.current = False
-        return twin
+    def _commit(self, change: Change | None, attributes: dict[str, Any]) -> None:
+        """Change the ledger and set `attributes`. If that is cut short, the next call ends it."""
+        self._unfinished = change, attributes
+        if change is not None:
+            change()
+        vars(self).update(attributes)
+        self._unfinished = None
 
     @property
     @_atomic
     def waiting(self) -> list[EpisodeId]:
         """The ids of the episodes whose last decision has no reward yet, oldest first."""
-        return [name for name, each in self._ledger.open.items() if each.latest.reward is None]
+        return [name for name, latest in self._ledger.open.items() if latest.reward is None]
 
     @property
     @_atomic
@@ -194,41 +153,36 @@ class Agent:
         return self._ledger.dropped
 
     @_atomic
-    @torch.no_grad()
     def act(self, observations: Any, *, episodes: Any, mask: Any = None) -> Any:
         """An exploring action for each observation of a batch, in the forms of `Policy.act`.
 
         `episodes` has an id for each. One that is not open starts an episode. `mask` [B, A] marks
         the legal actions. Once one has been given, every call needs one.
         """
-        ids, ledger = checked_ids(episodes), self._ledger
-        observations, mask = _by_id(observations, ids), _by_id(mask, ids)
-        batch = self._batch("observations", observations, len(ids))
-        legal = given_mask(self.spec, observations, batch, mask)
-        ledger.require_free(ids)
-        batch = self._with_new_texts(observations, batch)
-        judged = self._learner.round.policy if self._learner.round.judged else None
-        groups: dict[tuple[Policy | None, int], list[int]] = defaultdict(list)
-        for row, name in enumerate(ids):
-            groups[ledger.player(name, judged)].append(row)
-        self._keep_random_state()
-        drawn: dict[int, tuple[Any, float]] = {}
-        for (candidate, step), rows in groups.items():
-            seen, allowed = batch, legal
-            if len(groups) > 1:
-                seen, allowed = batch[rows], None if legal is None else legal[rows]
-            draws = self._learner.act(seen, step, self._generator, allowed, candidate)
-            drawn.update(
-                zip(rows, zip(*(each.tolist() for each in draws), strict=True), strict=True)
-            )
-        if legal is not None:
-            self.spec.mark_masked(mask)
-        for row, name in enumerate(ids):
-            allowed = None if legal is None else legal[row].clone()
-            ledger.record(name, batch[row].clone(), allowed, *drawn[row], judged)
-        ledger.drop_surplus()
-        actions = np.array([drawn[row][0] for row in range(len(ids))])
-        return self.spec.user_actions(torch.from_numpy(actions), observations)
+        ids, ledger, learner = checked_ids(episodes), self._ledger, self._learner
+        observations, count, legal = by_id(observations, ids), len(ids), None
+        spec, batch = self._read("observations", observations, count)
+        if mask is not None or spec.masked:
+            mask = by_id(mask, ids)
+            legal = np.array(given_mask(spec, observations, torch.from_numpy(batch), mask).numpy())  # type: ignore[union-attr]
+            (spec := copy.copy(spec)).mark_masked(mask)
+        if not count:
+            nothing = torch.zeros(0, *() if spec.terms is None else spec.terms.firsts.shape)
+            return spec.user_actions(nothing.long(), observations)
+        turns = ledger.turns(ids, spec.horizon, learner.player)
+        uniforms, draws = self._uniforms, self._draws
+        if len(uniforms) < count:
+            uniforms = np.random.default_rng([self._seed, draws]).random(max(count, _UNIFORMS))
+            draws += 1
+        actions, propensities = learner.act(batch, legal, uniforms[:count], turns)
+        if self._own_actions is None or isinstance(observations, Tensor):
+            own = spec.user_actions(torch.from_numpy(actions), observations)
+        else:
+            own = self._own_actions[actions]
+        masks = [None] * count if legal is None else legal
+        change = ledger.recording(ids, turns, batch, masks, actions.tolist(), propensities.tolist())
+        self._commit(change, {"spec": spec, "_uniforms": uniforms[count:], "_draws": draws})
+        return own
 
     @_atomic
     def observe(
@@ -244,124 +198,122 @@ class Agent:
 
         With `horizon=1`, the rewards are enough.
         """
-        ids, ledger, one_step = checked_ids(episodes), self._ledger, self.spec.horizon == 1
+        ids, ledger, resets = checked_ids(episodes), self._ledger, self._resets
+        count, whole_step = len(ids), next_observations is not None and terminated is not None
         require(
-            one_step or (next_observations is not None and terminated is not None),
+            whole_step or self.spec.horizon == 1,
             "observe needs next_observations and terminated, unless the horizon is 1.",
         )
-        rewards, next_observations, terminated, truncated = (
-            _by_id(each, ids) for each in (rewards, next_observations, terminated, truncated)
-        )
-        paid = _numbers("rewards", rewards, len(ids))
-        ended = _flags("terminated", terminated, len(ids), True)
-        cut = _flags("truncated", truncated, len(ids), False)
-        ledger.require_waiting(ids)
-        arrivals, masks = self._arrivals(next_observations, len(ids))
-        rows = zip(ids, paid, arrivals, masks, ended, cut, strict=True)
-        answered = {name: ledger.answer(name, *answer) for name, *answer in rows}
-        if next_observations is not None and terminated is not None:
-            self._leave_out_resets(answered, [*map(max, ended, cut)])
-        for episode in answered.values():
-            self._score(episode)
-        # An update waits for the end of an episode, but not for ever.
-        wanted, steps = self._learner.round.size, len(ledger.fresh) - ledger.held_back
-        enough = len(self._ended) >= wanted.episodes or steps >= wanted.steps
-        patience = min(self.spec.horizon, OPEN_HORIZON)
-        overdue = steps >= min(wanted.steps, self._learner.dataset.transitions) + patience
-        if (enough and any(name not in ledger.open for name in answered)) or overdue:
-            self._learn()
+        paid = checked_numbers("rewards", by_id(rewards, ids), count)
+        ended = checked_flags("terminated", by_id(terminated, ids), count, True)
+        cut = checked_flags("truncated", by_id(truncated, ids), count, False)
+        spec, arrivals, masks = self._arrivals(by_id(next_observations, ids), count)
+        fresh = ledger.answers(spec, ids, paid, arrivals, masks, ended, cut)
+        latest = {
+            k: None if x.terminated or x.truncated else x for k, x in zip(ids, fresh, strict=True)
+        }
+        closing = None in latest.values()
+        if whole_step:
+            resets = copy.copy(resets)
+            idle, real = resets.review(ids, fresh, [*map(max, ended, cut)], spec.horizon)
+            latest = {name: None if each in idle else each for name, each in latest.items()}
+            fresh = real + [each for each in fresh if each not in idle]
+        learner, sealed = self._learner, None
+        stretches = ledger.ended + sum([each.ends_stretch(spec.horizon) for each in fresh])
+        if fresh and learner.is_due(ledger, fresh, stretches, closing):
+            # A decision is held back until its episode's next one brings the mask that it led to.
+            going = () if spec.horizon == 1 else filter(None, (ledger.open | latest).values())
+            playing = [*going]
+            blind = {each for each in playing if spec.masked and each.arrival_legal is None}
+            if ready := [each for each in ledger.fresh + fresh if each not in blind]:
+                fresh = [each for each in ledger.fresh + fresh if each in blind]
+                sealed = joined(spec, ready)
+                learner = learner.learned(spec, sealed[0], ready, chain(playing, fresh))
+        change = ledger.answering(latest, fresh, stretches, sealed)
+        self._commit(change, {"spec": spec, "_learner": learner, "_resets": resets})
 
-    def _leave_out_resets(self, answered: dict[EpisodeId, OpenEpisode], ended: list[bool]) -> None:
-        """Take reset steps out of `answered`, and out of the ledger."""
-        ledger, decisions = self._ledger, [each.latest for each in answered.values()]
-        resets, real = self._resets.review([*answered], decisions, ended, self.spec.horizon)
-        for name in [name for name, each in answered.items() if each.latest in resets]:
-            del answered[name]
-            ledger.close(name)
-        kept = [each.latest for each in answered.values()]
-        ledger.fresh[len(ledger.fresh) - len(decisions) :] = real + kept
+    def _read(self, name: str, observations: Any, count: int) -> tuple[EnvSpec, np.ndarray]:
+        """The spec, with any names, categories and texts that are new, and a batch in it."""
+        spec = self.spec
+        layout, batch = checked_observations(spec.observation, name, observations, count)
+        if layout is not spec.observation:
+            vars(spec := copy.copy(spec)).update(observation=layout)
+        return spec, batch
 
-    def _arrivals(self, observations: Any, count: int) -> tuple[list[Any], list[Any]]:
-        """A copy of each next observation, and of the mask inside it. What is missing is None."""
-        missing = [None] * count
+    def _arrivals(self, observations: Any, count: int) -> tuple[EnvSpec, Any, Any]:
+        """As `_read`, and the mask inside each observation. What is missing is None."""
+        masks = [None] * count
         if observations is None:
-            return missing, missing
-        batch, masks = self._batch("next_observations", observations, count), missing
-        inside = observed_mask(None, observations, batch) if self.spec.masked else None
+            return self.spec, masks, masks
+        spec, batch = self._read("next_observations", observations, count)
+        inside = observed_mask(None, observations, torch.from_numpy(batch)) if spec.masked else None
         if inside is not None:
-            ended = (inside == 0).all(-1, keepdim=True)  # The last state may allow nothing.
-            legal: Any = given_mask(self.spec, observations, batch, inside.masked_fill(ended, 1))
-            masks = [each.clone() for each in legal]
-        return [each.clone() for each in self._with_new_texts(observations, batch)], masks
-
-    def _score(self, episode: OpenEpisode) -> None:
-        """Note the return of an episode or a stretch, if its last reward has just come."""
-        last, horizon = episode.latest, self.spec.horizon
-        length = last.step % horizon + 1
-        if last.terminated or last.truncated or length == horizon:
-            self._ended.append([episode.earned, length])
-            # What is left after whole stretches is short through no fault of its candidate.
-            if episode.candidate is not None and (last.step < horizon or length == horizon):
-                self._scores.append([episode.candidate, episode.earned])
+            inside = inside.masked_fill((inside == 0).all(-1, keepdim=True), 1)  # As at an end.
+            masks = given_mask(spec, observations, torch.from_numpy(batch), inside).numpy().copy()  # type: ignore[union-attr, assignment]
+        return spec, batch, masks
 
     @_atomic
     def learn_from(self, data: LoggedData) -> None:
         """Learn from a log, whoever played it. Its rows do not become part of `log()`."""
         require_log(data)
-        spec = self.spec
-        log = EpisodeLog(data, numbered(data, spec.observation, spec), episode_steps(data))
+        layout, source = self.spec.observation.meeting(None), data.space
+        if source is not None and source.columns and source.labels:
+            layout = layout.with_categories(dict(zip(source.columns, source.labels, strict=True)))
+        spec = replace(self.spec, observation=layout)
+        log = EpisodeLog(data, numbered(data, layout, spec), episode_steps(data))
         require(
             spec.open_ended or log.longest <= spec.horizon,
             f"The log has an episode of {log.longest} steps, and the horizon is {spec.horizon}.",
         )
-        rows = log.transitions
-        frames = replace(rows.frames, data=rows.frames.data.to_dense().to(spec.observation.dtype))
+        frames = log.transitions.frames
+        frames = replace(frames, data=frames.data.to_dense().to(layout.dtype), dtype=layout.dtype)
         for chunk in frames.batches():
-            spec.observation.require_inside(chunk)
-        _numbers("The log's reward column", log.rewards, len(log))
-        spec.observation.adopt_names(data.space)
+            layout.require_inside(chunk)
+        checked_numbers("The log's reward column", log.rewards, len(log))
+        layout.adopt_names(source)
+        spec = replace(spec, action_columns=log.spec.action_columns)
         if frames.legal is not None:
             spec.mark_masked(dict.fromkeys(log.spec.mask_columns or ()))
-        rows = replace(rows, frames=replace(frames, dtype=frames.data.dtype))
-        self._studied = torch.cat([self._studied, log.episode_hashes()])
-        lengths = log.episodes.bincount()
-        self._snapshot.current = False
-        self._learner.observe(Rollout([rows], log.by_episode(log.rewards), lengths))
-        self._learner.race.clear()  # Its candidates know nothing of the log.
-        self._scores = []
-        self._journal.keep_attributes(*self._ledger.open.values())
-        for episode in self._ledger.open.values():
-            episode.candidate = None
-        self._learn(spent=1.0)  # It makes do with this much data, as at the end of a budget.
+        studied = torch.cat([self._studied, log.episode_hashes()])
+        learner = self._learner.studied(spec, [replace(log.transitions, frames=frames)], log)
+        self._commit(None, {"spec": spec, "_learner": learner, "_studied": studied})
 
-    def _learn(self, spent: float | None = None) -> None:
-        returns, lengths = torch.tensor(self._ended, dtype=torch.float64).view(-1, 2).unbind(1)
-        self._keep_random_state()
-        self._snapshot.current = False
-        for candidate, earned in self._scores:
-            self._learner.race.record(candidate, [earned])
-        self._learner.observe(Rollout(self._ledger.store(), returns, lengths))
-        self._ended, self._scores = [], []
-        if self._learner.dataset.chunks:
-            self._learner.schedule.spent = spent
-            self._learner.update()
-        self._take_snapshot()
+    @_atomic
+    def add_actions(self, labels: Iterable[Any]) -> None:
+        """Let it choose these actions too. They come after the others, in masks as elsewhere."""
+        spec, known = self.spec, ActionSet.of(self.spec)
+        require(
+            spec.terms is None and spec.combinations is None,
+            "add_actions is for labels or a Discrete space, and these actions have entries.",
+        )
+        require(
+            list(spec.observation.shape[:-1]) != [spec.num_actions],
+            "The observation has a row for each action, so the actions are fixed by its space.",
+        )
+        require(not isinstance(labels, str), f"labels must be a list, such as [{labels!r}].")
+        new = ActionSet.of(labels.tolist() if isinstance(labels, Tensor) else [*labels]).values()
+        if repeated := [label for label in new if label in {*known.values()}]:
+            require(False, f"The agent already has the actions {repeated[:10]}.")
+        if texts := [label for label in known.values() if isinstance(label, str)]:
+            codes("labels", [x for x in new if isinstance(x, str)], texts)  # Refuses a respelling.
+        counted = replace(known, num_actions=known.num_actions + len(new))
+        goes_on = known.labels is None and counted.values() == known.values() + new
+        spec = replace(spec, mask_columns=None, **vars(counted if goes_on else known.extended(new)))
+        learner = self._learner.widened(spec)
+        self._commit(None, {"spec": spec, "_learner": learner, "_own_actions": _own_actions(spec)})
 
     @property
     @_atomic
     def policy(self) -> ValuePolicy:
         """The best greedy policy as of the last update, frozen."""
-        self._snapshot.current = False  # Planning fills the learner's caches.
-        policy = self._learner.policy
-        self._snapshot.current = True
-        policy.spec = replace(copy.deepcopy(self.spec), horizon=policy.spec.horizon)
+        policy = self._learner.policy(copy.deepcopy(self.spec))
         policy.fitted_on = torch.cat([self._studied, self._ledger.episode_hashes()])
         return policy
 
     @_atomic
     def choices(self) -> list[str]:
         """What it has decided for itself, in sentences."""
-        return self._learner.representation.report(self._learner.dataset).choices
+        return self._learner.choices()
 
     @_atomic
     def log(self, skip: int = 0) -> LoggedData:
@@ -369,7 +321,7 @@ class Agent:
 
         It leaves out the episodes of the first `skip` of them to be answered.
         """
-        return self._ledger.log(whole("skip", skip, 0))
+        return self._ledger.log(copy.deepcopy(self.spec), whole("skip", skip, 0))
 
     @_atomic
     def save(self, path: str | Path) -> None:
@@ -379,9 +331,8 @@ class Agent:
     @classmethod
     def load(cls, path: str | Path) -> "Agent":
         """An agent that goes on exactly as the saved one would, with the decisions that wait."""
-        agent, stored = cls.__new__(cls), files.load(Path(path), "agent")
-        learner = stored["agent"]["learner"] | {"format_version": stored["format_version"]}
-        agent.__setstate__(stored["agent"] | {"learner": current_state(learner)})
+        agent = cls.__new__(cls)
+        agent.__setstate__(current_agent(files.load(Path(path), "agent")))
         return agent
 
     @_atomic
@@ -389,86 +340,24 @@ class Agent:
         return copy.deepcopy(self._state())
 
     def _state(self) -> dict[str, Any]:
-        ledger = self._ledger
-        places = {id(chunk): place for place, chunk in enumerate(self._learner.dataset.chunks)}
-        return {
-            "spec": describe(self.spec),
-            "seed": self._generator.initial_seed(),
-            "generator": self._generator.get_state(),
-            "counts": [ledger.limit, ledger.started, ledger.dropped, ledger.held_back],
-            "ended": self._ended,
+        records = {"spec": self.spec, "ledger": vars(self._ledger), "resets": vars(self._resets)}
+        return describe(records) | {
+            "seed": self._seed,
+            "uniforms": [torch.tensor(self._uniforms), self._draws],
             "studied": self._studied,
-            "stored": [[places[id(chunk)], *columns] for chunk, *columns in ledger.stored],
-            "resets": describe(vars(self._resets)),
-            "learner": self._learner.state(dict(ledger.open), ledger.fresh, *self._scores),
+            "learner": self._learner.state,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        limit, *counts = state["counts"]
-        self._start(rebuild(state["spec"]), state["seed"], limit)
-        learner, ledger = self._learner, self._ledger
-        records = learner.restore(state["learner"], None, torch.device("cpu"))
-        open_episodes, ledger.fresh, *self._scores = records
-        for name, episode in open_episodes.items():
-            ledger.append(name, episode)
-        ledger.started, ledger.dropped, ledger.held_back = counts
-        self._ended, self._studied = state["ended"], state["studied"]
-        self._resets = ResetSteps(**rebuild(state.get("resets", {})))
-        chunks = learner.dataset.chunks
-        ledger.stored = [Answered(chunks[place], *columns) for place, *columns in state["stored"]]
-        self._generator.set_state(state["generator"])
-        self._take_snapshot()
-
-    def _batch(self, name: str, observations: Any, count: int) -> Tensor:
-        layout = self.spec.observation
-        if not count and isinstance(observations, list | tuple) and not observations:
-            return torch.empty(0, *layout.shape, dtype=layout.dtype)
-        layout.adopt_names(layout.named_by(observations))
-        batch = checked_batch(layout, observations, name).detach().cpu()
-        if len(batch) != count:
-            raise InputError(f"{name} has {len(batch)} rows, and episodes has {count} ids.")
-        layout.require_inside(batch)
-        if batch.dtype == layout.dtype:
-            return batch
-        return checked_batch(layout, batch.to(layout.dtype), name)
-
-    def _with_new_texts(self, observations: Any, batch: Tensor) -> Tensor:
-        """The `batch` of `observations`, once their texts have codes for good."""
-        layout = self.spec.observation
-        if not (layout.texts and len(batch)):
-            return batch
-        return layout.batch(observations, add_texts=True).to(batch)
+        spec, ledger, resets = rebuild([state["spec"], state["ledger"], state["resets"]])
+        self._start(spec, state["seed"], ledger["limit"])
+        vars(self._ledger).update(ledger, open=OrderedDict(ledger["open"]))
+        self._resets, self._studied = ResetSteps(**resets), state["studied"]
+        self._uniforms, self._draws = state["uniforms"][0].numpy(), state["uniforms"][1]
+        kind = Bandit if Bandit.suits(spec) or "planner" not in state["learner"] else Planner
+        self._learner = kind.restored(spec, state["seed"], state["learner"])
 
 
-def _copied(state: dict[str, Any]) -> dict[str, Any]:
-    """A deep copy of a learner's state, which shares the experience, as that never changes."""
-    return copy.deepcopy(state, {id(state["experience"]): state["experience"]})
-
-
-def _by_id(given: Any, ids: Sequence[EpisodeId]) -> Any:
-    """A Series or DataFrame that is indexed by the text `ids`, in their order."""
-    texts = hasattr(given, "loc") and all(isinstance(name, str) for name in ids)
-    return given.loc[ids] if texts and {*given.index} == {*ids} else given
-
-
-def _numbers(name: str, given: Any, count: int) -> list[float]:
-    try:
-        values = np.asarray(given.detach().cpu() if isinstance(given, Tensor) else given, float)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be numbers: {error}.") from error
-    if values.size != count:
-        raise InputError(f"{name} has {values.size} values, and episodes has {count} ids.")
-    listed = values.ravel().tolist()
-    if not all(abs(value) <= _LARGEST_REWARD for value in listed):
-        raise InputError(
-            f"{name} has a NaN, or a value beyond ±{_LARGEST_REWARD:g}. Leave that episode out."
-        )
-    return listed
-
-
-def _flags(name: str, given: Any, count: int, default: bool) -> list[bool]:
-    if given is None or isinstance(given, bool):
-        return [default if given is None else given] * count
-    values = _numbers(name, given, count)
-    require({*values} <= {0, 1}, f"{name} must hold booleans.")
-    return [*map(bool, values)]
+def _own_actions(spec: EnvSpec) -> np.ndarray | None:
+    """The user's own form of each action, if they can be listed."""
+    return None if spec.terms else spec.user_actions(torch.arange(spec.num_actions))

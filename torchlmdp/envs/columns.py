@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -115,29 +116,61 @@ def require_one_spelling(name: str, labels: Iterable[Any], remedy: str) -> None:
             raise InputError(f"{name} has the spellings {group}. {remedy}")
 
 
+class Labels(list[Label]):
+    """A column's labels, which must not change. They are indexed once, as they may be very many."""
+
+    @staticmethod
+    def of(labels: Sequence[Label]) -> "Labels":
+        return labels if isinstance(labels, Labels) else Labels(labels)
+
+    @cached_property
+    def indices(self) -> dict[Label, int]:
+        return {category(label): index for index, label in enumerate(self)}
+
+    @cached_property
+    def spellings(self) -> dict[str, Label]:
+        return {spelling(label): label for label in self.indices}
+
+    def new(self, name: str, values: Iterable[Any]) -> list[Label]:
+        """The categories among `values` that these lack.
+
+        It refuses a value that is missing, respells a label, or is of another type than all.
+        """
+        found = [value for value in dict.fromkeys(values) if category(value) not in self.indices]
+        for value in found:
+            require(not is_missing(value), f"{name} has a missing value. Fill it.")
+            known, is_text = self.spellings.get(spelling(value)), isinstance(category(value), str)
+            require(
+                known is None, f"{name} has {value!r}, where the log had {known!r}. Spell it so."
+            )
+            if not any(isinstance(label, str) == is_text for label in self.indices):
+                raise InputError(
+                    f"{name} has the {type(value).__name__} {value!r}, where the log had labels "
+                    f"such as {[*self.indices][:5]}. Convert it to their type."
+                )
+        return [*dict.fromkeys(map(category, found))]
+
+    def joined(self, name: str, values: Any) -> "Labels":
+        """These, and then the `new` ones."""
+        if not (new := self.new(name, _listed(values))):
+            return self
+        require_one_spelling(name, new, "Give each category one spelling.")
+        labels = Labels(self + new)
+        labels.indices = self.indices | {x: len(self) + place for place, x in enumerate(new)}
+        labels.spellings = self.spellings | Labels(new).spellings
+        return labels
+
+
+def _listed(values: Any) -> list[Any]:
+    return values.tolist() if hasattr(values, "tolist") else values
+
+
 def codes(name: str, values: Any, labels: Sequence[Label]) -> np.ndarray:
     """Each value's index among `labels`, or `UNKNOWN` for a new category."""
-    indices = {category(label): index for index, label in enumerate(labels)}
-    values = values.tolist() if hasattr(values, "tolist") else values
-    found = {value: indices.get(category(value), UNKNOWN) for value in dict.fromkeys(values)}
-    if new := [value for value, index in found.items() if index == UNKNOWN]:
-        _require_new_categories(name, new, list(indices))
+    known, values = Labels.of(labels), _listed(values)
+    found = {value: known.indices.get(category(value), UNKNOWN) for value in dict.fromkeys(values)}
+    known.new(name, found)
     return np.array([found[value] for value in values], dtype=np.int64)
-
-
-def _require_new_categories(name: str, values: list[Any], labels: Sequence[Label]) -> None:
-    """Refuse values that are missing, respell one of `labels`, or are of another type than all."""
-    spellings = {spelling(label): label for label in labels}
-    are_text = {isinstance(label, str) for label in labels}
-    for value in values:
-        require(not is_missing(value), f"{name} has a missing value. Fill it.")
-        known = spellings.get(spelling(value))
-        require(known is None, f"{name} has {value!r}, where the log had {known!r}. Spell it so.")
-        if isinstance(category(value), str) not in are_text:
-            raise InputError(
-                f"{name} has the {type(value).__name__} {value!r}, where the log had labels such "
-                f"as {list(labels[:5])}. Convert it to their type."
-            )
 
 
 def by_name(

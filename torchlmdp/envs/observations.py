@@ -1,5 +1,6 @@
 """An observation space as tensors: its layout, its names and the reading of batches."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,10 +13,16 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from torchlmdp.envs.actions import (
-    storable_dtype,
+from torchlmdp.envs.actions import storable_dtype
+from torchlmdp.envs.columns import (
+    CONSTANT,
+    UNKNOWN,
+    Labels,
+    as_array,
+    as_table,
+    by_name,
+    column_names,
 )
-from torchlmdp.envs.columns import CONSTANT, UNKNOWN, as_array, as_table, by_name, column_names
 from torchlmdp.envs.labels import Label
 from torchlmdp.envs.texts import BUCKETS, Vocabulary
 from torchlmdp.errors import InputError, require
@@ -152,6 +159,51 @@ class ObservationSpec(Rebuildable, kind="observation_spec"):
                 "the log's space as the observation space.",
             )
             vars(self).update(columns=source.columns, labels=source.labels)
+
+    def meeting(self, observations: Any) -> "ObservationSpec":
+        """A copy with the names and categories of `observations`. Its `batch` adds their texts."""
+        twin = copy.copy(self.named_by(observations))
+        vars(twin)["vocabularies"] = [each.copy() for each in self.vocabularies]
+        table = as_table(observations) if self.labels else None
+        return twin.with_categories({str(key): table[key] for key in table}) if table else twin
+
+    def with_categories(self, columns: Mapping[str, Any]) -> "ObservationSpec":
+        """This layout, where each column of labels has those of its name in `columns` too."""
+        if not (self.columns and self.labels):
+            return self
+        labels = [known and Labels.of(known) for known in self.labels]
+        for entry, name in enumerate(self.columns):
+            if (known := labels[entry]) and (given := columns.get(name)) is not None:
+                given = given if np.ndim(given) else [given]
+                if np.ndim(given) == 1:  # Reading it refuses any other.
+                    labels[entry] = known.joined(f"The column {name}", given)  # type: ignore[attr-defined]
+        highest = torch.tensor([len(each) - 1 if each else -math.inf for each in labels])
+        return replace(self, labels=labels, high=self.high.maximum(highest))
+
+    def plain_array(self, observations: Any) -> np.ndarray | None:
+        """A copy of an array that is a valid batch as it is, with no cost of torch. Else None."""
+        if type(observations) is not np.ndarray or observations.shape[1:] != tuple(self.shape):
+            return None
+        dtype, low, high = self._array_bounds
+        given = observations.dtype
+        if dtype is None or not (given == dtype or np.can_cast(given, dtype, "same_kind")):
+            return None
+        if given == dtype and dtype.kind == "f":
+            inside = np.isfinite(observations)
+        else:
+            inside = (low <= observations) & (observations <= high)
+        return observations.astype(dtype) if np.count_nonzero(inside) == inside.size else None
+
+    @cached_property
+    def _array_bounds(self) -> tuple[Any, Any, Any]:
+        """The dtype of a `plain_array`, if there can be one, and the limits of its entries."""
+        dtype = torch.empty(0, dtype=self.dtype).numpy().dtype
+        if any(self.paths) or (self._has_categories and dtype.kind == "f"):
+            return None, None, None
+        if dtype.kind != "f":
+            low, high = (each.numpy().reshape(self.shape) for each in (self.low, self.high))
+            return dtype, low, high
+        return dtype, np.array(np.finfo(dtype).min), np.array(np.finfo(dtype).max)
 
     def first_entry(self, path: Path) -> int:
         return sum(self.sizes[: self.paths.index(path)])

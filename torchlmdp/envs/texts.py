@@ -37,6 +37,11 @@ class Vocabulary(Rebuildable, kind="vocabulary"):
         for text in texts:
             self.add(text)
 
+    def copy(self) -> "Vocabulary":
+        twin = Vocabulary()
+        twin.codes_of, twin.text_of = self.codes_of.copy(), self.text_of.copy()
+        return twin
+
     def codes(self, text: str) -> Codes:
         """The text's codes. A new text gets a pair that no known text has."""
         text = str(text)

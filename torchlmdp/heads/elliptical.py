@@ -102,6 +102,13 @@ class EllipticalBonus(Head, kind="elliptical_bonus"):
             self._unfactored[stale] = 0
         self.whitener = whitener
 
+    def assign(self, gram: Tensor) -> None:
+        """Take `gram` for Σφφᵀ, from a caller that keeps or discounts the sums itself."""
+        require(gram.shape == self.gram.shape, f"gram must be {list(self.gram.shape)}.")
+        self.gram = gram.to(self.gram)
+        self.whitener, self._log_determinants = self._factored(self.gram)
+        self._unfactored.zero_()
+
     def _factored(self, grams: Tensor) -> tuple[Tensor, Tensor]:
         """The whiteners of some blocks' Gram matrices, and each one's log det(Λ / ridge)."""
         if self.diagonal:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-import torch
+import numpy as np
 
 from torchlmdp.logs.decisions import Decision, EpisodeId
 
@@ -44,7 +44,7 @@ class ResetSteps:
         for row, (name, decision) in enumerate(zip(ids, decisions, strict=True)):
             if decision.step or (ending := self._ending(name, row, len(ids))) is None:
                 continue
-            if not torch.equal(decision.observation, ending.arrival):  # type: ignore[arg-type]
+            if not np.array_equal(decision.observation, ending.arrival):  # type: ignore[arg-type]
                 self.evidence = min(self.evidence or 0.0, _REFUTED)
             elif decision.reward or ended[row]:
                 self.evidence = -math.inf
@@ -53,7 +53,7 @@ class ResetSteps:
                 self.evidence = (self.evidence or 0.0) + self._support(ending, decision)
         if len(ids) != len(self.last_ids):
             self.calls, self.clocks = 0, {}
-        self.calls, self.last_ids = self.calls + 1, ids
+        self.calls, self.last_ids = self.calls + 1, [*ids]
         if any(ended):
             self._time({row: each for row, each in enumerate(decisions) if ended[row]}, horizon)
             endings = {ids[row]: each for row, each in enumerate(decisions) if ended[row]}
@@ -102,11 +102,12 @@ class ResetSteps:
         # A reset jumps to a start. Otherwise the jump to a start came one observation earlier.
         seen = [ending.observation, suspect.observation, suspect.arrival]
         seen += [each.observation for each in firsts if each is not ending] or seen[:1]
-        before, last, after, *starts = torch.stack(seen).double()  # type: ignore[arg-type]
-        began, begins = (any(map(each.equal, starts)) for each in (last, after))
+        before, last, after, *starts = np.array(seen, float)
+        began, begins = (any((each == x).all() for x in starts) for each in (last, after))
         if began or begins:
             return 0.0 if began and begins else -1.0 if began else surprise + 1
-        gaps = [(torch.stack(starts) - each).abs().amin(0) for each in (last, after)]
-        as_real, as_reset = gaps[0] + (after - last).abs(), gaps[1] + (last - before).abs()
-        shares = ((as_real - as_reset) / (as_real + as_reset)).nanmean().nan_to_num()
-        return surprise + 2 * float(shares) - _MARGIN
+        gaps = [abs(starts - each).min(0) for each in (last, after)]
+        as_real, as_reset = gaps[0] + abs(after - last), gaps[1] + abs(last - before)
+        moved = as_real + as_reset > 0
+        shares = (as_real - as_reset)[moved] / (as_real + as_reset)[moved]
+        return surprise + 2 * float(shares.sum()) / max(1, len(shares)) - _MARGIN

@@ -1,10 +1,13 @@
 """The decisions of a loop that the user owns: those that wait for a reward, and those with one."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from itertools import islice
+from operator import attrgetter
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -13,185 +16,154 @@ from torchlmdp.data.dataset import Frames, Transitions
 from torchlmdp.data.matching import episode_hashes, row_fingerprints
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import InputError, require
-from torchlmdp.logs.journal import Journal
 from torchlmdp.logs.logged import LoggedData
-from torchlmdp.policies.base import Policy
-from torchlmdp.serialization import Rebuildable, plain_scalar
+from torchlmdp.serialization import Rebuildable
 
 EpisodeId = str | int
+Change = Callable[[], None]  # It may be called again, in whole or from any point, to no effect.
+Answered = tuple[Transitions, Tensor, Tensor]  # With each row's propensity, and its episode.
+
+_ARRAYS = "observation", "legal", "arrival", "arrival_legal"
 
 
 @dataclass(eq=False)
 class Decision(Rebuildable, kind="decision"):
-    """One action of the `episode` with that number. It waits for as long as `reward` is None."""
+    """One action of the `episode` with that number. It waits for as long as `reward` is None.
+
+    The episode has `earned` so much, under the plan with the number `player` if one is on trial.
+    Both start afresh after each `spec.horizon` steps of an episode that has no time limit. Such a
+    stretch is scored as an episode would be, since the end may never come.
+    """
 
     episode: int
     step: int
-    observation: Tensor
-    legal: Tensor | None
-    action: int | list[int]
+    observation: np.ndarray
+    legal: np.ndarray | None
+    action: Any
     propensity: float
+    player: int | None = None
+    earned: float = 0.0
     reward: float | None = None
-    arrival: Tensor | None = None
-    arrival_legal: Tensor | None = None
+    arrival: np.ndarray | None = None
+    arrival_legal: np.ndarray | None = None
     terminated: bool = False
     truncated: bool = False
 
+    def __post_init__(self) -> None:
+        if type(self.observation) is Tensor:  # As it is stored.
+            vars(self).update(self._converted(Tensor.numpy))
 
-@dataclass(eq=False)
-class OpenEpisode(Rebuildable, kind="open_episode"):
-    """An episode's `latest` decision, what it has `earned`, and any `candidate` that plays it.
+    def _arguments(self) -> dict[str, Any]:
+        return vars(self) | self._converted(torch.tensor)
 
-    The last two start afresh after each `spec.horizon` steps of an episode that has no time limit.
-    Such a stretch is scored as an episode would be, since the end may never come. `used` orders
-    episodes by their latest decision or reward.
-    """
+    def _converted(self, convert: Callable[[Any], Any]) -> dict[str, Any]:
+        return {k: convert(vars(self)[k]) for k in _ARRAYS if vars(self)[k] is not None}
 
-    latest: Decision
-    earned: float = 0.0
-    candidate: Policy | None = None
-    used: int = 0
-
-
-class Answered(NamedTuple):
-    """Answered decisions, with each one's probability and the number of its episode, both [n]."""
-
-    transitions: Transitions
-    propensities: Tensor
-    episodes: Tensor
+    def ends_stretch(self, horizon: int) -> bool:
+        return self.terminated or self.truncated or (self.step + 1) % horizon == 0
 
 
 class Ledger:
     """Follows episodes by their ids, and turns answered decisions into transitions.
 
-    At most `limit` episodes are `open`. Beyond that, the one that has been idle longest is
-    `dropped`, with any decision that it waits on. Its answered decisions stay.
-    After `begin`, the `journal` can undo every change.
+    `open` has the latest decision of at most `limit` episodes, that which has been idle longest
+    first. Beyond that, the first is `dropped`. Its answered decisions stay. No method changes the
+    ledger: each that would returns the `Change`, so that its caller can still turn back.
     """
 
-    def __init__(self, spec: EnvSpec, limit: int, journal: Journal) -> None:
-        self.spec, self.limit, self._journal = spec, limit, journal
-        self.open: OrderedDict[EpisodeId, OpenEpisode] = OrderedDict()
-        self.started = self.dropped = self._uses = 0
+    def __init__(self, limit: int) -> None:
+        self.limit, self.started, self.dropped = limit, 0, 0
+        self.open: OrderedDict[EpisodeId, Decision] = OrderedDict()
         self.fresh: list[Decision] = []  # Answered, and not yet `stored`.
-        self.held_back = 0  # How many of those `store` has passed over, for want of a next mask.
+        self.held_back = 0  # How many of those were passed over, for want of a next mask.
+        self.ended = 0  # How many of the others end an episode or a stretch.
         self.stored: list[Answered] = []
 
-    def begin(self) -> None:
-        self._before: dict[EpisodeId, OpenEpisode | None] = {}
-        self._journal.note(Ledger._reopen, self, self._before)
-        self._journal.keep_attributes(self)
-        self._journal.keep_lengths(self.fresh, self.stored)
-
-    def _reopen(self, before: dict[EpisodeId, OpenEpisode | None]) -> None:
-        """Give ids the episodes that they had `before`, in the order of that time."""
-        if before:
-            episodes = [(name, each) for name, each in {**self.open, **before}.items() if each]
-            self.open = OrderedDict(sorted(episodes, key=lambda pair: pair[1].used))
-
-    def close(self, name: EpisodeId) -> OpenEpisode | None:
-        """Take out the episode of an id, if it has one. The journal keeps it as it is now."""
-        self._before.setdefault(name, episode := self.open.get(name))
-        if episode is not None:
-            self._journal.keep_attributes(episode, episode.latest)
-            del self.open[name]
-        return episode
-
-    def append(self, name: EpisodeId, episode: OpenEpisode) -> None:
-        """Open an episode, as the one that was used last."""
-        self._uses += 1
-        self.open[name], episode.used = episode, self._uses
-
-    def require_free(self, ids: Sequence[EpisodeId]) -> None:
-        """Refuse ids that cannot take a decision now."""
+    def turns(self, ids: Sequence[EpisodeId], horizon: int, player: Any) -> list[tuple[Any, ...]]:
+        """The step, the player and the earnings of each id's next decision, if it may take one."""
         if len(ids) > self.limit:
             raise InputError(
                 f"episodes has {len(ids):,} ids, and most_waiting is {self.limit:,}. Raise that, "
                 "or act in smaller batches."
             )
-        for name in ids:
-            if name in self.open and self.open[name].latest.reward is None:
+        turns = []
+        for name, last in zip(ids, map(self.open.get, ids), strict=True):
+            if last is not None and last.reward is None:
                 raise InputError(
                     f"The episode {name!r} still waits for the reward of its last decision. "
                     "Observe that first, or use a new id."
                 )
+            step = 0 if last is None else last.step + 1
+            goes_on = last is not None and step % horizon
+            turns.append((step, last.player, last.earned) if goes_on else (step, player, 0.0))  # type: ignore[union-attr]
+        return turns
 
-    def require_waiting(self, ids: Sequence[EpisodeId]) -> None:
-        for name in ids:
-            if name not in self.open or self.open[name].latest.reward is not None:
+    def recording(self, ids: Sequence[EpisodeId], turns: list[Any], *columns: Any) -> Change:
+        """Note decisions, from `columns` of their observations, masks, actions and propensities."""
+        (seen, masks, actions, propensities), started, rows = columns, self.started, []
+        for row, (step, player, earned) in enumerate(turns):
+            name, taken = ids[row], (seen[row], masks[row], actions[row], propensities[row])
+            last = self.open[name] if step else None
+            episode, started = (last.episode, started) if last else (started, started + 1)
+            rows.append((name, last, Decision(episode, step, *taken, player, earned)))
+        idle: list[EpisodeId] = []
+        if (surplus := len(self.open) + started - self.started - self.limit) > 0:
+            acting = {*ids}
+            idle = [*islice((name for name in self.open if name not in acting), surplus)]
+        dropped = self.dropped + len(idle)
+
+        def change() -> None:
+            for name, last, decision in rows:
+                self.open[name] = decision
+                self.open.move_to_end(name)
+                if last is not None:
+                    last.arrival_legal = decision.legal
+            for name in idle:
+                self.open.pop(name, None)
+            self.started, self.dropped = started, dropped
+
+        return change
+
+    def answers(self, spec: EnvSpec, ids: Sequence[EpisodeId], *columns: Any) -> list[Decision]:
+        """Copies of waiting decisions, with `columns` of the fields from `reward` on."""
+        found, last_step = [], -1 if spec.open_ended else spec.horizon - 1
+        for name, reward, arrival, mask, ended, cut in zip(ids, *columns, strict=True):
+            if (was := self.open.get(name)) is None or was.reward is not None:
                 dropped = f", or it was dropped to keep within most_waiting={self.limit:,}"
                 raise InputError(
                     f"The episode {name!r} waits for no reward. Its id is unknown, or its decision "
                     f"has been answered{dropped if self.dropped else ''}."
                 )
+            taken = was.episode, was.step, was.observation, was.legal, was.action, was.propensity
+            outcome = reward, arrival, mask, ended, (cut or was.step == last_step) and not ended
+            found.append(Decision(*taken, was.player, was.earned + reward, *outcome))
+        return found
 
-    def player(self, name: EpisodeId, judged: Policy | None) -> tuple[Policy | None, int]:
-        """The candidate that takes an id's next decision, if any, and that decision's step."""
-        episode = self.open.get(name)
-        step = 0 if episode is None else episode.latest.step + 1
-        return episode.candidate if episode and step % self.spec.horizon else judged, step
-
-    def record(
+    def answering(
         self,
-        name: EpisodeId,
-        observation: Tensor,
-        legal: Tensor | None,
-        action: int | list[int],
-        propensity: float,
-        candidate: Policy | None,
-    ) -> None:
-        """Note a decision. A `candidate` counts only if this starts an episode or a stretch."""
-        if (episode := self.close(name)) is None:
-            first = Decision(self.started, 0, observation, legal, action, propensity)
-            self.started += 1
-            return self.append(name, OpenEpisode(first, 0.0, candidate))
-        last = episode.latest
-        last.arrival_legal = legal
-        if (last.step + 1) % self.spec.horizon == 0:
-            episode.earned, episode.candidate = 0.0, candidate
-        episode.latest = Decision(
-            last.episode, last.step + 1, observation, legal, action, propensity
-        )
-        self.append(name, episode)
+        latest: dict[EpisodeId, Decision | None],
+        fresh: list[Decision],
+        ended: int,
+        sealed: Answered | None = None,
+    ) -> Change:
+        """Go on from these `latest` decisions, or close for None, and append to `fresh`.
 
-    def drop_surplus(self) -> None:
-        while len(self.open) > self.limit:
-            self.close(next(iter(self.open)))
-            self.dropped += 1
+        With a `sealed` chunk, `fresh` is all that it has held back.
+        """
+        kept, chunks = 0 if sealed else len(self.fresh), len(self.stored)
 
-    def answer(
-        self,
-        name: EpisodeId,
-        reward: float,
-        arrival: Tensor | None,
-        arrival_legal: Tensor | None,
-        terminated: bool,
-        cut: bool,
-    ) -> OpenEpisode:
-        """Note what followed a waiting decision, and return its episode."""
-        episode = self.open[name]
-        self.close(name)
-        decision, episode.earned = episode.latest, episode.earned + reward
-        cut |= not self.spec.open_ended and decision.step + 1 == self.spec.horizon
-        decision.reward, decision.arrival_legal = reward, arrival_legal
-        decision.arrival = decision.observation if arrival is None else arrival
-        decision.terminated, decision.truncated = terminated, cut and not terminated
-        self.fresh.append(decision)
-        if not (terminated or cut):
-            self.append(name, episode)
-        return episode
+        def change() -> None:
+            for name, decision in latest.items():
+                if decision is None:
+                    self.open.pop(name, None)
+                else:
+                    self.open[name] = decision
+                    self.open.move_to_end(name)
+            self.fresh[kept:], self.ended = fresh, ended
+            if sealed:
+                self.stored[chunks:], self.held_back, self.ended = [sealed], len(fresh), 0
 
-    def store(self) -> list[Transitions]:
-        """The fresh decisions as a chunk of a dataset, but those whose next mask is yet to come."""
-        latest = (each.latest for each in self.open.values()) if self.spec.masked else ()
-        unknown = {each for each in latest if each.arrival_legal is None}
-        ready = [each for each in self.fresh if each not in unknown]
-        self.fresh = [each for each in self.fresh if each in unknown]
-        self.held_back = len(self.fresh)
-        if not ready:
-            return []
-        self.stored.append(self._joined(ready))
-        return [self.stored[-1].transitions]
+        return change
 
     def episode_hashes(self) -> Tensor:
         """Those of the `stored` decisions, as a log of them would give."""
@@ -203,15 +175,15 @@ class Ledger:
             return torch.zeros(0, dtype=torch.long)
         return episode_hashes(*map(torch.cat, zip(*columns, strict=True)))
 
-    def log(self, skip: int) -> LoggedData:
+    def log(self, spec: EnvSpec, skip: int) -> LoggedData:
         """The answered decisions in episode order, but for the episodes of the first `skip`.
 
         An unfinished episode counts as truncated.
         """
-        parts = self.stored + ([self._joined(self.fresh)] if self.fresh else [])
+        parts = self.stored + ([joined(spec, self.fresh)] if self.fresh else [])
         require(parts, "No decision has been answered yet, so there is no log.")
-        spec, chunks = self.spec, [part.transitions for part in parts]
-        answered = torch.cat([part.episodes for part in parts])
+        chunks, propensities, numbers = zip(*parts, strict=True)
+        answered = torch.cat(numbers)
         episodes, order = answered.sort(stable=True)
         later = ~torch.isin(episodes, answered[:skip])
         require(later.any(), f"Every episode has one of the first {skip:,} decisions. Skip fewer.")
@@ -221,10 +193,9 @@ class Ledger:
             return torch.cat([getattr(chunk, name) for chunk in chunks])[order]
 
         def masks(frames: str) -> Tensor | None:
-            legal = (
-                chunk.frames.legal_at(getattr(chunk, frames), spec.num_actions) for chunk in chunks
-            )
-            return torch.cat(list(legal))[order] if spec.masked else None
+            count = spec.num_actions
+            legal = (chunk.frames.legal_at(getattr(chunk, frames), count) for chunk in chunks)
+            return torch.cat([widened(x, count) for x in legal])[order] if spec.masked else None
 
         return LoggedData(
             column("observations"),
@@ -236,55 +207,46 @@ class Ledger:
             steps=column("steps"),
             space=spec.observation,
             action_space=spec,
-            propensities=torch.cat([part.propensities for part in parts])[order],
+            propensities=torch.cat(propensities)[order],
             masks=masks("before"),
             next_masks=masks("after"),
             horizon=None if spec.open_ended else spec.horizon,
         )
 
-    def _joined(self, decisions: list[Decision]) -> Answered:
-        """A decision arrives at the frame that the next one starts from, where they agree."""
-        decisions = sorted(decisions, key=lambda each: each.episode)
 
-        def column(name: str, dtype: torch.dtype | None = None) -> Tensor:
-            return torch.tensor([getattr(each, name) for each in decisions], dtype=dtype)
+def joined(spec: EnvSpec, decisions: list[Decision]) -> Answered:
+    """One chunk. A decision arrives at the frame that the next one starts from, if they agree."""
+    decisions = sorted(decisions, key=attrgetter("episode"))
 
-        seen = torch.stack([each.observation for each in decisions])
-        arrivals = torch.stack([each.arrival for each in decisions])  # type: ignore[misc]
-        episodes, before = column("episode"), torch.arange(len(decisions))
-        chained = (episodes.diff() == 0) & (arrivals[:-1] == seen[1:]).flatten(1).all(1)
-        loose = ~pad(chained, (0, 1))
-        after = torch.where(loose, len(before) + loose.cumsum(0) - 1, before + 1)
-        legal = None
-        if self.spec.masked:
-            ends = [decisions[row].arrival_legal for row in before[loose].tolist()]
-            legal = self._masks([*(each.legal for each in decisions), *ends])
-        transitions = Transitions(
-            Frames.of([seen, arrivals[loose]], legal),
-            before,
-            after,
-            column("step"),
-            column("action"),
-            column("reward", torch.float64),
-            column("terminated"),
-            column("truncated"),
-        )
-        return Answered(transitions, column("propensity", torch.float64), episodes)
+    def column(name: str) -> np.ndarray:
+        return np.array([*map(attrgetter(name), decisions)])
 
-    def _masks(self, masks: Iterable[Tensor | None]) -> Tensor:
-        everything = torch.ones(self.spec.num_actions, dtype=torch.bool)
-        return torch.stack([everything if mask is None else mask for mask in masks])
+    seen, episodes = column("observation"), column("episode")
+    after = before = np.arange(len(seen))
+    frames, masks = [seen], [each.legal for each in decisions]
+    if any(each.arrival is not None for each in decisions):
+        arrivals = np.array([x.observation if x.arrival is None else x.arrival for x in decisions])
+        same = (arrivals[:-1] == seen[1:]).all(tuple(range(1, seen.ndim)))
+        loose = ~np.append(same & (np.diff(episodes) == 0), False)
+        after = np.where(loose, len(before) + loose.cumsum() - 1, before + 1)
+        frames += [arrivals[loose]]
+        masks += [decisions[row].arrival_legal for row in before[loose]]
+    legal: Any = None
+    if spec.masked:
+        legal = np.zeros((len(masks), spec.num_actions), bool)
+        for row, mask in zip(legal, masks, strict=True):
+            row[: None if mask is None else len(mask)] = True if mask is None else mask
+        legal = torch.from_numpy(legal)
+    names = "step", "action", "reward", "terminated", "truncated", "propensity"
+    arrays = before, after, *map(column, names), episodes
+    *columns, propensities, numbers = map(torch.from_numpy, arrays)
+    return (
+        Transitions(Frames.of([*map(torch.from_numpy, frames)], legal), *columns),
+        propensities,
+        numbers,
+    )
 
 
-def checked_ids(episodes: Any) -> list[EpisodeId]:
-    """Distinct ids as plain strings and integers, from one id or any sequence of them."""
-    ids = episodes.tolist() if hasattr(episodes, "tolist") else episodes
-    ids = [ids] if isinstance(ids, str | bytes) or not isinstance(ids, Iterable) else ids
-    ids = [each.item() if isinstance(each, Tensor) else plain_scalar(each) for each in ids]
-    for name in ids:
-        if type(name) not in (str, int):
-            raise InputError(f"episodes must hold strings or integers as ids, not {name!r}.")
-    if len(set(ids)) < len(ids):
-        repeated = next(name for name, count in Counter(ids).items() if count > 1)
-        raise InputError(f"episodes has the id {repeated!r} more than once.")
-    return ids
+def widened(legal: Tensor, actions: int) -> Tensor:
+    """Masks for so many `actions`, of which those that were added later were not legal."""
+    return pad(legal, (0, actions - legal.shape[1]))

@@ -1,0 +1,57 @@
+"""Noticing that the world has changed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+_MEMORIES = 64 * 4 ** np.arange(5)  # In rows.
+_EVIDENCE = 7.0  # In nats, beyond what the luckiest of the sums would show.
+WINDOW = 256  # Rewards, which `has_fallen` sets beside four times as many before them.
+_FALL = 6.0  # In standard errors.
+
+
+def has_fallen(rewards: np.ndarray) -> bool:
+    """Whether the latest rewards are clearly below those before, for a fit that shows no errors."""
+    earlier, latest = rewards[-5 * WINDOW : -WINDOW], rewards[-WINDOW:]
+    if len(earlier) < WINDOW:
+        return False
+    error = (earlier.var() / len(earlier) + max(earlier.var(), latest.var()) / WINDOW) ** 0.5
+    return bool(earlier.mean() - latest.mean() > _FALL * error)
+
+
+class RecentErrors(NamedTuple):
+    """Σφe and its `variances`, both [memories, A, w], in which each row fades as others follow.
+
+    In a steady world the errors e of a fit have no trend along any of its features φ, so each sum
+    is a martingale. Delyon's inequality bounds it by Σφ²(e² + 2σ²) / 3, however skewed e is.
+    """
+
+    sums: np.ndarray
+    variances: np.ndarray
+
+    @staticmethod
+    def none(actions: int, width: int) -> "RecentErrors":
+        return RecentErrors(*np.zeros((2, len(_MEMORIES), actions, width), np.float32))
+
+    def adding(
+        self, features: np.ndarray, actions: np.ndarray, errors: np.ndarray
+    ) -> "RecentErrors":
+        """With new rows, whose `errors` are in units of σ."""
+        fading = np.exp(-len(errors) / _MEMORIES, dtype=np.float32)[:, None, None]
+        sums, variances, order = self.sums * fading, self.variances * fading**2, actions.argsort()
+        features, actions, errors = features[order], actions[order], errors[order, None]
+        firsts = np.append(True, actions[1:] != actions[:-1]).nonzero()[0]
+        sums[:, actions[firsts]] += np.add.reduceat(features * errors, firsts)
+        variances[:, actions[firsts]] += np.add.reduceat(features**2 * (errors**2 + 2), firsts) / 3
+        return RecentErrors(sums, variances)
+
+    def since_change(self) -> int | None:
+        """About how many rows have followed a change, if there has been one."""
+        evidence = (self.sums**2 / (self.variances + 1)).max((1, 2)) / 2
+        changed = evidence.max() > np.log(self.sums.size) + _EVIDENCE
+        return int(_MEMORIES[evidence.argmax()]) if changed else None
+
+    def rising(self) -> np.ndarray:
+        """[A]: the odds that each action now pays σ more than its fit, or 1 if they are less."""
+        evidence = (self.sums[..., 0] - self.variances[..., 0] / 2).max(0)
+        return np.exp(np.minimum(np.maximum(evidence, 0), _EVIDENCE))
