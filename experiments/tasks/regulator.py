@@ -1,9 +1,11 @@
-"""Tasks whose best action lies inside its Box, and is known exactly."""
+"""A task whose best action lies inside its Box, and is known exactly."""
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 from scipy.linalg import solve_discrete_are
+
+HORIZON = 100
 
 
 class Regulator(gymnasium.Env):
@@ -19,6 +21,9 @@ class Regulator(gymnasium.Env):
         self.B, self.noise = 0.3 * random.normal(size=(states, inputs)), noise
         self.observation_space = spaces.Box(-np.inf, np.inf, (states,))
         self.action_space = spaces.Box(-bound, bound, (inputs,))
+        A, B, R = self.A, self.B, 0.1 * np.eye(inputs)
+        P = solve_discrete_are(A, B, np.eye(states), R)
+        self._gain = np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -33,7 +38,14 @@ class Regulator(gymnasium.Env):
 
     def riccati_action(self, observation):
         """The action of the optimal linear controller, clipped to the Box."""
-        A, B, R = self.A, self.B, 0.1 * np.eye(self.B.shape[1])
-        P = solve_discrete_are(A, B, np.eye(len(A)), R)
-        action = -np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A @ observation)
-        return np.float32(action.clip(self.action_space.low, self.action_space.high))
+        return np.clip(-self._gain @ observation, self.action_space.low, self.action_space.high)
+
+    def mean_cost(self, act, seeds):
+        """Of an episode under `act`, which maps one observation to an action."""
+        total = 0.0
+        for seed in seeds:
+            observation, _ = self.reset(seed=seed)
+            for _ in range(HORIZON):
+                observation, reward, *_ = self.step(act(observation))
+                total -= reward
+        return total / len(seeds)
