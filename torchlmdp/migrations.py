@@ -119,7 +119,7 @@ def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
     if "scale" in old:  # The LSVI algorithms. Lengths that differ assume nothing of the task.
         state["scale"] = old["scale"] | {"shortest": 0.0, "longest": 1.0}
     if "legs" in old:  # POEM, which finds again what actions move.
-        state |= {"moved": {}, "squares": 0.0, "pooled": [False, []]}
+        state |= {"moved": {}, "pooled": [False, []]}
     if "model" in old:  # PCID, whose model follows from its decoders and its experience.
         state["decoders"] = old["model"][0]
     return state

@@ -107,3 +107,41 @@ def test_a_learner_that_lists_actions_says_so():
     env = GymEnvironment(Dials, {"space": SPACES["box"]}, horizon=2)
     with pytest.raises(InputError, match="POEM needs few actions"):
         algorithms.POEM(env, OneHot(env.spec.observation), 1000)
+
+
+class Paid(gymnasium.Env):
+    """One step, which pays a function of the action."""
+
+    observation_space = spaces.Box(-1, 1, (2,))
+
+    def __init__(self, reward, entries):
+        self.reward, self.action_space = reward, spaces.Box(0, 1, (entries,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.float32(self.np_random.uniform(-1, 1, 2)), {}
+
+    def step(self, action):
+        return np.zeros(2, np.float32), float(self.reward(*action)), True, False, {}
+
+
+def played(reward, entries, **options):
+    env = GymEnvironment(Paid, {"reward": reward, "entries": entries}, horizon=1, **options)
+    policy, seen = algorithms.auto(env, 1000).learn(), torch.linspace(-0.9, 0.9, 40).view(20, 2)
+    return policy, seen, policy.act(seen, 0)
+
+
+def test_a_best_action_between_the_levels_is_found_and_exported():
+    policy, seen, actions = played(lambda a: -((a - 0.37) ** 2), 1)
+    assert (actions - 0.37).abs().max() < 0.02
+    exported = torch.export.export(policy.export(), (seen, torch.zeros(20))).module()
+    assert torch.allclose(exported(seen, torch.zeros(20)), actions, atol=1e-5)
+
+
+def test_levels_that_are_asked_for_are_the_only_actions():
+    assert played(lambda a: -((a - 0.3) ** 2), 1, levels=5)[2].unique().tolist() == [0.25]
+
+
+def test_entries_that_matter_only_together_are_chosen_together():
+    first, second = played(lambda a, b: (a + b - 1) ** 2, 2)[2].T
+    assert ((first + second - 1).square() > 0.99).all()

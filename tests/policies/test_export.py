@@ -12,6 +12,7 @@ from torchlmdp import InputError
 from torchlmdp import features as F
 from torchlmdp.algorithms import LSVIUCB, PCID, POEM, LoggedData, LSVIUCBPlusPlus, fit_offline
 from torchlmdp.envs import EnvSpec, GymEnvironment, ObservationSpec, PCIDLock, SparseLock
+from torchlmdp.features.base import as_featurizer
 from torchlmdp.features.selected import Distinct, Selected, fingerprints
 from torchlmdp.heads import LSVIHead
 from torchlmdp.heads.values import FittedQ, TableQ
@@ -184,3 +185,19 @@ def test_tracing_before_any_call_leaves_the_module_as_it_was():
     module, inputs = policy.export(), (sample(BOX, 9), torch.zeros(9, dtype=torch.long))
     traced = torch.export.export(module, inputs).module()(*inputs)
     assert module(*inputs).tolist() == traced.tolist() == policy.act(*inputs).tolist()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_onnx_gives_the_real_valued_actions_that_act_does(tmp_path):
+    spec = EnvSpec.of(BOX, spaces.Box(-2, 3, (2,)), 1)
+    generator, steps = torch.Generator().manual_seed(0), torch.zeros(9, dtype=torch.long)
+    weights = torch.randn(spec.num_actions, 5, generator=generator).double()
+    featurizer = as_featurizer(F.Identity(BOX), spec.num_actions)
+    policy = ValuePolicy(spec, featurizer, [FittedQ(weights=weights)])
+    seen, batch = torch.rand(9, 4, generator=generator), {0: torch.export.Dim("batch", max=2**31)}
+    inputs = seen[:3], steps[:3]
+    program = torch.export.export(policy.export(), inputs, dynamic_shapes=(batch, batch))
+    torch.onnx.export(program, f=tmp_path / "policy.onnx", external_data=False, verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    (found,) = session.run(None, {"observations": seen.numpy(), "step": steps.numpy()})
+    assert np.allclose(found, policy.act(seen, 0), atol=1e-4)

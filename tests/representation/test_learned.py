@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import nn
 
 from torchlmdp import load_policy, save_policy
-from torchlmdp.algorithms import LSVIUCB, DiscountedLSVI, SparseDiscountedLSVI
+from torchlmdp.algorithms import LSVIUCB, DiscountedLSVI, SparseDiscountedLSVI, auto
 from torchlmdp.envs import GymEnvironment
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.evaluation import mean_return
@@ -118,18 +118,21 @@ def test_the_trained_layer_has_one_q_in_any_units(actions):
     best = spec.best_actions(before)
     best = best if spec.terms is None else spec.terms.shares(0.7 * best + 1.2).float()
     value = picked(before.T.float(), best).sum()
-    target = layer.standardised(torch.tensor([value, 70, 100]))[:1]
+    target = layer.standardised(torch.tensor([value, 70, 100]), torch.tensor([5.0, 1, 2]))[:1]
     assert torch.allclose(layer(features), before, atol=1e-4)
-    assert layer.loss(features, best, picked(layer.codes, best), target) < 1e-10
+    assert layer.loss(features, best, picked(layer.codes, best), target, torch.ones(1)) < 1e-10
 
 
+@pytest.mark.parametrize("twins", [False, True])
 @pytest.mark.parametrize(
     ("before", "after"), [((2, 0), (3, 0)), ((1, 1), (3, 0)), ((2, 0), (2, 1))]
 )
-def test_a_network_on_more_inputs_goes_on_from_the_one_before(before, after):
+def test_a_network_on_more_inputs_goes_on_from_the_one_before(before, after, twins):
     spec, generator = EnvSpec.of(spaces.Discrete(1), spaces.Discrete(2)), torch.Generator()
     former, later = (
-        learned.LearnedFeatures(spec, {}, gated_network(*sizes, False, seed), generator).trainer
+        learned.LearnedFeatures(
+            spec, {}, gated_network(*sizes, False, seed, twins), generator
+        ).trainer
         for seed, sizes in enumerate([before, after])
     )
     seen = torch.randn(50, 3, generator=generator) * 7 + 3
@@ -189,11 +192,27 @@ def test_exploring_episodes_that_never_end_are_cut_beyond_the_values_reach(monke
     assert learner.sampler.steps == 2000
 
 
-def test_values_lead_to_what_is_new_while_every_reward_is_the_same():
+def test_exploration_reaches_what_is_new_while_every_reward_is_the_same():
     env = GymEnvironment("MountainCar-v0")
-    learner = DiscountedLSVI(env, MLP(env.spec.observation), 60)
+    learner = auto(env, steps=5000)
     dataset = learner.learner.dataset
     for _ in learner.run():
         if dataset.column("terminated").any() or dataset.episodes > 12:
             break
     assert dataset.column("terminated").any()  # Uniform play takes thousands of episodes.
+
+
+def test_a_target_takes_the_lower_twins_value_of_the_action_that_they_prefer_together():
+    layer = ValueLayer(3, EnvSpec.of(spaces.Discrete(1), spaces.Discrete(2)), twin=1)
+    layer.own.data = torch.tensor([[3.0, 1, 10], [0, 2, 10]])
+    features, first = torch.ones(1, 3), torch.tensor([[1.0, 0]])
+    assert layer(features).tolist() == [[14, 12]]  # The twins say 16 and 12, and 10 and 14.
+    assert layer.lower(features, first).tolist() == [12]
+
+
+def test_a_step_counts_by_the_reward_before_it_and_never_by_its_own():
+    rewards, successors = torch.tensor([-100.0, -1, 0, -50]), torch.tensor([1, 2, 3, -1])
+    weights = learned._precisions(rewards, successors)
+    assert weights[1] < weights[2] / 10 and weights[2] < weights[3]
+    assert torch.allclose(learned._precisions(7 * rewards + 3, successors), weights)
+    assert learned._precisions(rewards, torch.full((4,), -1)).tolist() == pytest.approx([1] * 4)

@@ -26,6 +26,7 @@ from torchlmdp.representation.learned import LearnedFeatures
 from torchlmdp.representation.selected_columns import SelectedColumns
 from torchlmdp.representation.selected_inputs import SelectedInputs
 from torchlmdp.representation.tabular import Tabular
+from torchlmdp.training.values import needs_twins
 
 
 class LSVIUCB(LSVI):
@@ -131,7 +132,7 @@ class DiscountedLSVI(LSVI):
         encoder = featurizer.encoder if isinstance(featurizer, Crossed) else featurizer
         super().__init__(env, featurizer, episodes, seed, steps=steps)
         if isinstance(encoder, Learned):  # Only now, so that a refusal leaves it as it was.
-            encoder.suit_values()
+            encoder.suit_values(needs_twins(self.spec))
             self.featurizer = as_featurizer(encoder, self.spec.num_actions).to(encoder.device)
         self._drive(Learner(self.spec, self._representation(settings)))
 

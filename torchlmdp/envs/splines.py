@@ -6,7 +6,7 @@ from torch import Tensor
 
 _PAIR_SHARE = 1 / 3  # Of the basis: the pairs' terms together, beside the entries' own.
 _MOST_PAIRED = 24  # Entries. With more, the pairs' terms would outnumber the rest eight to one.
-_ASCENT_STEPS = 16  # Of coordinate ascent, in whole sweeps.
+_ASCENT_STEPS = 8  # Of coordinate ascent, in whole sweeps.
 _FLAT = 1e-6  # The least curvature, which puts a line's vertex far beyond one of its ends.
 
 
@@ -50,19 +50,20 @@ class Splines:
         constant, slope = constant - excess * low * high, slope + excess * (low + high)
         curve = curve.clamp(max=-_FLAT)
 
-        def peak(constant: Tensor, slope: Tensor, curve: Tensor) -> Tensor:
+        def peak(constant: Tensor, slope: Tensor, curve: Tensor, reach: Tensor) -> Tensor:
             """Intervals [..., S, B] → the highest point [..., 1, B]."""
-            vertex = (-0.5 * slope / curve).clamp(low, high)
+            vertex = (slope * reach).clamp(low, high)
             if len(low) == 1:
                 return vertex
-            heights = constant + vertex * (slope + vertex * curve)
-            return vertex.gather(-2, heights.argmax(-2, keepdim=True))
+            heights = constant.addcmul(vertex, slope.addcmul(vertex, curve))
+            return vertex.gather(-2, heights.max(-2, keepdim=True).indices)
 
-        points = peak(constant, slope, curve)[:, 0]
-        if self.pairs.numel():
-            by_entry = list(enumerate(zip(constant, slope, curve, coupling, strict=True)))
-            for j, (level, own, bend, others) in by_entry * max(2, _ASCENT_STEPS // self.entries):
-                points[j : j + 1] = peak(level, own + (others * points).sum(0), bend)
+        parts = constant, slope, curve, -0.5 / curve
+        points = peak(*parts)[:, 0]
+        sweeps = max(2, _ASCENT_STEPS // self.entries) if self.pairs.numel() else 0
+        by_entry = list(enumerate(zip(coupling, *parts, strict=True)))
+        for j, (others, level, own, *rest) in by_entry * sweeps:
+            points[j : j + 1] = peak(level, own + (others * points).sum(0), *rest)
         return points.T
 
     def along(self, weights: Tensor, points: Tensor) -> Tensor:

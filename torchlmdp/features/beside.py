@@ -37,7 +37,11 @@ class BesideInputs(Encoder, kind="beside_inputs"):
 
     def forward(self, observations: Tensor, step: int = 0) -> Tensor:
         features = self.encoder(observations, step)
-        if self.inputs is not None:
-            scaled = (self.inputs(observations) - self.centre) / self.spread
-            features = torch.cat([features, scaled.clamp(-MOST_SPREADS, MOST_SPREADS)], -1)
-        return with_intercept(features)
+        return torch.cat([features, self.beside(observations, features)], -1)
+
+    def beside(self, observations: Tensor, like: Tensor) -> Tensor:
+        """The columns that follow the encoder's, in the leading shape and the dtype of `like`."""
+        if self.inputs is None:
+            return torch.ones_like(like[..., :1])
+        scaled = (self.inputs(observations) - self.centre) / self.spread
+        return with_intercept(scaled.clamp(-MOST_SPREADS, MOST_SPREADS))

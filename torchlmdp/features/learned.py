@@ -15,6 +15,7 @@ from torchlmdp.features.gate import Gate, Grouping
 from torchlmdp.features.networks import Convolutions, NormalisedPerceptron, Perceptron
 from torchlmdp.features.observed import Identity
 from torchlmdp.features.penalties import GroupLasso, GroupMCP, SparseGroupLasso
+from torchlmdp.features.twins import TwinPerceptrons
 from torchlmdp.matrices.columns import robust_centre_and_spread
 
 PENALTIES = {"group_lasso": GroupLasso, "sparse_group_lasso": SparseGroupLasso, "mcp": GroupMCP}
@@ -22,6 +23,7 @@ _SETTINGS = "space", "inputs", "penalty", "strength", "updates", "learning_rate"
 _PER_NETWORK = "centre", "spread", "strengths", "sufficed"
 _WIDTH, _HIDDEN = 12, (64,)  # Enough for the few states of a block MDP.
 _VALUE_WIDTH, _VALUE_HIDDEN = 64, (128, 128)
+_TWIN_SIZES = 96, 96, 48  # Together they cost a fifth more than the single network.
 
 
 class Learned(Encoder, kind="learned"):
@@ -136,16 +138,19 @@ class Learned(Encoder, kind="learned"):
         for name in _PER_NETWORK:
             setattr(self, name, getattr(self, name)[:1].clone())
 
-    def suit_values(self) -> None:
-        """Get ready to learn the values of one head: a single network, large enough for them."""
+    def suit_values(self, twins: bool = False) -> None:
+        """Get ready to learn the values of one head: a single network, large enough for them.
+
+        With `twins`, a perceptron of the default size becomes two smaller ones.
+        """
         self.share()
-        if not self.trained and (network := self._value_network()) is not None:
+        if not self.trained and (network := self._value_network(twins)) is not None:
             if self.penalty is not None:
                 network = _gated(network, self._shape, *self._gates, self.flatten is not None)
             self.nets[0] = network.to(self._like).eval()
             self.width = _width_of(network, self._shape)
 
-    def _value_network(self) -> nn.Module | None:
+    def _value_network(self, twins: bool) -> nn.Module | None:
         """The network to use for values, where the library chooses it."""
         return None
 
@@ -230,7 +235,9 @@ class MLP(Learned):
         self._sizes = [*(_VALUE_HIDDEN if hidden is None else hidden), width or _VALUE_WIDTH]
         self._seed = seed
 
-    def _value_network(self) -> nn.Module:
+    def _value_network(self, twins: bool) -> nn.Module:
+        if twins and self._sizes == [*_VALUE_HIDDEN, _VALUE_WIDTH]:
+            return TwinPerceptrons([*self._shape, *_TWIN_SIZES], self._seed)
         return NormalisedPerceptron([*self._shape, *self._sizes], self._seed)
 
 
@@ -273,7 +280,7 @@ class CNN(Learned):
             scales = robust_centre_and_spread(pixels)
             self.centre[slot, self._pixels], self.spread[slot, self._pixels] = scales
 
-    def _value_network(self) -> nn.Module:
+    def _value_network(self, twins: bool) -> nn.Module:
         return Convolutions(*self._for_values)
 
 

@@ -14,7 +14,7 @@ from torchlmdp.heads.values import Confidence, FittedQ, fitted, leverages
 from torchlmdp.matrices.rows import Rows
 from torchlmdp.matrices.scaling import Standardizer
 
-_MOST_TERM_ROWS = 2**18
+_MOST_TERM_ROWS = 2**16
 
 Scaling = Callable[[Tensor], Standardizer]
 

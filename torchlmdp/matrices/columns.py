@@ -9,13 +9,18 @@ _QUANTILE_ROWS = 4096
 _SMALLEST_CODE = 100  # Of the values that stand for "unknown" or "never", such as 999.
 
 
-def centre_and_spread(values: Tensor) -> tuple[Tensor, Tensor]:
+def centre_and_spread(values: Tensor, counts: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """[n, c] → each column's mean and standard deviation, which is never 0.
 
     A column that varies by no more than its rounding gets its own size as its spread, or 1.
+    Each row may stand for `counts` [n].
     """
-    centre = values[0] + (values - values[0]).mean(0)  # Exact for a constant column.
-    spread = (values - centre).square().mean(0).sqrt()
+
+    def mean(rows: Tensor) -> Tensor:
+        return rows.mean(0) if counts is None else counts @ rows / counts.sum()
+
+    centre = values[0] + mean(values - values[0])  # Exact for a constant column.
+    spread = mean((values - centre).square()).sqrt()
     varies = spread > torch.finfo(torch.float32).eps * centre.abs()
     return centre, torch.where(varies, spread, centre.abs().clamp(min=1))
 

@@ -41,25 +41,6 @@ def counts_agree(rows: Rows, steps: Tensor) -> bool:
     return True
 
 
-def pooling_predicts(pairs: Tensor, after: Tensor, steps: Tensor) -> bool:
-    """Whether states recur across steps, and all steps predict a left-out row as well as its own.
-
-    They must also beat its step alone, since steps with few rows for each state predict too badly
-    to be a bar. The tensors are [n]. The score is Brier's, for the next state.
-    """
-
-    def score(groups: Tensor) -> float:
-        groups = groups.unique(return_inverse=True)[1]
-        outcomes = (groups * (after.max() + 2) + after + 1).unique(return_inverse=True)[1]
-        others, same = groups.bincount()[groups] - 1, outcomes.bincount()[outcomes] - 1
-        squares = groups.bincount((same + 1).double())[groups] - 2 * same - 1
-        return float((2 * same / others.clamp(min=1) - squares / others.clamp(min=1) ** 2).sum())
-
-    cells = pairs * (steps.max() + 1) + steps
-    recur = len(cells.unique()) > len(pairs.unique())
-    return recur and score(pairs) >= max(score(cells), score(steps))
-
-
 def fits_agree(pooled: Linear, steps: Tensor, inner: Tensor, scores: Tensor) -> bool:
     """Whether one fit to all steps predicts left-out rows no worse than a fit to each step does.
 

@@ -26,7 +26,7 @@ class Policy(Rebuildable, nn.Module):
         self._orders: dict[frozenset[str], Sequence[str]] = {}  # Of the tables that it has read.
 
     def start(self, episodes: int, generator: torch.Generator | None = None) -> Tensor | None:
-        """The `state` [B] that `act` keeps for each episode, such as a mixture's member, or None."""
+        """The `state` [B] that `act` keeps for each episode, such as a mixture's member."""
         return None
 
     def forward(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
 from torchlmdp.data.dataset import Dataset
@@ -145,14 +146,30 @@ class LearnedFeatures(Representation):
             inputs[rows.after[going], -1] = steps[going].to(inputs) + 1
             inputs[rows.starts(self.spec.num_actions), -1] = steps.to(inputs)
         legal = StepData(dataset, self.featurizer, None).legal()
-        arrivals, successors = NextActions(legal, terms=self.spec.terms), dataset.successors()
+        arrivals = NextActions(legal, terms=self.spec.terms)
+        successors = dataset.successors().to(inputs.device)
+        rows = rows._replace(counts=_precisions(rows.rewards, successors))
         # A λ-return is biased towards the policy that played it, and old policies are the worst.
         # So a transition is drawn in proportion to the data so far when it arrived.
         sizes = torch.tensor([len(chunk) for chunk in dataset.chunks])
         recency = sizes.cumsum(0).repeat_interleave(sizes).double()
-        self._replay = Replay(rows, inputs, recency, arrivals, successors.to(inputs.device))
+        self._replay = Replay(rows, inputs, recency, arrivals, successors)
         self._unread = chunks.stop
         return self._replay
+
+
+def _precisions(rewards: Tensor, successors: Tensor) -> Tensor:
+    """[n]: weights of mean 1 that let small costs near a goal count beside large ones far from it.
+
+    A step's error is taken to grow with the gap between the best reward and that of the step
+    before. Its own reward would bias the fit towards good luck.
+    """
+    gaps, going = rewards.max() - rewards, successors >= 0
+    if not gaps.any():
+        return torch.ones_like(gaps)
+    before = torch.full_like(gaps, float(gaps.mean())).index_put((successors[going],), gaps[going])
+    weights = (1 + before / gaps[gaps > 0].sqrt().mean().square()) ** -2
+    return weights / weights.mean()
 
 
 def _trainable(encoder: Encoder) -> list[Learned]:

@@ -21,6 +21,7 @@ from torchlmdp.representation.fixed import FixedFeatures, fixed_traits
 from torchlmdp.representation.learned import LearnedFeatures
 from torchlmdp.representation.relevance import AFFORDABLE
 from torchlmdp.representation.tabular import Tabular
+from torchlmdp.training.values import needs_twins
 
 # Nothing lies behind an untried action, so even in a table the linear part judges it.
 _BANDIT = Traits(Settings(ridge=0.5, growth=0.1), LinUCB(), horizon=1, exact=True)
@@ -59,7 +60,7 @@ class Model(NamedTuple):
         spec = spec if limit is None else replace(spec, horizon=limit, open_ended=False)
         seed, space = generator.initial_seed(), real_space(len(self.kept))
         if kind == "network":
-            network = gated_network(len(core), len(others), bool(limit), seed)
+            network = gated_network(len(core), len(others), bool(limit), seed, needs_twins(spec))
             encoder = Selected(inputs.encoder, self.kept, network, clock=bool(limit))
             return LearnedFeatures(spec, settings, encoder.to(inputs.device), generator)
         featurizer: Any
@@ -81,12 +82,12 @@ class Model(NamedTuple):
         return FixedFeatures(spec, traits, featurizer, generator, Standardizer.by_bulk)
 
 
-def gated_network(core: int, others: int, clock: bool, seed: int) -> MLP:
+def gated_network(core: int, others: int, clock: bool, seed: int, twins: bool = False) -> MLP:
     """A network of so many inputs. Each of the `others` waits behind a closed gate for evidence."""
     groups = [0] * core + [*range(1, others + 1)] + [0] * clock
     gated: Any = {"penalty": "mcp", "gate_inputs": groups} if others else {}
     network: Any = MLP(real_space(len(groups)), seed=seed, **gated)
-    network.suit_values()
+    network.suit_values(twins)
     if others:
         network.nets[0].inputs.weight.data[core : core + others] = 0
     return network

@@ -9,7 +9,6 @@ from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.heads.base import Head
 from torchlmdp.matrices.columns import centre_and_spread, with_intercept
 
-OWN = PAIR = QUAD = LEV = 1.0
 _TAGS, _CHANGES = 4, 8  # Numbers that stand for an action, and for the inputs' change.
 _OUTCOME_WEIGHT = 0.1  # Of the outcomes' mean squared error, beside that of the values.
 
@@ -19,25 +18,32 @@ class ValueLayer(Head):
 
     Each action or term has an advantage of its `own`. It shares the others, as `codes` says. The
     weights are in units that follow the targets, as in PopArt (van Hasselt et al., 2016).
+
+    The first features may come from two networks, `twin` from each. Each then has a Q that counts
+    its own features twice and the other's not at all, and the layer's Q is their mean.
     """
 
     codes: Tensor
+    twins: Tensor  # [width, 2]: how often each twin counts each feature.
     units: Tensor
 
-    def __init__(self, width: int, spec: EnvSpec) -> None:
+    def __init__(self, width: int, spec: EnvSpec, twin: int = 0) -> None:
         super().__init__()
+        signs = functional.pad(
+            torch.tensor([1.0, -1]).repeat_interleave(twin), (0, width - 2 * twin)
+        )
+        self.register_buffer("twins", torch.stack([1 + signs, 1 - signs], 1), persistent=False)
         self.entries = 1 if spec.terms is None else len(spec.terms.sizes)
         codes, self._own_scale = torch.zeros(spec.num_actions, 0), self.entries**0.5
         if spec.terms is not None:
             codes = _term_trends(spec.terms)
-            self._own_scale *= OWN if spec.smooth else 1
         elif spec.combinations is not None:
             levels = entry_levels(spec.combinations)
             first, last = levels.aminmax(dim=0)
             trends = _trends((levels - first) / (last - first).clamp(min=1))
             codes = functional.one_hot(levels).sum(1) * levels.shape[1] ** -0.5
             self._own_scale = min(1, codes.shape[1] / len(codes)) ** 0.5
-            codes = torch.cat([LEV * codes, trends], 1)
+            codes = torch.cat([codes, trends], 1)
         self.register_buffer("codes", with_intercept(codes.float()), persistent=False)
         self.register_buffer("units", torch.tensor([0.0, 1.0], dtype=torch.float64))
         self.shared = nn.Parameter(torch.zeros(self.codes.shape[1], width))
@@ -56,20 +62,27 @@ class ValueLayer(Head):
     def forward(self, features: Tensor) -> Tensor:
         return (features @ self.weights().to(features).T).double().add_(self.centre)
 
+    def lower(self, features: Tensor, shares: Tensor) -> Tensor:
+        """[B]: the lower of the twins' values for an action, given as its `shares` [B, A]."""
+        weights = shares.to(features) @ self.weights().to(features)
+        return ((weights * features) @ self.twins).amin(1).double() + self.centre
+
     @torch.no_grad()
-    def standardised(self, targets: Tensor) -> Tensor:
+    def standardised(self, targets: Tensor, counts: Tensor) -> Tensor:
         """Change the units to those of `targets` [n], in a way that leaves Q as it is."""
-        (old_centre, old_spread), (centre, spread) = self.units, centre_and_spread(targets)
+        (old_centre, old_spread), (centre, spread) = self.units, centre_and_spread(targets, counts)
         for weights in self.parameters():
             weights.mul_(old_spread / spread)
         self.shared[-1, -1] += (old_centre - centre) / spread
         self.units = torch.stack([centre, spread])
         return ((targets - centre) / spread).to(self.own)
 
-    def loss(self, features: Tensor, actions: Tensor, codes: Tensor, targets: Tensor) -> Tensor:
-        """The mean squared error on one batch, with its `codes` picked and its targets standard."""
+    def loss(
+        self, features: Tensor, actions: Tensor, codes: Tensor, targets: Tensor, counts: Tensor
+    ) -> Tensor:
+        """The twins' mean squared error, on `standardised` targets [B, 1] with `counts` [B, 1]."""
         weights = torch.addmm(picked(self.own, actions), codes, self.shared, beta=self._own_scale)
-        return functional.mse_loss((weights * features).sum(1), targets)
+        return (((weights * features) @ self.twins - targets).square() * counts).mean()
 
 
 class OutcomeLayer(nn.Module):
@@ -112,8 +125,8 @@ def _trends(fractions: Tensor, pairs: bool = True) -> Tensor:
     """Entries from 0 to 1 [n, J] → a line and a parabola in each, and the product of each pair."""
     points, entries = 2 * fractions - 1, fractions.shape[1]
     first, second = torch.triu_indices(entries, entries, 1 if pairs else entries)
-    products = PAIR * points[:, first] * points[:, second] / max(1, entries - 1) ** 0.5
-    return torch.cat([points, QUAD * (1.5 * points.square() - 0.5), products], 1) / entries**0.5
+    products = points[:, first] * points[:, second] / max(1, entries - 1) ** 0.5
+    return torch.cat([points, (3 * points.square() - 1) / 2, products], 1) / entries**0.5
 
 
 def _term_trends(terms: ActionTerms) -> Tensor:

@@ -12,10 +12,12 @@ from torchlmdp.features.base import finite
 from torchlmdp.features.beside import BesideInputs
 from torchlmdp.features.gate import Gate
 from torchlmdp.features.learned import Learned, learned_parts
-from torchlmdp.heads.iteration import Bonus, backed_up
+from torchlmdp.features.twins import TwinPerceptrons
+from torchlmdp.heads.iteration import Bonus, lambda_returns
 from torchlmdp.heads.regression import Buffer, NextActions
 from torchlmdp.matrices.rows import Rows
 from torchlmdp.memory import CHUNK_ENTRIES, chunked
+from torchlmdp.policies.base import greedy_probabilities
 from torchlmdp.training.descent import Descent
 from torchlmdp.training.layers import OutcomeLayer, ValueLayer, picked
 
@@ -31,6 +33,15 @@ _SPEED, _DECAY = 0.24, 0.1
 _FORGETTING = 0.2  # The decay of all weights, which keeps a network able to fit new targets.
 
 
+def needs_twins(spec: EnvSpec) -> bool:
+    """Whether an action has so many entries that their maxima add up to a large overestimate.
+
+    The lower of two networks' values offsets that, as in TD3 (Fujimoto et al., 2018). With few
+    entries there is little to offset, and the pessimism only keeps a policy from trying more.
+    """
+    return spec.terms is not None and len(spec.terms.sizes) > 3
+
+
 @dataclass
 class Replay(Buffer):
     """Transitions between m states, whose `inputs` are [m, ...]. `weights` [n] draw the batches."""
@@ -39,7 +50,7 @@ class Replay(Buffer):
     inputs: Tensor
     weights: Tensor
     next_actions: NextActions
-    successors: Tensor | None
+    successors: Tensor
 
 
 class ValueTrainer(nn.Module):
@@ -56,7 +67,9 @@ class ValueTrainer(nn.Module):
         self.network, self._actions, self._generator = network, spec.num_actions, generator
         self._terms = spec.terms
         self._parts: list[Any] = [part for part in learned_parts(network) if not part.fixed]
-        self.layer = ValueLayer(network.width, spec)
+        encoder = network.encoder
+        twins = isinstance(encoder, Learned) and TwinPerceptrons in map(type, encoder.modules())
+        self.layer = ValueLayer(network.width, spec, encoder.width // 2 if twins else 0)
         self._outcomes = OutcomeLayer(network.width, spec.num_actions)
         widest = max((part._like for part in learned_parts(network)), key=Tensor.element_size)
         layers = nn.ModuleList([self.layer, self._outcomes]).to(widest.dtype).to(network.device)
@@ -78,19 +91,31 @@ class ValueTrainer(nn.Module):
         self.descent.anneal(passes * each)
         self.steps.fill_(count)
         bounds = Bonus().possible(replay.rows.rewards, discount, terminal)
+        entries = _activations(replay.inputs)
         for done in range(passes):
-            values = self.layer(self.features(replay.inputs))
-            returns = backed_up(replay, values, discount, TRACE, terminal, bounds=bounds)
+            values = self._state_values(replay).clamp(*bounds)
+            targets = replay.targets(discount * values, discount * terminal)
+            after = values[replay.rows.after]
+            returns = lambda_returns(targets, after, replay.successors, discount * TRACE)
             if not done:  # The scales follow the data at every update, so the features never jump.
                 self._standardise(replay.inputs[:: 1 + replay.inputs.numel() // CHUNK_ENTRIES])
             draws = torch.multinomial(replay.weights, each * batch, True, generator=self._generator)
-            error = self._train(replay, returns, outcomes, draws.view(each, -1).to(returns.device))
+            returns = self.layer.standardised(returns, replay.rows.counts)
+            for batches in chunked(draws.view(each, -1).to(returns.device), batch * entries):
+                error = self._train(replay, returns, outcomes, batches)
         return error
 
     @torch.no_grad()
     def features(self, inputs: Tensor) -> Tensor:
-        entries = max(_LARGE, 2 * inputs[0].numel())  # A state's activations.
-        return finite(torch.cat([self.network(chunk, 0) for chunk in chunked(inputs, entries)]))
+        chunks = chunked(inputs, _activations(inputs))
+        return finite(torch.cat([self.network(chunk, 0) for chunk in chunks]))
+
+    @torch.no_grad()
+    def _state_values(self, replay: Replay) -> Tensor:
+        """[m]: the value of the action that the twins prefer together, by the lower of theirs."""
+        features, layer = self.features(replay.inputs), self.layer
+        shares = greedy_probabilities(layer(features), replay.next_actions.legal, self._terms)
+        return layer.lower(features, shares / layer.entries)
 
     @torch.no_grad()
     def inherit(self, former: "ValueTrainer", places: list[int | None]) -> None:
@@ -100,14 +125,15 @@ class ValueTrainer(nn.Module):
         if not (new and former.steps):
             return
         (ours,), (theirs,) = self._parts, former._parts
-        layers, known = (getattr(x.nets[0], "module", x.nets[0]).layers for x in (ours, theirs))
-        layers[1:].load_state_dict(known[1:].state_dict())
-        layers[0].bias.copy_(known[0].bias)
+        networks = (getattr(part.nets[0], "module", part.nets[0]) for part in (ours, theirs))
+        (first, former_first), *later = zip(*(x.parameters() for x in networks), strict=True)
+        for weights, known in later:
+            weights.copy_(known)
         # An input that was not read starts with no effect: by its gate, or else by its weights.
         gates, former_gates = _gates(ours), _gates(theirs)[old]
-        layers[0].weight.mul_(gates == 0)
+        first.mul_(gates == 0)
         scales = former_gates.where(former_gates != 0, 1 - gates[new])
-        layers[0].weight[:, new] = known[0].weight[:, old] * scales
+        first[..., new] = former_first[..., old] * scales
         gates[new] = gates[new].maximum((former_gates != 0).to(gates))
         ours.centre[:, new], ours.spread[:, new] = theirs.centre[:, old], theirs.spread[:, old]
 
@@ -142,27 +168,40 @@ class ValueTrainer(nn.Module):
 
     def _train(self, replay: Replay, returns: Tensor, outcomes: Tensor, batches: Tensor) -> float:
         """Take a step on the transitions in each row of `batches`."""
-        actions = replay.rows.take(batches.flatten()).positions(self._actions)
+        chosen = batches.flatten()
+        encoder: nn.Module = self.network.encoder
+        rows: Rows = replay.rows.take(chosen)
+        actions, seen = rows.positions(self._actions), replay.inputs[rows.starts(self._actions)]
         if self._terms is not None:
-            actions = self._terms.shares(actions).to(self.layer.own)
+            actions = self._terms.shares(actions).to(returns)
+        beside = self.network.beside(seen, returns[chosen, None])
+        if isinstance(encoder, Learned):  # Its inputs need not be standardised in every step.
+            encoder, seen = encoder.nets[0], encoder.prepared(seen, 0)
 
         def batched(*columns: Tensor) -> Any:
             return zip(*(column.unflatten(0, batches.shape) for column in columns), strict=True)
 
-        rows = batches.flatten()
-        targets = self.layer.standardised(returns)[rows]
-        by_value = batched(actions, picked(self.layer.codes, actions), targets)
-        by_outcome = batched(self._outcomes.tags_of(actions), outcomes[rows])
-        starts, error = iter(replay.rows.starts(self._actions)[batches]), torch.zeros(())
+        counts = rows.counts.to(returns)[:, None]
+        by_value = batched(
+            actions, picked(self.layer.codes, actions), returns[chosen, None], counts
+        )
+        by_outcome = batched(self._outcomes.tags_of(actions), outcomes[chosen])
+        inputs, error = batched(seen, beside), torch.zeros(())
 
         def loss() -> Tensor:
             nonlocal error
-            features = self.network(replay.inputs.index_select(0, next(starts)), 0)
+            read, others = next(inputs)
+            features = torch.cat([encoder(read), others], 1)
             error = self.layer.loss(features, *next(by_value))
             return error + self._outcomes.loss(features, *next(by_outcome))
 
         self.descent.run(loss, len(batches))
         return float(error.detach())
+
+
+def _activations(inputs: Tensor) -> int:
+    """About how many numbers the network holds for one state."""
+    return max(_LARGE, 2 * inputs[0].numel())
 
 
 def _gates(part: Learned) -> Tensor:
