@@ -3,14 +3,12 @@
 import gymnasium
 import numpy as np
 import pytest
-import torch
 from gymnasium.spaces import Discrete, MultiBinary
 
 from torchlmdp.algorithms import POEM, collect
 from torchlmdp.envs import GymEnvironment, TreeLock
 from torchlmdp.evaluation import mean_return
 from torchlmdp.features import Identity, Polynomial
-from torchlmdp.selection.groups import pooling_predicts
 
 CELLS, HORIZON = 8, 10
 
@@ -66,11 +64,10 @@ def test_steps_that_differ_are_told_apart(options):
     assert mean_return(env, poem.policy, 20) == (1 if "paid" in options else 3)
 
 
-def test_pooling_is_judged_by_left_out_rows():
-    pairs, steps = torch.zeros(4).long(), torch.tensor([0, 0, 1, 1])
-    assert pooling_predicts(pairs, torch.tensor([5, 6, 5, 6]), steps)  # 1/9 a row against −1.
-    assert not pooling_predicts(pairs, torch.tensor([5, 5, 6, 6]), steps)  # 1/9 against 1.
-    assert not pooling_predicts(steps, torch.tensor([5, 5, 5, 5]), steps)  # Nothing recurs.
+def test_a_cover_reaches_every_cell_that_its_step_can():
+    env, poem = explored()
+    log = collect(env, poem.cover(8), 400)
+    assert log.observations[log.steps == 8, :CELLS].sum(0).min() >= 4
 
 
 @pytest.mark.parametrize("bits", [4, 6])

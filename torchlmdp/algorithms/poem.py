@@ -206,14 +206,29 @@ class POEM(Algorithm):
             self._pooling, self._pooled_columns = bool(table), table.columns if table else []
         if table:
             self._separate.assume(step, table.columns)
-            cover, scalars = table.cover(max_policies)
+            cover, scalars = table.cover(step, max_policies)
         else:
             cover, scalars = self._separate.cover(step, episodes, self._share, max_policies)
         self._covers[step + 1] = self._covers[step]  # Unless there is something to aim for.
         if cover.policies and (len(cover.uncovered) > 1 or data.ended.any()):
-            weights = cover.weights.to(featurizer.device, torch.float32)
-            self._covers[step + 1] = Mixture(cover.policies, weights)
+            members, weights = cover.policies, cover.weights.float().cpu()
+            if table and (earlier := self._earlier_members(step, max_policies - len(members))):
+                members = members + earlier
+                weights = torch.cat([3 * weights, torch.ones(len(earlier)) / len(earlier)])
+            self._covers[step + 1] = Mixture(members, weights.to(featurizer.device))
         return scalars | cover_scalars(cover)
+
+    def _earlier_members(self, step: int, most: int) -> list[Policy]:
+        """Evenly spaced members of the covers so far.
+
+        Those of a table stay near the states that were once the least tried, and so keep the rest
+        of the states covered while the new members go further.
+        """
+        covers = (self._covers[each] for each in range(step + 1))
+        members = list(
+            dict.fromkeys(x for each in covers for x in getattr(each, "members", [each]))
+        )
+        return members[:: math.ceil(len(members) / most)] if most else []
 
     def _next_episodes(self) -> int:
         """The next step's share of what is left of the budget."""

@@ -30,6 +30,7 @@ from torchlmdp.representation.model_choice import recur
 from torchlmdp.selection.groups import means_differ, pooling_predicts
 from torchlmdp.selection.sequential import STEP, Episodes, Reason, relevant_inputs
 
+_SCARCE = 0.25  # The share of the states that a cover heads for.
 _SAMPLES = 16  # Of each state and action, at which a user's reward is evaluated.
 _MOST_UNSEEN = 8  # Real values may span this many times the states that were seen.
 
@@ -62,19 +63,21 @@ class StateTable:
         if (masks := data.legal()) is not None:  # A state must have one mask.
             self.predictive &= len((states + fingerprints(masks.cpu())).unique()) == len(hashes)
 
-        self._head = CoverHead(len(hashes) + 1, actions, 1 - 1 / spec.horizon)
+        # With a higher discount, members keep retrying a move that only works in a similar state.
+        self._head = CoverHead(len(hashes) + 1, actions, 1 - 2 / spec.horizon)
         starts, masks = before[self._steps == 0], data.legal("after")
         self._fidelity = self._head.fit(before, taken, self._after, ended, starts, next_mask=masks)
 
-    def cover(self, max_policies: int) -> tuple[Cover[Policy], dict[str, float]]:
-        """A cover of the less visited half of the states, and the emulator's figures.
+    def cover(self, step: int, max_policies: int) -> tuple[Cover[Policy], dict[str, float]]:
+        """A cover of the least tried states that `step` can lead to, and the emulator's figures.
 
-        A state counts as less visited while one of its actions is seldom tried. A member acts
-        uniformly at its goals.
+        A member acts uniformly at its goals, and so tries the actions there.
         """
         head, states = self._head, torch.arange(self._head.dim)
         tries = self._pairs.bincount(minlength=head.dim * head.num_actions).view(head.dim, -1)
-        cover: Any = head.cover(max_policies, 0.5, tries.amin(1)[self._after].double())
+        early = torch.isin(self._after, self._after[self._steps <= step])
+        covered = tries.amin(1)[self._after].where(early, len(early)).double()
+        cover: Any = head.cover(max_policies, _SCARCE, covered)
         members = [
             self._greedy([self._values(plan, plan.arrived(states))] * self._spec.horizon)
             for plan in cover.policies

@@ -213,7 +213,7 @@ class _Search:
         if not len(large):
             return False
         errors, taken, moves = errors[:, large], self.data.taken, self.moves
-        context = torch.cat([self._context(_HARMONICS, _HARMONICS)[0], self.actions], 1)
+        context = torch.cat([self._context(_HARMONICS, 2 * _HARMONICS)[0], self.actions], 1)
         probes = self._on_frames(moves.contrasts(_products(errors, context))).mT
         scores = [  # Of the values and their sizes, whose variance is about a third.
             ((probes @ part).square() + 3 * (probes @ part.abs()).square()).sum(0)
