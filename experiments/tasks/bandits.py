@@ -60,3 +60,36 @@ def _observe(env, rows, seed):
     env.reset(seed=seed)
     observations = [env.reset(options={"row": row})[0] for row in rows]
     return np.stack(observations), env.unwrapped.labels[rows]
+
+
+def sudden_change(random, rounds):
+    """Inputs [rounds, 3] and each action's click rate. Halfway, each input's best action moves on."""
+    inputs = random.normal(size=(rounds, 3))
+    best = (inputs.argmax(1) + (np.arange(rounds) >= rounds // 2)) % 3
+    return inputs, np.where(best[:, None] == np.arange(3), 0.7, 0.2)
+
+
+def slow_drift(random, rounds):
+    """Logistic click rates of four actions, whose weights turn one full circle."""
+    inputs, weights = random.normal(size=(rounds, 5)), random.normal(size=(2, 5, 4)) / 5**0.5
+    angles = np.linspace(0, 2 * np.pi, rounds)[:, None]
+    scores = np.cos(angles) * (inputs @ weights[0]) + np.sin(angles) * (inputs @ weights[1])
+    return inputs, 1 / (1 + np.exp(-2 * scores))
+
+
+def rare_clicks(random, rounds):
+    """Five banners and no context. One is clicked 2% of the time, and the others 1%."""
+    return np.zeros((rounds, 1)), np.tile(random.permutation([0.02, *[0.01] * 4]), (rounds, 1))
+
+
+def clicks(world, rounds, seed):
+    """The inputs of one of those worlds, its click rates, and whether each action is clicked."""
+    random = np.random.default_rng([seed, 3])
+    inputs, rates = globals()[world](random, rounds)
+    return inputs.astype(np.float32), rates, random.random((rounds, 1)) < rates
+
+
+def earnings(rates, actions):
+    """The mean click rate of `actions`, and its share of the way from uniform play to the best."""
+    earned, uniform = rates[np.arange(len(rates)), actions].mean(), rates.mean()
+    return {"mean_reward": earned, "share": (earned - uniform) / (rates.max(1).mean() - uniform)}

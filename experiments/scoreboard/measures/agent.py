@@ -7,7 +7,7 @@ import numpy as np
 
 from experiments.common import EVALUATION_SEED
 from experiments.scoreboard.measures.intervals import coverage
-from experiments.tasks.bandits import held_out_rounds, training_rounds
+from experiments.tasks.bandits import clicks, earnings, held_out_rounds, training_rounds
 from experiments.tasks.synthetic import Offers
 from torchlmdp import algorithms
 from torchlmdp.envs import GymEnvironment
@@ -35,23 +35,43 @@ def control(seed, task, steps, evaluations=100):
     return {"return": value}
 
 
-def bandit(seed, task, rounds):
-    """One `act` and one `observe` a round. Their time includes the learning."""
+def _serve(agent, inputs, paid, batch):
+    """Its actions, and its times, which include the learning. `paid` has each action's reward."""
+    chosen, seconds, slowest, clock = [], 0, 0, time.process_time
+    for first in range(0, len(inputs), batch):
+        rows = inputs[first : first + batch]
+        ids = list(range(first, first + len(rows)))
+        started = clock()
+        actions = agent.act(rows, episodes=ids)
+        acting = clock() - started
+        rewards = paid[ids, actions]
+        started = clock()
+        agent.observe(rewards, episodes=ids)
+        observing = clock() - started
+        seconds, slowest = seconds + acting + observing, max(slowest, acting, observing)
+        chosen += actions.tolist()
+    times = {"microseconds": 1e6 * seconds / len(inputs), "slowest_call": 1e3 * slowest}
+    return np.array(chosen), times
+
+
+def bandit(seed, task, rounds, batch=1):
+    """One `act` and one `observe` for each `batch` of rounds."""
     env = gymnasium.make(task, layout=seed)
     inputs, labels = training_rounds(env, rounds, seed)
     agent = algorithms.Agent(env.observation_space, env.action_space, horizon=1, seed=seed)
-    earned, started = 0, time.process_time()
-    for index, label in enumerate(labels):
-        reward = float(agent.act(inputs[index : index + 1], episodes=[index])[0] == label)
-        agent.observe([reward], episodes=[index])
-        earned += reward
-    seconds = time.process_time() - started
+    chosen, times = _serve(agent, inputs, labels[:, None] == np.arange(env.action_space.n), batch)
+    figures = {"mean_reward": np.mean(chosen == labels), **times}
     inputs, labels = held_out_rounds(env, seed)
-    return {
-        "held_out": np.mean(agent.policy.act(inputs, 0) == labels),
-        "mean_reward": earned / rounds,
-        "microseconds": 1e6 * seconds / rounds,
-    }
+    return {"held_out": np.mean(agent.policy.act(inputs, 0) == labels), **figures}
+
+
+def service(seed, world, rounds):
+    """Clicks in a `world` of `experiments.tasks.bandits`, one round at a time."""
+    inputs, rates, paid = clicks(world, rounds, seed)
+    space = gymnasium.spaces.Box(-np.inf, np.inf, inputs.shape[1:])
+    agent = algorithms.Agent(space, gymnasium.spaces.Discrete(rates.shape[1]), horizon=1, seed=seed)
+    chosen, times = _serve(agent, inputs, paid, 1)
+    return earnings(rates, chosen) | times
 
 
 def judged_on_its_log(seed, logs, size):
