@@ -82,6 +82,10 @@ def state(bits, random):
     return bits + 2 * random.randint(2, size=len(bits))
 
 
+def users(bits, random):
+    return bits + 2 * random.randint(5, size=len(bits))
+
+
 def clutter(bits, random):
     return np.column_stack([bits, random.randint(2, size=(len(bits), 39))]).astype("i1")
 
@@ -106,6 +110,8 @@ ODD_KEYS = Dict({Key.size: Box(-1, 1), np.str_("word"): Text(4)})
 WIDE = Box(-1, 1, (11,))  # Too wide for Fourier features, whose Gram matrices make files large.
 TASKS = {
     "discrete": Task(Discrete(4), state, Discrete(3, start=-1)),
+    "many_categories": Task(Discrete(1000), users),
+    "curved": Task(SIGN, ring, rounds=60),
     "labels": Task(Discrete(4), state, ["left", "right"], "right"),
     "doses": Task(Discrete(4), state, [0.5, 250.0], 250),
     "multi_discrete": Task(Discrete(4), state, MultiDiscrete([2, 3], start=[5, 0]), 6),

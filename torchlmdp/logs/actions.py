@@ -200,7 +200,7 @@ def checked_entries(actions: Tensor, terms: ActionTerms, name: str) -> Tensor:
 
 def are_rounded(entries: Tensor, terms: ActionTerms) -> bool:
     """Whether `terms` take only their levels, and some of `entries` [n, J] lie between those."""
-    errors = (entries - terms.values[terms.nearest(entries)]).abs()
+    errors = (entries - terms.values[terms.nearest(entries)].double()).abs()
     return not terms.smooth and bool((errors > _SAME_LEVEL * (terms.high - terms.low)).any())
 
 

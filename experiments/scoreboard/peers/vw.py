@@ -41,7 +41,7 @@ class _Bandit:
 
 def square_cb(seed, task, rounds):
     env = gymnasium.make(task, layout=seed)
-    (inputs, labels), count = training_rounds(env, rounds, seed), env.action_space.n
+    (inputs, labels), count = training_rounds(env, rounds, seed), int(env.action_space.n)
     bandit = _Bandit(inputs, count, SQUARE_CB)
     chosen, microseconds = bandit.play(inputs, labels[:, None] == np.arange(count), seed)
     figures = {"mean_reward": np.mean(chosen == labels), "microseconds": microseconds}
