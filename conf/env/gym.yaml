@@ -6,4 +6,4 @@ reward_range: null  # [lowest, highest] for one step; otherwise taken from the d
 copies: 64          # Instances that run side by side, unless they differ or share state.
 workers: 1          # Processes that share those instances, for a slow simulator.
 action_mask: true   # Obey the mask in a Dict observation, in info, or from action_masks().
-levels: null        # For each entry of a Box action: 3, or 5 if it has at most two entries.
+levels: null        # Limits each entry of a Box action to so many evenly spaced values.

@@ -14,12 +14,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 from scipy import special, stats
 
-from experiments.common import DEVELOPMENT_SEEDS, ROOT
+from experiments.common import ROOT
 from torchlmdp import InputError
 from torchlmdp.evaluation import mean_return
 from torchlmdp.evaluation.monitor import Monitor
 
-FIRST_SEED = DEVELOPMENT_SEEDS.stop
+FIRST_SEED = 9000  # The defaults were developed on lower seeds.
 _RUNS_PER_SEED = 5  # A success curve takes so many times the runs of a mean.
 
 
