@@ -14,13 +14,13 @@ from torchlmdp.errors import require
 from torchlmdp.features.base import Featurizer
 from torchlmdp.features.grown import grown_parts
 from torchlmdp.features.learned import learned_parts
-from torchlmdp.heads.iteration import Bonus, plan_backward
+from torchlmdp.heads.iteration import Bonus, Estimate, plan_backward
 from torchlmdp.planning.growth import grow_by_step
 from torchlmdp.planning.reach import beats_uniform
-from torchlmdp.planning.selected import SelectingRegressor
 from torchlmdp.policies.base import Policy
 from torchlmdp.policies.greedy import linear_policy
 from torchlmdp.representation.state_table import find_table
+from torchlmdp.selection.stepwise import parts_of, select
 from torchlmdp.training.encoders import train_encoders
 
 Reward = Callable[[Tensor, Tensor, int], Tensor]  # Of observations, actions and the step.
@@ -79,14 +79,21 @@ def _fitted_q_plan(
     rewards: Rewards | None,
 ) -> Plan:
     """Fitted Q-iteration on each step's `known` columns, and any others that matter."""
-    regressors = []
-    for step in range(dataset.depth):
-        paid = None if rewards is None else dataset.gather(step, rewards).to(featurizer.device)
-        data = StepData(dataset, featurizer, step)
-        search = len(known.get(step, ())) < featurizer.width
-        regressors.append(SelectingRegressor(data, known.get(step), search, paid))
-    plan: Any = list(plan_backward(regressors, Bonus()))[::-1]
-    columns = [regressor.columns for regressor in regressors]
+    steps = [StepData(dataset, featurizer, step) for step in range(dataset.depth)]
+    columns = [known.get(data.step, data.rows.pairs[:0]) for data in steps]
+    for data in steps if rewards is not None else ():
+        paid = dataset.gather(data.step, rewards).to(featurizer.device)  # type: ignore[arg-type]
+        data.rows = data.rows._replace(rewards=paid)
+
+    def backup(data: StepData, targets: Tensor, step: int) -> Estimate:
+        if len(columns[step]) < featurizer.width and targets.min() < targets.max():
+            narrow, candidates = data.narrowed(columns[step])
+            parts, kept = parts_of(targets, data.rows.rewards), candidates.places(columns[step])
+            found = select(narrow.compact_features(), parts, data.blocks, kept)
+            columns[step] = candidates.columns[found.columns]
+        return Bonus()(data.regressor(data.states(columns[step]).double()), targets, step)
+
+    plan: Any = list(plan_backward(steps, backup))[::-1]
     weights = [each.fit.regressor.coefficients(each.fit) for each in plan]
     policy = linear_policy(spec, featurizer, columns, weights)
     return Plan(policy, featurizer, columns, beats_uniform(plan))

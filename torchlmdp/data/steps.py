@@ -11,14 +11,17 @@ from torchlmdp.data.candidates import Candidates
 from torchlmdp.data.dataset import Dataset, Part, Transitions, joined, observations
 from torchlmdp.features.base import Featurizer, finite, row_of
 from torchlmdp.features.declared import passes_entries
+from torchlmdp.heads.linear import Ridge
+from torchlmdp.heads.regression import Buffer, NextActions
 from torchlmdp.matrices.columns import unit_columns
 from torchlmdp.matrices.rows import Rows, one_term_each
+from torchlmdp.matrices.scaling import Standardizer
 from torchlmdp.selection.dynamics import Dynamics, find_dynamics
 
 _CHEAP_SEARCH = 2**28  # Products of a feature and a next feature.
 
 
-class StepData:
+class StepData(Buffer):
     """Reads the n transitions at `step` through `featurizer`, onto its device, oldest first.
 
     The step's m states are those that a transition starts from or arrives at. `step` and `chunks`
@@ -55,9 +58,13 @@ class StepData:
         return None if self.featurizer.blocks == 1 else self.actions
 
     @cached_property
-    def rows(self) -> Rows:
+    def rows(self) -> Rows:  # type: ignore[override]
         step, chunks = self._selection
         return self.dataset.rows(step, self.featurizer.num_actions, chunks).to(self._device)
+
+    @property
+    def next_actions(self) -> NextActions:  # type: ignore[override]
+        return NextActions(self.legal())
 
     @property
     def ended(self) -> Tensor:
@@ -78,6 +85,11 @@ class StepData:
         places = torch.arange(self._bits)[:, None] * featurizer.width + columns.cpu()
         chosen = self._column(lambda part: part.rows.frames.entries(part.frames(which), places))
         return chosen.to(featurizer._like.dtype)
+
+    def regressor(self, states: Tensor) -> Ridge:
+        """The fit of `heads.ridge.least_squares`, for the rows and these features of the states."""
+        actions = self.featurizer.num_actions
+        return Ridge(states, self.rows, actions, 1.0, self.next_actions, Standardizer.by_spread)
 
     def narrowed(self, *known: Tensor) -> tuple["StepData", Candidates]:
         """The same transitions, read through the candidates that they or `known` bring."""

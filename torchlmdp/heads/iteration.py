@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchlmdp.heads.regression import Buffer, Fit, Linear, NextActions, Regressor
+from torchlmdp.heads.regression import Buffer, Fit, Linear, NextActions
 from torchlmdp.heads.values import Confidence
 
 _BONUS_EVERY = 10  # Sweeps. A bonus follows the residuals, which change slowly.
@@ -49,7 +50,7 @@ class Bonus:
     A target is a reward plus γV, so that range cannot outgrow the rewards' over 1 − γ.
     """
 
-    def __call__(self, regressor: Regressor, targets: Tensor, step: int) -> Estimate:
+    def __call__(self, regressor: Linear, targets: Tensor, step: int) -> Estimate:
         return self.estimate(regressor.fit(targets), step)
 
     def estimate(self, fit: Fit, step: int) -> Estimate:
@@ -107,22 +108,19 @@ class Pessimism(Bonus):
         return Confidence(fit.offset, 0.0, -self.times * gap * ridge, 1 / ridge)
 
 
-Backup = Callable[[Regressor, Tensor, int], Estimate]
+Backup = Callable[[Any, Tensor, int], Estimate]
 
 
 def plan_backward(
-    regressors: Sequence[Regressor],
-    backup: Backup,
-    values: Tensor | None = None,
-    discount: float = 1.0,
+    buffers: Sequence[Buffer], backup: Backup, values: Tensor | None = None, discount: float = 1.0
 ) -> Iterator[Estimate]:
     """Q_h ← the regression of r + γ·max_a Q_{h+1}(x′, a), from the last step back to the first.
 
-    `backup(regressor, targets, step)` fits a step; a `Bonus` is one. `values` are those of the
-    states after the last step, which otherwise earn nothing.
+    `backup(buffer, targets, step)` fits a step. A `Bonus` is one, for buffers that are regressions.
+    `values` are those of the states after the last step, which otherwise earn nothing.
     """
-    for step, regressor in reversed(list(enumerate(regressors))):
-        estimate = backup(regressor, regressor.targets(values), step)
+    for step, buffer in reversed(list(enumerate(buffers))):
+        estimate = backup(buffer, buffer.targets(values), step)
         yield estimate
         values = discount * estimate.state_values if step else None
 

@@ -66,15 +66,7 @@ class Buffer:
         return _along(self.rows.rewards, padded) + padded[self.rows.after]
 
 
-class Regressor(Buffer, ABC):
-    """A regression on a buffer's rows."""
-
-    @abstractmethod
-    def fit(self, targets: Tensor) -> Fit:
-        """Regress `targets` [n, ...]."""
-
-
-class Linear(Regressor):
+class Linear(Buffer, ABC):
     """Ridge regression on fixed features. It shrinks towards the mean target.
 
     Where actions have terms, Q is a weighted mean of those, and they are fitted jointly.
@@ -158,6 +150,7 @@ class Linear(Regressor):
         return mean if mean.ndim else float(mean)
 
     def fit(self, targets: Tensor) -> Fit:
+        """Regress `targets` [n, ...]."""
         offset = self.mean(targets)
         weights = self.solve(self.totals(targets - offset))
         if self.rows.pairs.ndim == 1:

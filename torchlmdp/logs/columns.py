@@ -13,8 +13,7 @@ from torchlmdp.features.base import Featurizer
 from torchlmdp.features.items import ItemFeatures
 from torchlmdp.features.observed import indicators_of
 from torchlmdp.logs.episode_log import EpisodeLog
-from torchlmdp.planning.selected import parts_of
-from torchlmdp.selection.stepwise import select
+from torchlmdp.selection.stepwise import parts_of, select
 
 FEWEST_ROWS = 30  # An action with fewer cannot show an effect alone, so such actions test as one.
 _LARGEST_CODE = 64  # Indicators that join a dense fit, whose cost grows with their square.

@@ -188,7 +188,7 @@ class LoggedRegressions:
     def plan(self, buffers: Sequence[Buffer], backup: Backup) -> Iterator[Estimate]:
         """`plan_backward` at the log's discount, with a progress bar if it takes long."""
         discount = 1.0 if self.log.discount is None else self.log.discount
-        estimates = plan_backward(buffers, backup, None, discount)  # type: ignore[arg-type]
+        estimates = plan_backward(buffers, backup, None, discount)
         return iter(tqdm(estimates, "Backups", len(buffers), leave=False, delay=5))
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,20 +16,14 @@ from torchlmdp.features.learned import learned_parts
 from torchlmdp.heads.cover import Cover, GreedyCover
 from torchlmdp.heads.emulator import Emulator, EmulatorQuality
 from torchlmdp.heads.iteration import Bonus, Estimate, best_values, plan_backward
+from torchlmdp.heads.linear import Ridge
 from torchlmdp.heads.values import fitted
 from torchlmdp.matrices.checks import Backend
 from torchlmdp.matrices.columns import with_intercept
 from torchlmdp.planning.reach import occupancy
-from torchlmdp.planning.transition_ridge import TransitionRidge
 from torchlmdp.policies.base import Policy
 from torchlmdp.policies.greedy import linear_policy
 from torchlmdp.training.encoders import next_state_summary
-
-
-class _Regression(NamedTuple):
-    chunks: int  # How many of the dataset's have been read.
-    states: Tensor  # [m, A or 1, c]: the step's columns.
-    regressor: TransitionRidge
 
 
 class SeparateSteps:
@@ -53,7 +47,7 @@ class SeparateSteps:
         for encoder in learned_parts(self.frozen):
             encoder.unshare(self._spec.horizon)
         self.columns: dict[int, Tensor] = {}
-        self._regressions: dict[int, _Regression] = {}
+        self._regressions: dict[int, tuple[int, Ridge]] = {}  # With the chunks that were read.
 
     def freeze(self, step: int) -> None:
         """Copy what the featurizer has learned for `step`.
@@ -81,10 +75,9 @@ class SeparateSteps:
         emulator's figures.
         """
         emulator, quality, sampled = self._emulate(step, latest)
-        regressions = [self._regression(each) for each in range(step + 1)]
-        *earlier, last = regressors = [each.regressor for each in regressions]
+        *earlier, last = regressors = [self._regression(each) for each in range(step + 1)]
         vectors = emulator.vectors.T.unflatten(0, (self.frozen.blocks, -1))
-        arrivals = fitted(with_intercept(regressions[-1].states.double()), vectors)  # [m, A, K]
+        arrivals = fitted(with_intercept(last.states.double()), vectors)  # [m, A, K]
 
         def plan_for(payoffs: Tensor) -> list[Estimate]:
             values = best_values(payoffs, last.next_actions).clamp(0, 1)
@@ -130,7 +123,7 @@ class SeparateSteps:
         """A plan for the stored rewards on the columns so far, which costs no selection."""
         regressors = []
         for step in range(self._dataset.depth):
-            regressor = copy.copy(self._regression(step).regressor)
+            regressor = copy.copy(self._regression(step))
             regressor.rows = StepData(self._dataset, self.frozen, step).rows
             regressors.append(regressor)
         return self._greedy(list(plan_backward(regressors, Bonus()))[::-1])
@@ -155,26 +148,22 @@ class SeparateSteps:
     def _no_columns(self) -> Tensor:
         return torch.zeros(0, dtype=torch.long, device=self.frozen.device)
 
-    def _regression(self, step: int) -> _Regression:
-        """A step's regression on all its rows.
+    def _regression(self, step: int) -> Ridge:
+        """A step's regression on all its rows, with no rewards.
 
         Each chunk is featurized once and alone, so that a resumed run gets the very same numbers.
         """
-        dataset, actions = self._dataset, self._spec.num_actions
-        columns = self.columns.get(step, self._no_columns)
-        known, chunks = self._regressions.get(step), len(dataset.chunks)
-        unread = range(known.chunks if known else 0, chunks)
+        dataset, columns = self._dataset, self.columns.get(step, self._no_columns)
+        read, known = self._regressions.get(step, (0, None))
+        unread = range(read, len(dataset.chunks))
         by_chunk = (StepData(dataset, self.frozen, step, range(i, i + 1)) for i in unread)
         added = [data.states(columns) for data in by_chunk if not data.empty]
-        if known is not None and not added:
-            self._regressions[step] = known._replace(chunks=chunks)
-        else:
-            states = torch.cat([known.states, *added] if known else added)
+        if added or known is None:
             data = StepData(dataset, self.frozen, step)
-            rows = data.rows._replace(rewards=torch.zeros_like(data.rows.rewards))
-            regressor = TransitionRidge(states, data.legal(), rows, actions, self.frozen.blocks)
-            self._regressions[step] = _Regression(chunks, states, regressor)
-        return self._regressions[step]
+            data.rows = data.rows._replace(rewards=torch.zeros_like(data.rows.rewards))
+            known = data.regressor(torch.cat([known.states, *added] if known else added))
+        self._regressions[step] = len(dataset.chunks), known
+        return known
 
 
 def emulator_scalars(emulator: Emulator, quality: EmulatorQuality) -> dict[str, float]:

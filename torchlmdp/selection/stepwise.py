@@ -88,6 +88,14 @@ def select(
     return Selection(columns, ranked(margins.to(targets.device), strictness), converged)
 
 
+def parts_of(targets: Tensor, rewards: Tensor) -> Tensor:
+    """[n, 2]: the reward and the next value. Apart, a small one is not lost beside a noisy one."""
+    values = targets - rewards
+    # The subtraction leaves rounding errors, which would pass for a signal in a constant value.
+    values *= bool(values.max() - values.min() > 1e-12 * targets.abs().max())
+    return torch.stack([rewards, values], 1)
+
+
 def choose_columns(
     x: Blocks, y: Blocks, strictness: float | Tensor = 1.0, kept: Sequence[int] = ()
 ) -> tuple[list[int], bool]:

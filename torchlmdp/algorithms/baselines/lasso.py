@@ -10,11 +10,9 @@ from torchlmdp.data.dataset import Dataset
 from torchlmdp.data.steps import StepData
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.features.base import Featurizer
-from torchlmdp.heads.iteration import Bonus, plan_backward
-from torchlmdp.heads.regression import Fit
-from torchlmdp.heads.values import Confidence, FittedQ, fitted
-from torchlmdp.matrices.columns import centre_and_spread, with_intercept
-from torchlmdp.planning.selected import SelectingRegressor
+from torchlmdp.heads.iteration import best_values
+from torchlmdp.heads.values import Confidence, FittedQ
+from torchlmdp.matrices.columns import centre_and_spread
 from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.solvers import lasso
 
@@ -23,12 +21,17 @@ def lasso_policy(
     spec: EnvSpec, dataset: Dataset, featurizer: Featurizer, strength: float, beta: float = 0
 ) -> ValuePolicy:
     """Greedy on the fitted values. With `beta`, on optimistic ones, clipped to the best target."""
-    featurizer = copy.deepcopy(featurizer).eval()
-    steps = [StepData(dataset, featurizer, step) for step in range(dataset.depth)]
-    regressors = [_Lasso(data, strength, beta) for data in steps]
-    plan = list(plan_backward(regressors, _Clipped() if beta else Bonus()))[::-1]
-    columns = [regressor.columns for regressor in regressors]
-    return ValuePolicy(spec, featurizer, [estimate.frozen() for estimate in plan], columns)
+    featurizer, heads, columns, values = copy.deepcopy(featurizer).eval(), [], [], None
+    for step in reversed(range(dataset.depth)):
+        data = StepData(dataset, featurizer, step)
+        targets = data.targets(values)
+        weights = _weights(data, targets, strength, beta)
+        columns.append(kept := weights[:, :-1].any(0).nonzero().squeeze(1))
+        confidence = Confidence(top=float(targets.max()) if beta else math.inf)
+        heads.append(FittedQ(confidence, torch.cat([weights[:, kept], weights[:, -1:]], 1)))
+        values = best_values(heads[-1](data.states(kept)), data.next_actions)
+        values = values.clamp(*targets.aminmax())
+    return ValuePolicy(spec, featurizer, heads[::-1], columns[::-1])
 
 
 def names_by_step(policy: ValuePolicy) -> dict[int, list[str]]:
@@ -37,38 +40,20 @@ def names_by_step(policy: ValuePolicy) -> dict[int, list[str]]:
     return {step: list(map(policy.featurizer.name, columns.tolist())) for step, columns in steps}
 
 
-class _Lasso(SelectingRegressor):
-    """A Lasso for each block, whose values are raised by `beta` times its rate of error."""
-
-    def __init__(self, data: StepData, strength: float, beta: float) -> None:
-        super().__init__(data)
-        self._strength, self._beta = strength, beta
-
-    def fit(self, targets: Tensor) -> Fit:
-        data, featurizer = self.data, self.data.featurizer
-        features, blocks = data.features(), data.blocks
-        weights = targets.new_zeros(featurizer.blocks, featurizer.width + 1)
-        for block in range(featurizer.blocks):
-            rows = slice(None) if blocks is None else blocks == block
-            block_targets = targets[rows]
-            rate = math.sqrt(2 * math.log(2 * featurizer.dim) / max(1, len(block_targets)))
-            if len(block_targets) > 1 and block_targets.std() > 0:
-                weights[block] = _regression(features[rows], block_targets, self._strength * rate)
-            else:
-                weights[block, -1] = (block_targets if len(block_targets) else targets).mean()
-            weights[block, -1] += self._beta * rate * (targets.max() - targets.min())
-        self.columns = weights[:, :-1].any(0).nonzero().squeeze(1)
-        kept = torch.cat([weights[:, self.columns], weights[:, -1:]], 1)
-        states, actions = with_intercept(data.states(self.columns).double()), featurizer.num_actions
-        return Fit(self, targets, 0.0, kept, fitted(states, kept).expand(-1, actions))  # type: ignore[arg-type]
-
-    def frozen(self, fit: Fit, confidence: Confidence) -> FittedQ:
-        return FittedQ(confidence, fit.weights)
-
-
-class _Clipped(Bonus):
-    def confidence(self, fit: Fit, step: int) -> Confidence:
-        return Confidence(top=float(fit.targets.max()))
+def _weights(data: StepData, targets: Tensor, strength: float, beta: float) -> Tensor:
+    """[blocks, width + 1]: a Lasso for each block, raised by `beta` times its rate of error."""
+    featurizer, features, blocks = data.featurizer, data.features(), data.blocks
+    weights = targets.new_zeros(featurizer.blocks, featurizer.width + 1)
+    for block in range(featurizer.blocks):
+        rows = slice(None) if blocks is None else blocks == block
+        block_targets = targets[rows]
+        rate = math.sqrt(2 * math.log(2 * featurizer.dim) / max(1, len(block_targets)))
+        if len(block_targets) > 1 and block_targets.std() > 0:
+            weights[block] = _regression(features[rows], block_targets, strength * rate)
+        else:
+            weights[block, -1] = (block_targets if len(block_targets) else targets).mean()
+        weights[block, -1] += beta * rate * (targets.max() - targets.min())
+    return weights
 
 
 def _regression(features: Tensor, targets: Tensor, penalty: float) -> Tensor:

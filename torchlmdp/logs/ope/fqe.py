@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.heads.iteration import Bonus, Estimate, best_values
-from torchlmdp.heads.regression import Linear, Regressor
+from torchlmdp.heads.regression import Linear
 from torchlmdp.logs.ope.target_policy import Target
 from torchlmdp.logs.regressions import LoggedRegressions
 
@@ -26,9 +26,9 @@ class PolicyBackup(Bonus):
 
     def __init__(self, target: Target) -> None:
         self.target = target
-        self._last: tuple[Regressor, Tensor, Estimate] | None = None
+        self._last: tuple[Linear, Tensor, Estimate] | None = None
 
-    def __call__(self, regressor: Regressor, targets: Tensor, step: int) -> Estimate:
+    def __call__(self, regressor: Linear, targets: Tensor, step: int) -> Estimate:
         rule = self.target.probabilities[step]
         if self._last and self._last[0] is regressor and self._last[1] is rule:
             change = (targets - self._last[2].targets).abs().max()
