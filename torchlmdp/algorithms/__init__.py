@@ -3,8 +3,7 @@
 from torchlmdp.agent.agent import Agent
 from torchlmdp.algorithms.auto import auto
 from torchlmdp.algorithms.base import Algorithm, Progress
-from torchlmdp.algorithms.baselines.epoch_lasso import EpochLasso
-from torchlmdp.algorithms.baselines.lasso_fqi import LassoFQI
+from torchlmdp.algorithms.baselines.lasso import EpochLasso, LassoFQI
 from torchlmdp.algorithms.baselines.olive import OLIVE
 from torchlmdp.algorithms.baselines.pcid import PCID
 from torchlmdp.algorithms.lsvi_ucb_pp import LSVIUCBPlusPlus
