@@ -1,7 +1,7 @@
 """A practical LSVI-UCB++ (after He, Zhao, Zhou and Gu, 2023)."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torchlmdp.algorithms.learner import Learner, plan_scalars
 from torchlmdp.algorithms.presets import LSVIUCB
 from torchlmdp.envs.base import Environment
-from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.errors import whole
 from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.heads.base import Head
@@ -20,12 +19,9 @@ from torchlmdp.heads.lsvi import LSVIHead
 from torchlmdp.heads.regression import Linear
 from torchlmdp.planning.exploration import UpperBound
 from torchlmdp.representation.base import Representation
-from torchlmdp.serialization import describe, rebuild
 
 # The quietest rows count this many times as much as the noisiest.
 _MOST_WEIGHT = 16
-
-Plan = dict[int, list[nn.Module]]
 
 
 class LSVIUCBPlusPlus(LSVIUCB):
@@ -56,92 +52,88 @@ class LSVIUCBPlusPlus(LSVIUCB):
         super().__init__(env, featurizer, episodes, seed, share_steps=share_steps, **knobs)
 
     def _learner_on(self, representation: Representation, share_steps: bool) -> Learner:
-        return _MonotoneLearner(self.spec, representation, share_steps, self.memory)
+        learner = _MonotoneLearner(self.spec, representation, share_steps)
+        learner.memory = self.memory
+        return learner
 
 
 class Envelope(Head, kind="envelope"):
-    """The lowest of several heads' values."""
+    """One step's values: the lowest of several plans' optimistic `heads`, the latest last.
 
-    def __init__(self, heads: Sequence[nn.Module]) -> None:
+    For the next plan it also holds their pessimistic `lowers`, and the rewards' `spread` at the
+    first plan since they were all forgotten.
+    """
+
+    def __init__(
+        self, heads: Sequence[nn.Module], lowers: Sequence[nn.Module] = (), spread: float = 0.0
+    ) -> None:
         super().__init__()
-        self.heads = nn.ModuleList(heads)
+        self.heads: Any = nn.ModuleList(heads)
+        self.lowers, self.spread = nn.ModuleList(lowers), spread
 
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.stack([head(inputs) for head in self.heads]).amin(0)
 
     def leverages(self, inputs: Tensor) -> Tensor:
-        return self.heads[-1].leverages(inputs)  # type: ignore[operator]
+        return self.heads[-1].leverages(inputs)
 
 
 @dataclass
 class _Monotone(Estimate):
-    """An estimate that is no higher than the earlier plans' `heads`, of which its own is last."""
+    """An estimate that is no higher than the earlier ones in its `envelope`."""
 
-    heads: list[nn.Module]
+    envelope: Envelope
 
     @cached_property
     def action_values(self) -> Tensor:
-        return self.frozen()(self.fit.regressor.states)
+        return self.envelope(self.fit.regressor.states)
 
     def frozen(self) -> nn.Module:
-        return Envelope(self.heads)
+        return self.envelope
 
 
 @dataclass
 class _VarianceWeighted(UpperBound):
     """A backup that carries pessimistic values beside the optimistic ones, to weigh rows by.
 
-    A plan is an upper and a lower head for each step. It fills `plan`, given the `earlier` ones.
+    Each step's envelope goes on from its `earlier` one, and keeps the last `memory` plans.
     """
 
-    earlier: Sequence[Plan] = ()
-    plan: Plan = field(default_factory=dict)
+    earlier: Sequence[Envelope] = ()
+    memory: int = 1
+    spread: float = 0.0
     lower: Tensor | None = None  # The pessimistic values of the step after.
 
-    def __call__(self, regressor: Any, targets: Tensor, step: int) -> Estimate:
+    def __call__(self, regressor: Linear, targets: Tensor, step: int) -> Estimate:
         low_targets, steps = regressor.targets(self.lower), self.scale.horizon - step
         weighted = regressor.weighted(_precisions(regressor, targets, low_targets, steps))
         high, low = super().__call__(weighted, targets, step), weighted.fit(low_targets)
         noise, novelty = high.confidence.noise, high.confidence.novelty
         penalty = replace(high.confidence, offset=low.offset, noise=-noise, novelty=-novelty)
-        self.plan[step] = [high.frozen(), weighted.frozen(low, penalty)]
-        uppers, lowers = zip(
-            *(x[step] for x in (*self.earlier, self.plan) if step in x), strict=True
-        )
+        known = self.earlier[step] if step < len(self.earlier) else Envelope([])
+        uppers = [*known.heads, high.frozen()][-self.memory :]
+        lowers = [*known.lowers, weighted.frozen(low, penalty)][-self.memory :]
         lower = torch.stack([head(regressor.states) for head in lowers]).amax(0)
         self.lower = best_values(lower, regressor.next_actions).clamp(*high.bounds)
-        return _Monotone(high.fit, high.confidence, high.bounds, list(uppers))
+        envelope = Envelope(uppers, lowers, self.spread)
+        return _Monotone(high.fit, high.confidence, high.bounds, envelope)
 
 
 class _MonotoneLearner(Learner):
-    def __init__(
-        self, spec: EnvSpec, representation: Representation, share_steps: bool, memory: int
-    ) -> None:
-        super().__init__(spec, representation, share_steps)
-        self._memory, self._planned_for = memory, 0.0
-        self._plans: list[Plan] = []
+    memory: int
 
     def _planned(self, bonus: Bonus) -> tuple[LSVIHead, dict[str, float]]:
-        spread = self.scale.high - self.scale.low
-        if spread > 1.5 * self._planned_for or not self._heads:  # Or the features have changed.
-            self._plans, self._planned_for = [], spread
-        earlier = self._plans[max(0, len(self._plans) + 1 - self._memory) :]
-        backup = _VarianceWeighted(**vars(bonus), earlier=earlier)
+        # A change of features leaves a head with no fits.
+        earlier, spread = self._head(optimistic=True).fits, self.scale.high - self.scale.low
+        if earlier and spread <= 1.5 * earlier[0].spread:
+            spread = earlier[0].spread
+        else:
+            earlier = ()
+        backup = _VarianceWeighted(
+            **vars(bonus), earlier=earlier, memory=self.memory, spread=spread
+        )
         head, plan = self._refit(backup)
-        self._plans = [*earlier, backup.plan]
         return head, plan_scalars(plan)
-
-    def state(self, *callers: Any) -> dict[str, Any]:
-        return super().state(*callers) | {"monotone": [describe(self._plans), self._planned_for]}
-
-    def restore(
-        self, state: Mapping[str, Any], featurizer: nn.Module | None, device: torch.device
-    ) -> list[Any]:
-        plans, self._planned_for = rebuild(state.get("monotone", [[], 0.0]))
-        self._plans = [
-            {step: [x.to(device) for x in plan[step]] for step in plan} for plan in plans
-        ]
-        return super().restore(state, featurizer, device)
 
 
 def _precisions(regressor: Linear, high: Tensor, low: Tensor, steps: int) -> Tensor:
