@@ -34,35 +34,31 @@ class Numbering:
 class StateIndex(Numbering):
     """A `Numbering` of states, on the CPU.
 
-    One state may come with several action masks. So in `masked` data, a row arrives at a state
-    together with its mask, and `next_actions` lists those.
+    One state may come with several action masks. So a row arrives at a state together with its
+    mask, and `next_actions` lists those once there has been one.
     """
 
-    def __init__(
-        self, num_actions: int, terms: ActionTerms | None = None, masked: bool = False
-    ) -> None:
+    def __init__(self, num_actions: int, terms: ActionTerms | None = None) -> None:
         super().__init__()
-        self.masked = masked
         self.num_actions, self.next_actions = num_actions, NextActions(terms=terms)
         self._arrivals = Numbering()
+        self._legal = torch.ones(0, num_actions, dtype=torch.bool)
+        self._states = torch.zeros(0, dtype=torch.long)
 
     def rows(self, transitions: Transitions, states: Tensor) -> Rows:
         """A row for each transition, given the number that `add` gave each of their frames.
 
         Only a termination leaves a row without a next state.
         """
-        arrivals, known = states, self.next_actions
-        if self.masked:
-            legal = transitions.frames.legal_at(torch.arange(len(states)), self.num_actions)
-            arrivals, fresh = self._arrivals.add(fingerprints(legal) + states)
-            self.next_actions = known._replace(
-                legal=_appended(known.legal, legal[fresh]),
-                states=_appended(known.states, states[fresh]),
-            )
+        frames = transitions.frames
+        # Where every action is legal the fingerprint is 0, as if there were no mask.
+        arrivals, fresh = self._arrivals.add(
+            states if frames.legal is None else states + fingerprints(~frames.legal)
+        )
+        self._legal = torch.cat([self._legal, frames.legal_at(fresh, self.num_actions)])
+        self._states = torch.cat([self._states, states[fresh]])
+        if frames.legal is not None or self.next_actions.legal is not None:
+            self.next_actions = self.next_actions._replace(legal=self._legal, states=self._states)
         pairs = pairs_of(states[transitions.before], transitions.actions, self.num_actions)
         after = arrivals[transitions.after].masked_fill(transitions.terminated, -1)
         return Rows.single(pairs, after, transitions.rewards.double(), transitions.offsets)
-
-
-def _appended(known: Tensor | None, more: Tensor) -> Tensor:
-    return more if known is None else torch.cat([known, more])

@@ -240,9 +240,6 @@ class SparseReader:
 
     def regressor(self, dataset: Dataset, rules: list[Rule]) -> GrownRidge:
         """The regression of all steps' transitions on `rules`."""
-        if dataset.masked != self._index.masked:
-            self._index = StateIndex(self._index.num_actions, self._index.next_actions.terms, True)
-            self._inputs, self._rows = [], []
         index = self._index
         for chunk in dataset.chunks[len(self._rows) :]:
             batches = (x for seen in chunk.frames.batches() for x in chunked(seen, self._width))

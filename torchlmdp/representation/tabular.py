@@ -79,8 +79,8 @@ class Tabular(Representation):
         self.traits = replace(self.traits, horizon=state["horizon"])
         self._forget()
 
-    def _forget(self, masked: bool = False) -> None:
-        self._index = StateIndex(self.spec.num_actions, self.spec.terms, masked)
+    def _forget(self) -> None:
+        self._index = StateIndex(self.spec.num_actions, self.spec.terms)
         self._features: list[Tensor] = []  # Of each state, for the linear function.
         self._steps = nothing = torch.zeros(0, dtype=torch.long)
         pairs = self.spec.best_actions(torch.zeros(0, self.spec.num_actions))
@@ -88,8 +88,6 @@ class Tabular(Representation):
 
     def _count(self, dataset: Dataset) -> None:
         horizon = self.traits.horizon
-        if self._index.masked != dataset.masked:
-            self._forget(dataset.masked)
         for chunk in dataset.chunks[self._counted :]:
             rows = self._index.rows(
                 chunk, torch.cat([*map(self._numbered, chunk.frames.batches())])
