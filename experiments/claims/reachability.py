@@ -3,10 +3,12 @@
 import torch
 from gymnasium.spaces import MultiBinary
 
-from experiments.claims.study import Study, learn, log_axes
+from experiments.claims.study import Study, log_axes
 from torchlmdp.algorithms import POEM
 from torchlmdp.envs.latent import LatentEnvironment
 from torchlmdp.envs.tabular import TabularModel
+from torchlmdp.evaluation import mean_return
+from torchlmdp.evaluation.monitor import Monitor
 from torchlmdp.features import PerAction
 
 MAIN, SIDE, DEAD = range(3)
@@ -44,7 +46,8 @@ class SideRoad(LatentEnvironment):
 
 def run(chance, main_prize, copies, episodes, seed):
     env = SideRoad(chance, main_prize, copies, seed)
-    return learn(env, POEM, PerAction(env.spec.observation), episodes, seed)
+    policy = POEM(Monitor(env), PerAction(env.spec.observation), episodes, seed).learn()
+    return {"share": mean_return(env, policy, 500, seed + 1_000_003) / env.optimal_return()}
 
 
 def main(arguments=None):

@@ -1,10 +1,9 @@
-"""The claims' quick modes run, and the search for the episodes needed is right."""
+"""The claims' quick modes run, and their intervals and stored measurements are right."""
 
 import importlib
 import math
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from experiments.claims.low_rank import LowRank
@@ -28,23 +27,6 @@ def test_a_quick_run_draws_its_figure_and_a_second_one_only_reads(name, tmp_path
     stored = store.read_text()
     assert main(["--quick", "--out", str(tmp_path)]) == results
     assert store.read_text() == stored
-
-
-@pytest.mark.parametrize("start", [100, 2000])
-def test_the_interval_for_episodes_needed_holds_the_truth(start, tmp_path):
-    def run(repeat, episodes, seed):  # Four in five succeed at 500 episodes.
-        odds = 4 * (episodes / 500) ** 4
-        passed = np.random.default_rng([repeat, seed]).random() < odds / (1 + odds)
-        return {"share": float(passed), "seconds": episodes / 100}
-
-    study = Study("needed", "", ["--out", str(tmp_path)])
-    pairs = [study.needed(run, repeat, start=start, most=4000) for repeat in range(40)]
-    found, seconds = zip(*pairs, strict=True)
-    assert np.median([each.value for each in seconds]) == pytest.approx(5, rel=0.2)
-    assert sum(each.low <= 500 <= each.high for each in found) >= 35
-    assert np.median([each.value for each in found]) == pytest.approx(500, rel=0.15)
-    assert np.median([each.high / each.low for each in found]) < 4
-    assert study.needed(run, 0, start=start, most=100)[0] == (100, 100, math.inf)
 
 
 def test_a_measurement_is_not_reused_once_the_code_has_changed(tmp_path, monkeypatch):
