@@ -63,7 +63,7 @@ def _observe(env, rows, seed):
 
 
 def sudden_change(random, rounds):
-    """Inputs [rounds, 3] and each action's click rate. Halfway, each input's best action moves on."""
+    """Inputs [rounds, 3] and each action's click rate. Halfway, the best actions move on."""
     inputs = random.normal(size=(rounds, 3))
     best = (inputs.argmax(1) + (np.arange(rounds) >= rounds // 2)) % 3
     return inputs, np.where(best[:, None] == np.arange(3), 0.7, 0.2)

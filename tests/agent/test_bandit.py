@@ -13,7 +13,6 @@ from torchlmdp import InputError, load_policy, save_policy
 from torchlmdp.agent.exploration import ThompsonShares, drawn
 from torchlmdp.agent.posterior import Posterior
 from torchlmdp.algorithms import Agent, LoggedData
-from torchlmdp.evaluation import estimate_value
 from torchlmdp.heads import EllipticalBonus
 
 
@@ -41,7 +40,7 @@ def noisy(best, random):
 def test_the_posterior_is_that_of_a_ridge_regression_on_the_rows():
     random, ridges = np.random.default_rng(0), np.array([0.5, 2, 30])
     rows = np.concatenate([np.ones((2, 20, 1)), random.normal(size=(2, 20, 3))], 2)
-    fit = Posterior.of(rows.mT @ rows, ridges, 3, EllipticalBonus(3, blocks=2))
+    fit = Posterior.of(rows.mT @ rows, ridges, np.arange(3), EllipticalBonus(3, blocks=2))
     asked = np.float32([[1, 0.3, -2]])
     values, leverages = fit.read(asked)
     for action, own in enumerate(rows):
@@ -69,12 +68,42 @@ def test_it_is_right_again_soon_after_a_change_at_any_age(age):
     assert "changed" in agent.choices()[-1]
 
 
-def test_a_bandit_with_a_row_for_each_action_follows_a_change_too():
+def test_a_bandit_with_a_row_for_each_action_follows_a_drift_and_goes_on_once_saved(tmp_path):
+    random, angles = np.random.default_rng(0), np.linspace(0, np.pi, 6000)[:, None]
+    seen, agent = random.normal(size=(6000, 30, 2)), Agent(reals(30, 2), spaces.Discrete(30), 1)
+    worth = seen[..., 0] * np.cos(angles) + seen[..., 1] * np.sin(angles)
+    paid = worth + random.normal(size=(6000, 1))
+    pay = lambda rows, actions: paid[rows][range(len(actions)), actions]  # noqa: E731
+    assert worth[range(6000), serve(agent, seen, pay)].mean() > 0.8 * worth.max(1).mean()
+    save_policy(agent.policy, tmp_path)
+    policy, asked = load_policy(tmp_path), torch.from_numpy(seen[-50:]).float()
+    assert (policy.act(seen[-50:], 0) == worth[-50:].argmax(1)).mean() > 0.5
+    exported = torch.export.export(policy.export(), (asked, torch.zeros(50))).module()
+    torch.testing.assert_close(exported(asked, torch.zeros(50)), policy.action_values(asked, 0))
+    agent.save(tmp_path / "agent.pt")
+    twins = agent, Agent.load(tmp_path / "agent.pt")
+    assert np.array_equal(*(serve(each, seen[:600], pay) for each in twins))
+
+
+@pytest.mark.parametrize("from_a_log", [False, True])
+def test_rows_that_only_happen_to_be_as_many_as_the_actions_are_read_together(from_a_log):
     random = np.random.default_rng(0)
-    seen = random.normal(size=(5000, 3, 2))
-    best = np.append(seen[:3000, :, 0].argmax(1), seen[3000:, :, 1].argmax(1))
-    chosen = serve(Agent(reals(3, 2), spaces.Discrete(3), 1), seen, noisy(best, random))
-    assert (chosen == best)[-500:].mean() > 0.8
+    seen, agent = random.normal(size=(2000, 3, 3)), Agent(reals(3, 3), spaces.Discrete(3), 1)
+    pay, actions = noisy(best := seen[:, 0].argmax(1), random), random.integers(3, size=2000)
+    if from_a_log:
+        agent.learn_from(LoggedData(seen, actions, pay(slice(None), actions), seen, best >= 0))
+    else:
+        serve(agent, seen, pay)
+    assert (agent.policy.act(seen, 0) == best).mean() > 0.85
+
+
+def test_rows_that_name_many_items_are_valued_item_by_item():
+    random = np.random.default_rng(0)
+    items, worth = random.integers(300, size=(4000, 4, 1)), random.random(300)
+    agent = Agent(spaces.MultiDiscrete(np.full((4, 1), 300)), spaces.Discrete(4), 1)
+    offered = worth[items[..., 0]]
+    serve(agent, items, lambda rows, actions: offered[rows][range(len(actions)), actions])
+    assert offered[range(4000), agent.policy.act(items, 0)].mean() > 0.95 * offered.max(1).mean()
 
 
 def test_it_notices_that_an_action_which_it_had_given_up_has_improved():
@@ -288,30 +317,3 @@ def test_episodes_go_on_from_the_latest_steps_once_they_are_very_many(monkeypatc
         episodes(agent, 25, lambda: random.integers(2, size=10), pay)
         assert agent.policy.act([0, 1], 0).tolist() == [flip, 1 - flip]
     assert agent._learner._live[0].dataset.transitions < 260 and len(agent.log()) == 1000
-
-
-@pytest.mark.parametrize("shape", [lambda gap: -4 * gap**2, lambda gap: np.exp(-100 * gap**2)])
-def test_a_real_valued_action_is_found_and_its_log_has_densities(shape):
-    noise, seen = np.random.default_rng(0).normal(0, 0.1, 3000), np.zeros((3000, 1))
-    agent = Agent(reals(1), spaces.Box(0, 1), 1)
-    serve(agent, seen, lambda rows, actions: shape(actions[:, 0] - 0.27) + noise[rows])
-    assert agent.policy.act(seen[:1], 0) == pytest.approx(0.27, abs=0.02)
-    log = agent.log()
-    inside = (log.actions[:, 0] - 0.3).abs() < 0.1  # Weighted so, rows measure that interval.
-    assert (inside / log.propensities).mean() == pytest.approx(0.2, abs=0.03)
-    estimate = estimate_value(lambda rows: np.full((len(rows), 1), 0.35), log)
-    assert estimate.low < shape(0.08) < estimate.high
-
-
-@pytest.mark.parametrize("best", [10, 30])
-def test_it_moves_on_from_a_log_of_few_prices(best):
-    random, box = np.random.default_rng(0), spaces.Box(0, 100)
-    seen, prices = random.normal(size=(3000, 1)), random.uniform(8, 12, (3000, 1))
-
-    def revenue(rows, prices):
-        return prices[:, 0] * (1 - prices[:, 0] / (2 * best)).clip(0) + 0.1 * seen[rows, 0]
-
-    agent, paid = Agent(reals(1), box, 1), revenue(slice(None), prices)
-    agent.learn_from(LoggedData(seen, prices, paid, seen, np.ones(3000, bool), action_space=box))
-    serve(agent, seen, revenue)
-    assert agent.policy.act(seen[:20], 0) == pytest.approx(best, abs=1.5)

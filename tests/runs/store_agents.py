@@ -128,6 +128,7 @@ TASKS = {
     ),
     "timestamps": Task(Box(0, np.inf, (1,), np.float64), times, horizon=2),
     "rows": Task(Box(-1, 1, (2, 2)), rows, horizon=2),
+    "bandit_rows": Task(Box(-1, 1, (2, 2)), rows),
     "masked": Task(Dict(action_mask=MultiBinary(3), observation=SIGN), masked, Discrete(3), 1, 3),
     "table": Task(Discrete(4), state, horizon=3),
     "discounted_table": Task(Discrete(4), state, horizon=None),

@@ -17,7 +17,7 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from torchlmdp import files
-from torchlmdp.agent.bandit import Bandit
+from torchlmdp.agent.bandit import Bandit, Readings
 from torchlmdp.agent.planner import Planner
 from torchlmdp.agent.reading import (
     by_id,
@@ -120,9 +120,7 @@ class Agent:
         files.storable(describe(spec), "An agent")  # Sooner refused now than at its first save.
         self._start(spec, checked_seed("seed", seed), whole("most_waiting", most_waiting))
         self._resets = ResetSteps(autoreset_mode and autoreset_mode is AutoresetMode.NEXT_STEP)
-        self._learner: Bandit | Planner = (Bandit if Bandit.suits(spec) else Planner.start)(
-            spec, self._seed
-        )
+        self._learner = _new_learner(spec, self._seed)
 
     def _start(self, spec: EnvSpec, seed: int, most_waiting: int) -> None:
         self.spec, self._seed, self._ledger = spec, seed, Ledger(most_waiting)
@@ -287,7 +285,7 @@ class Agent:
             "add_actions is for labels or a Discrete space, and these actions have entries.",
         )
         require(
-            list(spec.observation.shape[:-1]) != [spec.num_actions],
+            not _may_be_rows(spec),
             "The observation has a row for each action, so the actions are fixed by its space.",
         )
         require(not isinstance(labels, str), f"labels must be a list, such as [{labels!r}].")
@@ -354,8 +352,32 @@ class Agent:
         vars(self._ledger).update(ledger, open=OrderedDict(ledger["open"]))
         self._resets, self._studied = ResetSteps(**resets), state["studied"]
         self._uniforms, self._draws = state["uniforms"][0].numpy(), state["uniforms"][1]
-        kind = Bandit if Bandit.suits(spec) or "planner" not in state["learner"] else Planner
-        self._learner = kind.restored(spec, state["seed"], state["learner"])
+        self._learner = _restored_learner(spec, state["seed"], state["learner"])
+
+
+def _may_be_rows(spec: EnvSpec) -> bool:
+    return spec.terms is None and list(spec.observation.shape[:-1]) == [spec.num_actions]
+
+
+def _new_learner(spec: EnvSpec, seed: int) -> Bandit | Readings | Planner:
+    if not Bandit.suits(spec):
+        return Planner.start(spec, seed)
+    plain = Bandit(spec, seed)
+    return Readings([Bandit(spec, seed, by_rows=True), plain]) if _may_be_rows(spec) else plain
+
+
+def _restored_learner(
+    spec: EnvSpec, seed: int, state: dict[str, Any]
+) -> Bandit | Readings | Planner:
+    """A bandit that format 3 stored as a `Planner` learns its data anew."""
+    if "readings" in state:
+        return Readings([Bandit.restored(spec, each) for each in state["readings"]])
+    if "planner" not in state:
+        return Bandit.restored(spec, state)
+    if not Bandit.suits(spec):
+        return Planner.restored(state)
+    learner = _new_learner(spec, seed)
+    return learner.studied(spec, rebuild(state["data"]), None) if state["data"] else learner
 
 
 def _own_actions(spec: EnvSpec) -> np.ndarray | None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchlmdp.envs.observations import ObservationSpec
+from torchlmdp.features.base import Encoder, Featurizer
 from torchlmdp.features.observed import SpaceEncoder
 
 _REACH = 4.0  # No scaled input lies farther from its median, so that a few rows bend no fit.
@@ -87,6 +88,11 @@ class Basis(NamedTuple):
     def width(self) -> int:
         return len(self.rates) + len(self.pairs) + self.rates.shape[1]
 
+    @property
+    def kinds(self) -> np.ndarray:
+        """[width]: 0 for the constant, 1 for another input, and 2 for a curve."""
+        return np.digitize(np.arange(self.width), [1, len(self.rates)])
+
     def __call__(self, flat: Any, xp: Any = np) -> Any:
         """[B, size] → float32 [B, width], with the array library `xp`."""
         inputs = self.inputs(flat, xp)
@@ -117,6 +123,17 @@ class BasisEncoder(SpaceEncoder, kind="bandit_basis"):
         return features.reshape(*self._flat(observations).shape[:-1], self.width).to(
             self._like.dtype
         )
+
+
+class EncodedRows(Featurizer, kind="encoded_rows"):
+    """The `encoder`'s features of each row, where an observation has one for each action."""
+
+    def __init__(self, encoder: Encoder, num_actions: int) -> None:
+        super().__init__(num_actions, encoder.width)
+        self.encoder = encoder
+
+    def forward(self, observations: Tensor, step: int = 0) -> Tensor:
+        return self.encoder(observations, step)
 
 
 def _standard(numbers: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, ...]:

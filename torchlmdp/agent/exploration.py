@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from torchlmdp.agent.posterior import Posterior
 
@@ -16,7 +17,7 @@ class ThompsonShares(NamedTuple):
     Those are near a normal posterior's, and need no draws, as in Maillard sampling. A standard
     error is `noise` times the root of a leverage. No value counts as below the `lowest` reward.
 
-    Only trying an action shows that it has improved, so each also gets its one of the `floors` [A]
+    Only trying an action shows that it has improved, so each also gets its part of the `floors`
     times gap / (`variance` + gap²). That is most at one deviation of the rewards, since a small gap
     hides any change, and a wide one is dear.
     """
@@ -28,11 +29,11 @@ class ThompsonShares(NamedTuple):
 
     @staticmethod
     def of(fit: Posterior, noise: float, lowest: float, rising: np.ndarray) -> "ThompsonShares":
-        """For the variance `noise`, where `rising` [A] multiplies each action's floor.
+        """For the variance `noise`, where `rising` multiplies the floor of each regression.
 
         The posterior is narrowed, as sampling explores more than pays where weights are many.
         """
-        floors = 2 * fit.variance**0.5 * np.minimum(_FLOOR * rising / len(rising), 0.5)
+        floors = 2 * fit.variance**0.5 * np.minimum(_FLOOR * rising, len(rising) / 2)
         width = (2 + fit.settled / len(rising)) ** -0.25
         return ThompsonShares(floors, width * noise**0.5, fit.variance, lowest - fit.mean)
 
@@ -44,10 +45,14 @@ class ThompsonShares(NamedTuple):
         allowed = values if legal is None else np.where(legal, values, self.lowest)
         gaps = np.maximum.reduce(allowed, 1, keepdims=True) - values
         errors = gaps / (np.sqrt(leverages, dtype=float) * self.noise)
-        odds = np.exp(errors * (-0.5 * errors - 1)) + self.floors * gaps / (
-            self.variance + gaps * gaps
-        )
+        floors = self.floors * gaps / (gaps.shape[1] * (self.variance + gaps * gaps))
+        odds = np.exp(errors * (-0.5 * errors - 1)) + floors
         return odds if legal is None else odds * legal
+
+
+def seeded(uniforms: np.ndarray) -> torch.Generator:
+    """A generator for draws that take more than one of `uniforms` for each decision."""
+    return torch.Generator().manual_seed(int(uniforms.view(np.int64)[0]))
 
 
 def drawn(odds: np.ndarray, uniforms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from torchlmdp.agent.changes import WINDOW, has_fallen
+from torchlmdp.agent.exploration import seeded
 from torchlmdp.algorithms.auto import auto_learner
 from torchlmdp.algorithms.learner import Learner
 from torchlmdp.data.dataset import Transitions
@@ -41,7 +42,7 @@ class Planner:
         return _snapshot(auto_learner(copy.deepcopy(spec), generator), generator, {}, [])
 
     @staticmethod
-    def restored(spec: EnvSpec, seed: int, state: dict[str, Any]) -> "Planner":
+    def restored(state: dict[str, Any]) -> "Planner":
         planner = Planner(state)
         planner.choices()  # A damaged state is refused now.
         return planner
@@ -72,7 +73,7 @@ class Planner:
             seen = seen.masked_fill(new.view(seen.shape), UNKNOWN)
         for row, (step, player, _) in enumerate(turns):
             groups[step, player].append(row)
-        generator, draws = torch.Generator().manual_seed(int(uniforms.view(np.int64)[0])), []
+        generator, draws = seeded(uniforms), []
         for (step, player), rows in groups.items():
             allowed = None if legal is None else torch.from_numpy(legal[rows])
             own = seen[rows] if len(groups) > 1 else seen

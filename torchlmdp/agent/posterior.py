@@ -1,6 +1,6 @@
 """A Bayesian ridge regression for each action, from sums alone."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,8 @@ class Posterior(NamedTuple):
 
     ‖Wφ‖² is a row's leverage, for the `whitener` [A, w, w]. `variance` is that of the rewards.
     `strengths` [w] are χ² statistics of the columns, and `ridges` [w] are for the next fit.
-    `settled` counts the weights that the data has settled, in all.
+    `settled` counts the weights that the data has settled, in all. Where actions have `Entries`,
+    A is 1, and φ has a copy of the basis for each of their functions.
     """
 
     weights: np.ndarray
@@ -29,12 +30,12 @@ class Posterior(NamedTuple):
     settled: float = 0.0
 
     @staticmethod
-    def of(sums: np.ndarray, ridges: np.ndarray, inputs: int, head: EllipticalBonus) -> "Posterior":
-        """From each action's Σ[φ, y][φ, y]ᵀ, where φ starts with 1 and has so many `inputs`.
+    def of(sums: np.ndarray, ridges: np.ndarray, kinds: Any, head: EllipticalBonus) -> "Posterior":
+        """From each action's Σ[φ, y][φ, y]ᵀ, where φ starts with 1.
 
         Each fit takes one step of MacKay's rule for the ridges, λ = σ²·γ / Σw², where γ weights are
-        settled. A column that stands out has a ridge of its own. The other inputs share one, and so
-        do the other features, which fade together if they are idle.
+        settled. A column that stands out has a ridge of its own. The others share one with those
+        of their `kinds` [w], and fade together if they are idle.
         """
         count, total, squares = sums[:, 0, 0].sum(), sums[:, 0, -1].sum(), sums[:, -1, -1].sum()
         mean, units = total / count, ridges**-0.5  # In these units, every ridge is 1.
@@ -51,7 +52,7 @@ class Posterior(NamedTuple):
         strengths = (weights**2 / (unsettled * (1 - unsettled))).sum(0) / noise
         columns, weights = np.arange(len(units)), weights * units
         alone = (evidence(strengths, len(sums)) > 2 * np.log(len(units))) | (columns == 0)
-        pools = np.where(alone, columns + 2, columns >= inputs)
+        pools = np.where(alone, columns + kinds.max() + 1, kinds)
         sizes = np.bincount(pools, (weights**2).sum(0) / noise)[pools] + 1 / ridges
         ridges = ((np.bincount(pools, settled)[pools] + 1) / sizes).clip(
             _PRECISION, count * len(units)

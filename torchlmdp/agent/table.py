@@ -87,7 +87,8 @@ class TableBeside(Head, kind="table_beside"):
         self.linear, self.table, self.keys = linear, table, keys
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self.linear(rows) + self.table(rows[..., -self.keys :])
+        corrections = self.table(rows[..., -self.keys :].flatten(0, 1)[:, None])
+        return self.linear(rows) + corrections.unflatten(0, rows.shape[:2]).flatten(1)
 
 
 def table_keys(

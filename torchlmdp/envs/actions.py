@@ -158,11 +158,18 @@ class ActionTerms(Rebuildable, kind="action_terms"):
         """
         if not self.smooth:
             return self.by_entry(scores)
+        middles, padding = self.middles()
+        points = 2 * self.fractions(middles.T).T - 1
+        found = len(self.sizes) * self._splines.along(scores - scores[:, :1], points)
+        return found.masked_fill(padding, -torch.inf)
+
+    def middles(self) -> tuple[Tensor, Tensor]:
+        """[J, G]: the position of each level or cell of an entry, and whether it only pads."""
+        if not self.smooth:
+            return self._grid, self._padding
         starts, widths = self._cells()
         middles = starts + (widths - int(not self.values.is_floating_point())) / 2
-        points = 2 * self.fractions(self.positions(middles.T)).T - 1
-        found = len(self.sizes) * self._splines.along(scores - scores[:, :1], points)
-        return found.masked_fill(widths == 0, -torch.inf)
+        return self.positions(middles.T).T, widths == 0
 
     def within(self, cells: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Positions [B, J] that are uniform in those cells of `profiles`, and their volume [B]."""

@@ -1,5 +1,6 @@
 """`Agent`, in a loop that its user owns."""
 
+import gc
 import time
 
 import gymnasium
@@ -38,6 +39,7 @@ def control(seed, task, steps, evaluations=100):
 def _serve(agent, inputs, paid, batch):
     """Its actions, and its times, which include the learning. `paid` has each action's reward."""
     chosen, seconds, slowest, clock = [], 0, 0, time.process_time
+    gc.collect()  # Imports leave a full collection due, which would fall into some call.
     for first in range(0, len(inputs), batch):
         rows = inputs[first : first + batch]
         ids = list(range(first, first + len(rows)))
