@@ -16,7 +16,8 @@ SEEN = np.random.default_rng(1).normal(size=(8000, 2))
 def served(space, reward, rounds=3000):
     """An agent, and the `reward(rows, actions)` that it earned in each round, without the noise."""
     agent = Agent(reals(2), space, 1)
-    actions = serve(agent, SEEN[:rounds], lambda rows, chosen: reward(rows, chosen) + NOISE[rows])
+    pay = lambda rows, chosen: reward(rows, chosen) + NOISE[:rounds][rows]  # noqa: E731
+    actions = serve(agent, SEEN[:rounds], pay)
     return agent, reward(slice(0, rounds), actions)
 
 
