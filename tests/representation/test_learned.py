@@ -13,6 +13,8 @@ from torchlmdp.envs import GymEnvironment
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.evaluation import mean_return
 from torchlmdp.features import CNN, MLP, Identity, Learned, concat
+from torchlmdp.heads.regression import NextActions
+from torchlmdp.matrices.rows import Rows
 from torchlmdp.representation import learned
 from torchlmdp.representation.models import gated_network
 from torchlmdp.training import values
@@ -210,9 +212,26 @@ def test_a_target_takes_the_lower_twins_value_of_the_action_that_they_prefer_tog
     assert layer.lower(features, first).tolist() == [12]
 
 
-def test_a_step_counts_by_the_reward_before_it_and_never_by_its_own():
-    rewards, successors = torch.tensor([-100.0, -1, 0, -50]), torch.tensor([1, 2, 3, -1])
+def test_a_step_counts_less_only_after_a_cost_that_recent_play_no_longer_meets():
+    rewards, successors = torch.tensor([-100.0, -1, -20, 0, -10, -5]), torch.arange(1, 7)
+    successors[-1] = -1
     weights = learned._precisions(rewards, successors)
-    assert weights[1] < weights[2] / 10 and weights[2] < weights[3]
+    assert (weights / weights[0]).tolist() == pytest.approx([1, 1 / 100, 1, 1 / 4, 1, 1])
     assert torch.allclose(learned._precisions(7 * rewards + 3, successors), weights)
-    assert learned._precisions(rewards, torch.full((4,), -1)).tolist() == pytest.approx([1] * 4)
+    assert learned._precisions(rewards, torch.full((6,), -1)).tolist() == pytest.approx([1] * 6)
+
+
+def test_what_later_dither_costs_is_not_in_a_steps_return():
+    """An action u costs 1.5u² and moves nothing. So Q is that cost alone, whatever comes next."""
+    spec = EnvSpec.of(spaces.Box(-1, 1, (1,)), spaces.Box(-1, 1, (1,)))
+    network, terms = gated_network(1, 0, False, 0), spec.terms
+    trainer = learned.LearnedFeatures(spec, {}, network, torch.Generator()).trainer
+    trainer.layer.shared.data[1:, -1] = torch.tensor([-1, -0.5])  # Of (3u² − 1)/2, and of 1.
+    actions, steps = torch.tensor([[0.1], [-1.0], [0.6]]), torch.arange(3)
+    rewards = -1.5 * actions[:, 0].double().square()
+    rows = Rows.single(steps[:, None] * spec.num_actions, steps + 1, rewards)
+    successors = torch.tensor([1, 2, -1])
+    replay = values.Replay(rows, torch.zeros(4, 1), rewards, NextActions(terms=terms), successors)
+    trainer.steps += 1
+    dither = trainer._dither(replay, terms.shares(terms.positions(actions)))
+    assert torch.allclose(trainer._returns(replay, dither, 0.9, 0.0), rewards, atol=1e-4)

@@ -1,6 +1,7 @@
 """Features that are learned so that action values are linear in them."""
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,6 +35,7 @@ _FIRST_STEPS = 400  # Of uniform play.
 # The head's ridge rises by 1 with so many transitions times actions: the trained layer improves
 # with the former, and with the latter a maximum gains more by the head's errors.
 _RIDGE_ROWS = 2000
+_USUAL_COSTS = 0.9  # The quantile of recent costs up to which a step counts in full.
 
 
 class LearnedFeatures(Representation):
@@ -118,10 +120,12 @@ class LearnedFeatures(Representation):
         return ValuePolicy(self.spec, policy.featurizer, [*head.fits] * self.spec.horizon)
 
     def state(self) -> dict[str, Any]:
-        return copy.deepcopy({name: part.state_dict() for name, part in self._parts().items()})
+        parts = {name: part.state_dict() for name, part in self._parts().items()}
+        return copy.deepcopy(parts | {"intended": self.trainer.intended})
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._replay, self._unread = None, 0
+        self.trainer.intended = state.get("intended", self.trainer.intended[:0])
         for name, part in self._parts().items():
             part.load_state_dict(copy.deepcopy(state[name]))
 
@@ -161,14 +165,17 @@ class LearnedFeatures(Representation):
 def _precisions(rewards: Tensor, successors: Tensor) -> Tensor:
     """[n]: weights of mean 1 that let small costs near a goal count beside large ones far from it.
 
-    A step's error is taken to grow with the gap between the best reward and that of the step
-    before. Its own reward would bias the fit towards good luck.
+    A step's error is taken to grow with its cost: the gap between the best reward and that of the
+    step before, since its own reward would bias the fit towards good luck. Costs that the later
+    half of the data still often meets count in full, because the policy has to get through them.
     """
     gaps, going = rewards.max() - rewards, successors >= 0
-    if not gaps.any():
+    recent = gaps[len(gaps) // 2 :]
+    if not len(recent := recent[recent > 0]):
         return torch.ones_like(gaps)
-    before = torch.full_like(gaps, float(gaps.mean())).index_put((successors[going],), gaps[going])
-    weights = (1 + before / gaps[gaps > 0].sqrt().mean().square()) ** -2
+    usual = recent.kthvalue(math.ceil(_USUAL_COSTS * len(recent))).values
+    before = torch.zeros_like(gaps).index_put((successors[going],), gaps[going])
+    weights = (before / usual).clamp(min=1) ** -2
     return weights / weights.mean()
 
 

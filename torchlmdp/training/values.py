@@ -57,7 +57,8 @@ class ValueTrainer(nn.Module):
     """Trains `network` and a linear `layer` on λ-returns, and on what each action brings about.
 
     The returns are computed for all stored steps and then held fixed for a while, so there is no
-    target network. `steps` is the number of transitions that it has been trained on.
+    target network. `steps` is the number of transitions that it has been trained on. Where actions
+    are real-valued, `intended` [n, J] is the greedy action when each transition arrived.
     """
 
     steps: Tensor
@@ -75,6 +76,7 @@ class ValueTrainer(nn.Module):
         layers = nn.ModuleList([self.layer, self._outcomes]).to(widest.dtype).to(network.device)
         self.descent = Descent(self._parts, 0, layers.parameters(), _SPEED, _DECAY, _FORGETTING)
         self.register_buffer("steps", torch.tensor(0))
+        self.intended = torch.zeros(0, self.layer.entries)
 
     def fit(self, replay: Replay, discount: float, terminal: float) -> float:
         """Take the updates that the new transitions are due. Returns the last error in the values.
@@ -89,33 +91,63 @@ class ValueTrainer(nn.Module):
         each, outcomes = max(1, math.ceil(updates / passes)), self._outcomes_of(replay)
         # Large steps follow the new targets, and small ones then leave the batches' noise behind.
         self.descent.anneal(passes * each)
+        actions = replay.rows.positions(self._actions)
+        if self._terms is not None:
+            actions = self._terms.shares(actions).to(outcomes)
+        dither = self._dither(replay, actions)
         self.steps.fill_(count)
-        bounds = Bonus().possible(replay.rows.rewards, discount, terminal)
-        entries = _activations(replay.inputs)
+        entries = batch * (replay.inputs[0].numel() + actions[0].numel() + len(self.layer.shared))
         for done in range(passes):
-            values = self._state_values(replay).clamp(*bounds)
-            targets = replay.targets(discount * values, discount * terminal)
-            after = values[replay.rows.after]
-            returns = lambda_returns(targets, after, replay.successors, discount * TRACE)
+            returns = self._returns(replay, dither, discount, terminal)
             if not done:  # The scales follow the data at every update, so the features never jump.
                 self._standardise(replay.inputs[:: 1 + replay.inputs.numel() // CHUNK_ENTRIES])
             draws = torch.multinomial(replay.weights, each * batch, True, generator=self._generator)
             returns = self.layer.standardised(returns, replay.rows.counts)
-            for batches in chunked(draws.view(each, -1).to(returns.device), batch * entries):
-                error = self._train(replay, returns, outcomes, batches)
+            for batches in chunked(draws.view(each, -1).to(returns.device), entries):
+                error = self._train(replay, actions, returns, outcomes, batches)
         return error
 
     @torch.no_grad()
     def features(self, inputs: Tensor) -> Tensor:
-        chunks = chunked(inputs, _activations(inputs))
+        chunks = chunked(inputs, max(_LARGE, 2 * inputs[0].numel()))
         return finite(torch.cat([self.network(chunk, 0) for chunk in chunks]))
 
     @torch.no_grad()
-    def _state_values(self, replay: Replay) -> Tensor:
-        """[m]: the value of the action that the twins prefer together, by the lower of theirs."""
-        features, layer = self.features(replay.inputs), self.layer
-        shares = greedy_probabilities(layer(features), replay.next_actions.legal, self._terms)
-        return layer.lower(features, shares / layer.entries)
+    def _dither(self, replay: Replay, shares: Tensor) -> Tensor | None:
+        """[n, A]: the `shares` of real-valued actions, less those of the greedy ones of their time.
+
+        Today's greedy actions would not do. Their overestimates would join every return.
+        """
+        if not (self._terms and self._terms.smooth and self.steps):
+            return None
+        if len(starts := replay.rows.starts(self._actions)[len(self.intended) :]):
+            greedy = self._terms.best(self.layer(self.features(replay.inputs[starts])))
+            self.intended = torch.cat([self.intended.to(greedy), greedy])
+        return shares - self._terms.shares(self.intended).to(shares)
+
+    @torch.no_grad()
+    def _returns(
+        self, replay: Replay, dither: Tensor | None, discount: float, terminal: float
+    ) -> Tensor:
+        """[n]: G_t = r_t + γV_{t+1} + γλ(G_{t+1} − V_{t+1} − D_{t+1}).
+
+        V is the value of the action that the twins prefer together, by the lower of theirs. D is
+        what a step's `dither` changed in Q. Left in, as in Peng's Q(λ), it is noise that drowns the
+        small advantages near the best action. G stays within the returns that are possible.
+        """
+        features, layer, rows = self.features(replay.inputs), self.layer, replay.rows
+        scores = layer(features)
+        shares = greedy_probabilities(scores, replay.next_actions.legal, self._terms)
+        bounds = Bonus().possible(rows.rewards, discount, terminal)
+        values = layer.lower(features, shares / layer.entries).clamp(*bounds)
+        baselines = values[rows.after]
+        if dither is not None:
+            advantages = (scores - scores[:, :1])[rows.starts(self._actions)]
+            baselines += (advantages * dither).sum(1)[replay.successors]
+        targets = replay.targets(discount * values, discount * terminal)
+        return lambda_returns(targets, baselines, replay.successors, discount * TRACE).clamp(
+            *bounds
+        )
 
     @torch.no_grad()
     def inherit(self, former: "ValueTrainer", places: list[int | None]) -> None:
@@ -147,6 +179,7 @@ class ValueTrainer(nn.Module):
                 if place < count and was < len(former.network.centre):
                     weights[:, learned + place] = known[:, learned + was]
         self.layer.units, self.steps = former.layer.units, former.steps
+        self.intended = former.intended
 
     def _updates_by(self, steps: int) -> float:
         return min(_UPDATES * self.layer.entries ** (1 / 3) * steps**_POWER, _MOST_UPDATES * steps)
@@ -166,14 +199,14 @@ class ValueTrainer(nn.Module):
             changes = seen[rows.after] - seen[rows.starts(self._actions)]
         return self._outcomes.targets(rows.rewards, changes * (rows.after >= 0)[:, None])
 
-    def _train(self, replay: Replay, returns: Tensor, outcomes: Tensor, batches: Tensor) -> float:
+    def _train(
+        self, replay: Replay, actions: Tensor, returns: Tensor, outcomes: Tensor, batches: Tensor
+    ) -> float:
         """Take a step on the transitions in each row of `batches`."""
         chosen = batches.flatten()
         encoder: nn.Module = self.network.encoder
         rows: Rows = replay.rows.take(chosen)
-        actions, seen = rows.positions(self._actions), replay.inputs[rows.starts(self._actions)]
-        if self._terms is not None:
-            actions = self._terms.shares(actions).to(returns)
+        actions, seen = actions[chosen], replay.inputs[rows.starts(self._actions)]
         beside = self.network.beside(seen, returns[chosen, None])
         if isinstance(encoder, Learned):  # Its inputs need not be standardised in every step.
             encoder, seen = encoder.nets[0], encoder.prepared(seen, 0)
@@ -197,11 +230,6 @@ class ValueTrainer(nn.Module):
 
         self.descent.run(loss, len(batches))
         return float(error.detach())
-
-
-def _activations(inputs: Tensor) -> int:
-    """About how many numbers the network holds for one state."""
-    return max(_LARGE, 2 * inputs[0].numel())
 
 
 def _gates(part: Learned) -> Tensor:
