@@ -30,7 +30,7 @@ from torchlmdp.policies.greedy import ValuePolicy
 _GROWTH, _LONGEST_WAIT = 0.15, 256  # It fits again after this share of its rows, or so many.
 _PAGE = 2048  # Rows. It reviews its basis as its rows double, and then once a page.
 _PAGES = 32  # That it holds, to fill the sums of a new basis, or fewer if rows are wide.
-_REVIEWED = 3  # The latest pages, which a review reads and which fill those sums at once.
+_REVIEWED = 2  # The latest pages, which a review reads and which fill those sums at once.
 _ROWS_PER_WEIGHT = 4  # Of the linear fit, before any curve may join it.
 _LEAST_ROOM, _MOST_ROOM = 8, 128  # For inputs. Many actions leave less, as each has a Gram matrix.
 
@@ -175,7 +175,7 @@ class Bandit:
         self.loss += float(errors @ errors)
         if ((former == given) != (self._rewards[: len(former)] == given)).any():
             self._refill()  # An earlier reward has proved an outlier, or no outlier.
-        elif self._behind:
+        elif self._behind and self._age < self._due:  # A review is work enough for one call.
             self._catch_up()
         self._solve()
         errors = self._errors(rewards, self._fit.predicted(features, blocks)) - corrections
@@ -277,6 +277,7 @@ class Bandit:
         self._reviews += 1
         random = np.random.default_rng([self._seed, self._reviews])
         curves = self._age > _ROWS_PER_WEIGHT * blocks * copies * len(former.rates)
+        curves &= not self._behind  # Or a stream of small gains would keep old rows out for good.
         strengths = fit.strengths.reshape(copies, -1).max(0)
         basis, places = revised(former, strengths, space, entries, rows, room, curves, random)
         keys = [] if self._table is None else self._table.keys.tolist()

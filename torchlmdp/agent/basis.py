@@ -147,7 +147,8 @@ def _standard(numbers: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, ...]:
     median = np.sort(ordered)[columns, (count - 1) // 2]
     deviation = np.sort(abs(ordered - median[:, None]))[columns, count // 2]
     fence = np.where(deviation > 0, _FENCE * deviation, np.inf)
-    held = np.minimum(np.maximum(numbers - median, -fence), fence)
+    held = numbers - median
+    held.clip(-fence, fence, out=held)
     largest = np.maximum(held.max(0), -held.min(0))
     held /= np.where(largest > 0, largest, 1)
     mean = held.mean(0)

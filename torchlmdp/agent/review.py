@@ -96,7 +96,8 @@ def _curves(
         rates[drawn, owners] = random.normal(size=len(owners))
     rates *= _FASTEST ** random.random(_CANDIDATES) / np.linalg.norm(rates, axis=0)
     rates[0] = random.uniform(0, 2 * np.pi, _CANDIDATES)
-    return pairs, rates[:, _best(test.columns(np.cos(values @ rates)), most)]
+    angles = values @ rates
+    return pairs, rates[:, _best(test.columns(np.cos(angles, out=angles)), most)]
 
 
 class _Test:

@@ -67,12 +67,12 @@ def bandit(seed, task, rounds, batch=1):
     return {"held_out": np.mean(agent.policy.act(inputs, 0) == labels), **figures}
 
 
-def service(seed, world, rounds):
-    """Clicks in a `world` of `experiments.tasks.bandits`, one round at a time."""
+def service(seed, world, rounds, batch=1):
+    """Clicks in a `world` of `experiments.tasks.bandits`."""
     inputs, rates, paid = clicks(world, rounds, seed)
     space = gymnasium.spaces.Box(-np.inf, np.inf, inputs.shape[1:])
     agent = algorithms.Agent(space, gymnasium.spaces.Discrete(rates.shape[1]), horizon=1, seed=seed)
-    chosen, times = _serve(agent, inputs, paid, 1)
+    chosen, times = _serve(agent, inputs, paid, batch)
     return earnings(rates, chosen) | times
 
 
