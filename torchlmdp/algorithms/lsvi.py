@@ -113,6 +113,7 @@ class LSVI(Algorithm):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = current_state(state)
         self._load_common_state(state)
+        self.learner.schedule.spent = self.sampler.spent
         self.learner.restore(state, self.featurizer, self.featurizer.device)
         if "scout" in state:  # Formats before 4 have none.
             self._scout.restore(state["scout"])
