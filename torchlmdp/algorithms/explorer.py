@@ -30,7 +30,9 @@ from torchlmdp.serialization import describe, rebuild
 MOST_MOVES = 81  # Four entries of a Box.
 _MOST_DRAWN = 16  # With more features, a picture shows the codes.
 _ROUNDS = 25  # In a budget.
-_UPDATES = 150  # Of the model in a round, and four times as many in the first and the last.
+# The model's updates in a round, at most one for so many decisions. The first and the last rounds
+# take four times as many.
+_UPDATES, _PER_UPDATE = 150, 10
 _DECISIONS, _LONGEST_HOLD = 100, 8  # By default an episode has so many decisions, or more.
 _SMALL_STEP = 0.1  # A network reads an entry on a scale at which a step changes it by no more.
 _SAMPLED = 2000  # Steps that measure this.
@@ -84,10 +86,8 @@ class Explorer:
 
     def play(self, sampler: Sampler, policy: Policy | None = None) -> Rollout:
         """One round's episodes, of the cover or of `policy`."""
-        policy = policy or (
-            InTurn(self.members) if self.members else HeldMoves(self.spec, self.hold)
-        )
-        return sampler.rollout(policy, min(_round_size(sampler), sampler.remaining))
+        cover = InTurn(self.members) if self.members else HeldMoves(self.spec, self.hold)
+        return sampler.rollout(policy or cover, min(_round_size(sampler), sampler.remaining))
 
     def update(self, sampler: Sampler, last: bool = False) -> Progress:
         """Fit the head, and cover anew for the next round of `sampler`."""
@@ -102,7 +102,8 @@ class Explorer:
         read = (lambda seen: seen) if self._parts else inputs
         first, final = rows[:, 0], rows.amax(1)
         before, after = self._read("before", first, read), self._read("after", final, read)
-        updates = _UPDATES * (4 if last or not sampler.remaining or self.head is None else 1)
+        updates = min(_UPDATES, len(moves) // _PER_UPDATE)
+        updates *= 4 if last or not sampler.remaining or self.head is None else 1
         if self.head is None:
             discount = 1 - self.hold / max(self.spec.horizon, _DECISIONS)
             options = count_moves(self.spec), discount, self._anchors, self._seed
@@ -118,7 +119,7 @@ class Explorer:
         self._covered = torch.nn.functional.pad(self._covered, (0, len(rows) - len(self._covered)))
         cover = self.head.cover(min(_MEMBERS, _round_size(sampler)), _SCARCE, self._covered)
         self.members = self.policies(cover.policies)
-        self._covered += ((cover.reach.sum(0) > 0) & ~cover.uncovered)[self.head.moves[:, 2].cpu()]
+        self._covered += cover.reach.sum(0).clamp(max=1).float()[self.head.moves[:, 2].cpu()]
         scalars = {
             "cover/size": len(cover.policies),
             "cover/uncovered_anchors": int(cover.uncovered.sum()),
@@ -152,7 +153,8 @@ class Explorer:
             episode = episodes[: int((episodes.steps == 0).cumsum(0).le(1).sum())]
             features = inputs(episode.observations.to(inputs.device))
             paths.append((features if plain else head(features)).cpu()[:, axes])
-        covered = moves[:, 2].bincount(self._covered, len(points)) > 0
+        likely = (self._covered > 0.5).float()
+        covered = moves[:, 2].bincount(likely, len(points)) > 0
         goals = torch.zeros_like(covered)
         for member in self.members:
             if member.explores:
@@ -238,18 +240,14 @@ class Explorer:
         for part in self._parts:
             part.standardise(seen, 0)
             part.strengths.nan_to_num_(0.0)
-            if (
-                part.flatten is not None
-            ):  # On its own scale, a still pixel's noise would look large.
+            if part.flatten is not None:  # On its own scale, a still pixel's noise looks large.
                 before, after = (part.prepared(x, 0) for x in self._sampled_steps())
-                noise = (after - before).std(0, correction=0) / _SMALL_STEP
-                part.spread[0] *= (
-                    noise / noise.where(noise > 0, noise.max()).min().clamp(min=1)
-                ).clamp(min=1)
+                noise = (after - before).std(0, correction=0)
+                least = noise.where(noise > 0, noise.max()).min().clamp(min=_SMALL_STEP)
+                part.spread[0] *= (noise / least).clamp(min=1)
             if self.kept:
-                part.spread[0, [x not in self.kept for x in range(part.spread.shape[1])]] = (
-                    torch.inf
-                )
+                left_out = [column not in self.kept for column in range(part.spread.shape[1])]
+                part.spread[0, left_out] = torch.inf
         if {*self.kept} != former and self.entries is self.encoder:
             self.head = None
         states = self.entries.columns(seen, 0, torch.tensor([*self.kept])) if self.kept else seen

@@ -16,10 +16,6 @@ from torchlmdp.features.base import Crossed
 from torchlmdp.policies.base import UniformPolicy
 from torchlmdp.representation.selected_inputs import SelectedInputs
 
-# Shares of the budget. After a lead, covers go on for as long again, and at least for the first.
-# With or without a lead they stop by the second, which leaves the rest to LSVI.
-_LEAST, _LATEST = 0.25, 0.7
-
 
 def gives_a_lead(dataset: Dataset) -> bool:
     """Whether the returns have depended on anything but the actions' own costs."""
@@ -36,7 +32,8 @@ class Scout:
 
     The learner gets all the data. Once there is a lead, the emulator's plans for the reward
     alternate with its covers. Playing them corrects the emulator, and enters them in the race.
-    Then LSVI takes over, until a last plan on all the data joins the final race.
+    After a third of the budget that was then left, LSVI takes over, until a last plan on all the
+    data joins the final race.
     """
 
     def __init__(self, learner: Learner, sampler: Sampler) -> None:
@@ -79,11 +76,11 @@ class Scout:
         if last:
             return replace(learner.update(), whole_episodes=rollout)
         if self._until is None and gives_a_lead(learner.dataset):
-            self._until = min(spent + max(spent, _LEAST), _LATEST)
-        self._done = spent >= (self._until or _LATEST)
+            self._until = spent + (1 - spent) / 3
+        self._done = spent >= (self._until or 1)
         progress = explorer.update(sampler)
         learner.round = Round(UniformPolicy(learner.spec), learner.round.size)
-        if self._until is not None and (self._done or not judged):
+        if self._done or (self._until is not None and not judged):
             self._enter_plan(explorer)
         elif self._until is not None and explorer.head:  # Every other episode tries the plan.
             plan = explorer.plan(learner.dataset.column("rewards"))

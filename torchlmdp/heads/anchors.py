@@ -9,21 +9,20 @@ from torchlmdp.heads.latent import LatentModel
 from torchlmdp.memory import chunked
 
 NEIGHBOURS = 8  # Anchors that share a prediction.
-_DISTRUST = 0.1  # What the log of its mass loses for each usual step that it lies from the data.
 
 
 class Anchors(Head, kind="anchors"):
     """The emulator's kernel: where each action leads, as probabilities of the nearest `codes`.
 
-    `stride` is the usual distance between a code and the next. Without a `model`, features are
-    their own codes, and each stands for its nearest anchor.
+    A prediction keeps the mass exp(−`distrust` · its distance from the nearest anchor). Without a
+    `model`, features are their own codes, and each stands for its nearest anchor.
     """
 
     codes: Tensor
 
-    def __init__(self, model: LatentModel | None, codes: Tensor, stride: float = 1.0) -> None:
+    def __init__(self, model: LatentModel | None, codes: Tensor, distrust: float = 0.0) -> None:
         super().__init__()
-        self.model, self.stride = model, stride
+        self.model, self.distrust = model, distrust
         self.register_buffer("codes", codes)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,9 +47,8 @@ class Anchors(Head, kind="anchors"):
 
     def weights(self, gaps: Tensor) -> Tensor:
         """Distances [..., k], the least first → probabilities, whose sum falls off the data."""
-        gaps = gaps / self.stride
-        shares = 1 / (gaps * gaps + torch.finfo().eps)
-        return shares / shares.sum(-1, True) * (-_DISTRUST * gaps[..., :1]).exp()
+        shares = 1 / (gaps * gaps + torch.finfo().eps ** 2)
+        return shares / shares.sum(-1, True) * (-self.distrust * gaps[..., :1]).exp()
 
 
 class Plan(Head, kind="anchor_plan"):

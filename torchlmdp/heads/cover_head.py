@@ -23,6 +23,7 @@ _HELD_OUT = 16  # One transition in so many does not train the model.
 _NEW = 0.05  # The features make a table if a smaller share of the transitions finds a new state.
 # Random steps, over which visits are averaged, and which a member takes on arrival.
 _SMOOTHING = 10
+_DISTRUST = 0.1  # What the log of a prediction's mass loses for each usual step from the data.
 _TOLERANCE = 0.1  # Greedy Cover's ξ.
 _SETTLED = 1e-3  # The relative change at which value iteration on a model stops.
 
@@ -202,7 +203,8 @@ class CoverHead(Head, kind="cover_head"):
         earlier covers that held each transition's next state. Each counts as that data again,
         so states that stay rare under every policy cannot keep all covers to themselves.
         """
-        table, anchors, count = self._table(), self._kernel(), len(self.codes)
+        # Leaving the data is what a cover is for, so no mass is lost by it.
+        table, anchors, count = self._table(), self._kernel(0.0), len(self.codes)
         kept, distances = _stochastic(table), self._distances(table)
         walk = _over_actions(kept)
         walk = _stochastic(walk + walk.T)
@@ -210,11 +212,11 @@ class CoverHead(Head, kind="cover_head"):
         wanted &= data <= np.quantile(data[wanted], number("share", share, 0, 1))
         aimed = np.flatnonzero(wanted)[data[wanted].argsort()[: self.anchors]]
         # The scarcest come first, and among equals the farthest, whose way leads past others.
-        worth = np.exp(-2 * (data[aimed] - data.min())) * (1 + distances[aimed]) ** 0.5
+        worth = np.exp(-2 * (data[aimed] - data.min())) * np.sqrt(1 + distances[aimed])
 
         def planner(direction: Tensor) -> tuple[Plan, Tensor]:
             prize = np.bincount(aimed, worth * direction.numpy(), count)
-            action_values, values = self._solved(table, 0.0, prize / prize.max())
+            action_values, values = self._solved(kept, 0.0, prize / prize.max())
             goals = (prize > 0) & (values <= prize / prize.max())
             visits = self._visits(kept[self._greedy(action_values)], goals, walk)
             above = action_values if self.tabular else np.tile(values, (self.num_actions, 1))
@@ -345,17 +347,13 @@ class CoverHead(Head, kind="cover_head"):
 
     def _data(self, walk: Any, covered: Tensor | None) -> np.ndarray:
         """[m]: the log of the density of the data around each anchor."""
-        (origins, _, arrivals), codes = _array(self.moves).T, _array(self.codes)
+        arrivals, codes = _array(self.moves[:, 2]), _array(self.codes)
         visits = np.bincount(arrivals, minlength=len(codes)) + _array(self.starts)
         if self.tabular:
             data = np.log1p(visits)
         else:
             gaps, near = _nearest(codes, codes, 2 * NEIGHBOURS)
-            # Codes spread out where the data is dense, so distances are counted in steps.
-            changes = np.linalg.norm(codes[arrivals] - codes[origins], axis=1)
-            strides = np.bincount(arrivals, changes, len(codes))[near].sum(1) + torch.finfo().eps
-            visits = 1 + visits[near].sum(1)
-            data = np.log(visits * (strides / visits / (gaps[:, -1] + torch.finfo().eps)) ** 2)
+            data = np.log1p(visits[near].sum(1)) - 2 * np.log(gaps[:, -1] + torch.finfo().eps)
         if covered is not None:
             require(covered.shape == arrivals.shape, "covered needs a count for each transition.")
             data += np.log1p(_means(arrivals, _array(covered), len(codes)))
@@ -376,11 +374,11 @@ class CoverHead(Head, kind="cover_head"):
             passed = passed + at * (1 - passed)
         return passed
 
-    def _kernel(self) -> Anchors:
+    def _kernel(self, distrust: float = _DISTRUST) -> Anchors:
         """A frozen copy of what a plan needs. A table's plans are never read at an end."""
         if self.tabular:
             return Anchors(None, self.codes[~self.ended])
-        return Anchors(copy.deepcopy(self.model), self.codes, float(self.stride))
+        return Anchors(copy.deepcopy(self.model), self.codes, distrust / float(self.stride))
 
     def _plan(self, anchors: Anchors, above: np.ndarray, goals: np.ndarray, *figures: Any) -> Plan:
         held = ~(_array(self.ended) & bool(self.tabular))

@@ -13,6 +13,7 @@ from torchlmdp.heads.base import Head
 
 _CODE, _HIDDEN, _BATCH, _RATE = 6, 128, 256, 3e-3
 _NEXT = 10  # The likelihood of the next code is so many times as sharp as that of a later one.
+_WARM_UP = 10  # Updates. Adam's first steps are as large as its rate, and would kill units.
 _AHEAD = 16  # The most transitions to that later one.
 
 
@@ -67,19 +68,15 @@ class LatentModel(Head, kind="latent_model"):
 
         `read` gives the features of states. Any `others` are its parameters, which cost more and
         can memorise noise, so batches are smaller and they decay. The first layer learns faster
-        the fewer inputs it has, or it could not grow steep enough for a thin wall.
+        the more data it has for each input, so that it can grow steep enough for a thin wall.
         """
         weight, bias, *rest = self.requires_grad_().parameters()
-        rates = _RATE * max(1, _HIDDEN / self.dim), _RATE, _RATE
-        groups = [
-            {"params": [weight, bias], "weight_decay": 0},
-            {"params": rest},
-            {"params": others, "weight_decay": 1},
-        ]
-        optimizer, size = (
-            torch.optim.AdamW(groups, fused=True),
-            min(_BATCH // 3 if others else _BATCH, len(moves)),
-        )
+        steepness = min(len(moves) / _HIDDEN, _HIDDEN) / self.dim
+        rates = _RATE * max(1, steepness), _RATE, _RATE
+        groups: Any = [{"params": [weight, bias]}, {"params": rest}]
+        groups += [{"params": others, "weight_decay": 1}]
+        optimizer = torch.optim.AdamW(groups, weight_decay=0, fused=True)
+        size = min(_BATCH // 3 if others else _BATCH, len(moves))
         onward = torch.arange(int(moves.max()) + 1).to(moves)
         onward[moves[:, 0]] = moves[:, 2]
         later = [moves[:, 2]]
@@ -88,7 +85,7 @@ class LatentModel(Head, kind="latent_model"):
         futures = torch.stack(later, 1)
         for left in range(updates, 0, -1):
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate * left / updates
+                group["lr"] = rate * min(left / updates, (1 + updates - left) / _WARM_UP)
             rows = torch.randint(len(moves), (size,), generator=generator)
             before, taken, after = moves[rows].T
             ahead = futures[rows, torch.randint(len(later), (size,), generator=generator)]
