@@ -10,7 +10,7 @@ from gymnasium.envs.classic_control import MountainCarEnv
 from gymnasium.envs.registration import EnvSpec
 
 ROOT = Path(__file__).parents[2]
-RUNNABLE = ("agent", "features", "integrations", "logs", "lsvi", "poem", "sparsity")
+RUNNABLE = ("agent", "covers", "features", "integrations", "logs", "lsvi", "poem", "sparsity")
 
 
 class Downhill(MountainCarEnv):
