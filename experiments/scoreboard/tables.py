@@ -15,6 +15,7 @@ HEADINGS = {
     "true_kept": "True inputs kept",
     "clutter_kept": "Clutter inputs kept",
     "cells_reached": "Cells reached",
+    "cells_visited": "Cells visited",
     "cells": "Of",
     "plan_seconds": "Seconds a plan",
     "steps": "Steps",

@@ -101,6 +101,23 @@ SETTINGS = {
         },
     ),
     "pendulum": Settings(SAC, 20_000, {"learning_rate": 1e-3}),
+    "car_continuous": Settings(
+        SAC,
+        50_000,
+        {
+            "buffer_size": 50_000,
+            "batch_size": 512,
+            "learning_starts": 0,
+            "ent_coef": 0.1,
+            "gamma": 0.9999,
+            "tau": 0.01,
+            "train_freq": 32,
+            "gradient_steps": 32,
+            "use_sde": True,
+            "policy_kwargs": {"log_std_init": -3.67, "net_arch": [64, 64]},
+        },
+        normalize_inputs=False,
+    ),
     "mujoco": Settings(SAC, 1_000_000, {"learning_starts": 10_000}),
     "minatar": Settings(
         DQN,
