@@ -138,6 +138,11 @@ def test_a_best_action_between_the_levels_is_found_and_exported():
     assert torch.allclose(exported(seen, torch.zeros(20)), actions, atol=1e-5)
 
 
+def test_each_of_several_entries_is_found_between_its_levels():
+    actions = played(lambda *entries: -sum((a - 0.27) ** 2 for a in entries), 4)[2]
+    assert (actions.mean(0) - 0.27).abs().max() < 0.04
+
+
 def test_levels_that_are_asked_for_are_the_only_actions():
     assert played(lambda a: -((a - 0.3) ** 2), 1, levels=5)[2].unique().tolist() == [0.25]
 

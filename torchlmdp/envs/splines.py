@@ -25,6 +25,7 @@ class Splines:
         paired = _PAIR_SHARE * bool(self.pairs.numel())
         self._pair_weight = paired / max(1, self.pairs.shape[1]) / 2
         self._knots = torch.linspace(-1, 1, intervals + 1)
+        self._ends = torch.stack([self._knots[:-1], self._knots[1:]])[..., None]
         blocks = [_coefficients(size, self._knots.double().numpy()) for size in sizes]
         # [J·S·3, levels]: from the entries' terms to the coefficients of 1, u and u² in Q.
         self._polynomials = torch.block_diag(*blocks) * (1 - paired) / self.entries
@@ -44,26 +45,27 @@ class Splines:
         weights = weights - weights[:, :1]
         weights = (weights / weights.abs().amax(1, keepdim=True).clamp(min=1e-30)).float()
         (constant, slope, curve), coupling = self._parts(weights)
-        low, high = self._knots[:-1, None].to(weights), self._knots[1:, None].to(weights)
+        low, high = self._ends.to(weights)
         # A convex interval is highest at an end, so its chord can stand in for it.
-        excess = (curve + _FLAT).clamp(min=0)
-        constant, slope = constant - excess * low * high, slope + excess * (low + high)
-        curve = curve.clamp(max=-_FLAT)
+        concave = curve.clamp(max=-_FLAT)
+        if len(low) > 1:  # The chord of all of [−1, 1] has the same slope.
+            excess = curve - concave
+            constant, slope = constant - excess * low * high, slope + excess * (low + high)
 
-        def peak(constant: Tensor, slope: Tensor, curve: Tensor, reach: Tensor) -> Tensor:
-            """Intervals [..., S, B] → the highest point [..., 1, B]."""
+        def peak(slope: Tensor, reach: Tensor, entry: int | slice) -> Tensor:
+            """The intervals [..., S, B] of an `entry` → its highest point [..., 1, B]."""
             vertex = (slope * reach).clamp(low, high)
             if len(low) == 1:
                 return vertex
-            heights = constant.addcmul(vertex, slope.addcmul(vertex, curve))
+            heights = constant[entry].addcmul(vertex, slope.addcmul(vertex, concave[entry]))
             return vertex.gather(-2, heights.max(-2, keepdim=True).indices)
 
-        parts = constant, slope, curve, -0.5 / curve
-        points = peak(*parts)[:, 0]
+        reaches = -0.5 / concave
+        points = peak(slope, reaches, slice(None))[:, 0]
         sweeps = max(2, _ASCENT_STEPS // self.entries) if self.pairs.numel() else 0
-        by_entry = list(enumerate(zip(coupling, *parts, strict=True)))
-        for j, (others, level, own, *rest) in by_entry * sweeps:
-            points[j : j + 1] = peak(level, own + (others * points).sum(0), *rest)
+        by_entry = list(enumerate(zip(coupling, slope, reaches, strict=True)))
+        for j, (others, own, reach) in by_entry * sweeps:
+            points[j : j + 1] = peak(own + (others * points).sum(0), reach, j)
         return points.T
 
     def along(self, weights: Tensor, points: Tensor) -> Tensor:

@@ -321,6 +321,8 @@ def best_actions(
         return best_listed(action_values, generator, legal, terms)
     values = action_values.cpu()
     tied = (values == values[:, :1]).all(1, keepdim=True)
+    if not tied.any():
+        return terms.best(values)
     uniform = terms.uniform(len(values), generator)
     return uniform if tied.all() else uniform.where(tied, terms.best(values))
 

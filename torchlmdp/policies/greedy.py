@@ -191,11 +191,16 @@ class Dithered(Follower):
         legal: Tensor | None = None,
     ) -> Tensor:
         actions = choose(self.first, observations, step, generator, state, legal)
-        uniform, terms = uniform_actions(len(actions), self.spec, generator, legal), self.spec.terms
-        if terms is not None and actions.is_floating_point():
-            fractions = terms.fractions(actions).float()
-            noise = _NOISE * torch.randn(actions.shape, generator=generator) * (fractions % 1 > 0)
-            actions = terms.at((fractions + noise).clamp(0, 1))
+        if (terms := self.spec.terms) is not None and actions.is_floating_point():
+            first, last = terms.firsts, terms.firsts + terms.spans
+            inside = (first < actions) & (actions < last)
+            noise = torch.randn(actions.shape, generator=generator) * inside
+            actions = actions.addcmul(noise, terms.spans, value=_NOISE).clamp(first, last)
+            uniform = first + torch.randint(2**30, actions.shape, generator=generator) % (
+                terms.spans + 1
+            )
+        else:
+            uniform = uniform_actions(len(actions), self.spec, generator, legal)
         random = torch.rand(actions.shape, generator=generator) < self.epsilon
         return torch.where(random, uniform, actions)
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from torchlmdp.features.selected import fingerprints
 from torchlmdp.matrices.columns import MOST_SPREADS, robust_centre_and_spread, with_intercept
-from torchlmdp.matrices.rows import one_term_each
 from torchlmdp.representation.models import Model
 from torchlmdp.representation.relevance import AFFORDABLE
 from torchlmdp.selection.dependence import standardized
@@ -115,10 +114,11 @@ class Halves:
         return residuals[1 - self._half, torch.arange(len(self._half))].square()
 
     def linear(self, columns: Sequence[int]) -> Tensor:
-        """Slopes that the actions share, and then what each action adds to them."""
-        inputs, taken = self._inputs(columns), one_term_each(self._terms)
-        shared = self._ridge(inputs, 0 * taken, self.outcomes.expand(2, -1, -1))
-        return self._ridge(inputs, taken, shared)
+        """Slopes that the actions share, and then what each entry of an action adds to them."""
+        inputs, residuals = self._inputs(columns), self.outcomes.expand(2, -1, -1)
+        for blocks in 0 * self._half, *(self._terms - self._terms.amin(0)).T:
+            residuals = self._ridge(inputs, blocks, residuals)
+        return residuals
 
     def table(
         self, columns: Sequence[int], residuals: Tensor, ridges: Sequence[float] = _RIDGES[:1]
