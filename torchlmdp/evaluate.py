@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from torchlmdp.cli.build import (
 from torchlmdp.cli.refusals import plain_refusals, unknown_setting
 from torchlmdp.cli.sweep import RECORD
 from torchlmdp.envs.gym import GymEnvironment
-from torchlmdp.errors import checked_seed, require, whole
+from torchlmdp.errors import InputError, checked_seed, require, whole
 from torchlmdp.evaluation.exact import optimal_return
 from torchlmdp.evaluation.film import record
 from torchlmdp.evaluation.returns import cut_warnings, play
@@ -80,8 +80,8 @@ def _replay(folder: Path, overrides: list[str], gif: Path | None) -> dict[str, A
         generator = torch.Generator().manual_seed((seed + 2_000_000_011) % 2**63)
         if gif is not None:
             record(env, policy, generator.clone_state(), gif.expanduser())
-        rollout, cut = play(env, policy, episodes, generator)
-        episodes = len(rollout.returns)
+        rollout = play(env, policy, episodes, generator)
+        episodes, cut = len(rollout.returns), int(rollout.cut.sum())
         mean, half = interval(rollout.returns.numpy())
         return {
             "return": mean,
@@ -121,21 +121,15 @@ def _changed(config: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
 
 def _policy(folder: Path, config: dict[str, Any]) -> Policy:
     """The run's final policy, or else that of its checkpoint."""
-    if storage.finished(folder) and not _names_users_code(config["featurizer"]):
-        return storage.load_policy(folder)
+    if storage.finished(folder):
+        with suppress(InputError):  # It may need an instance of the user's own featurizer.
+            return storage.load_policy(folder)
     with closing(build_env(config)) as env:
         if storage.finished(folder):
             return storage.load_policy(folder, build_featurizer(config, env))
         algorithm = build_algorithm(config, env)
         algorithm.load_state_dict(Checkpoint(folder).load()[1])
         return algorithm.policy
-
-
-def _names_users_code(node: Any) -> bool:
-    if not isinstance(node, dict):
-        return isinstance(node, list) and any(map(_names_users_code, node))
-    foreign = not node.get("_target_", "torchlmdp.").startswith("torchlmdp.")
-    return foreign or any(map(_names_users_code, node.values()))
 
 
 def _summary(result: dict[str, Any]) -> str:

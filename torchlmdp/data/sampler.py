@@ -18,16 +18,20 @@ _FEWEST_EPISODES = 20  # That a budget in steps allows at first, where there is 
 
 
 class Rollout(NamedTuple):
-    """The kept transitions, and each episode's return and number of steps."""
+    """The kept transitions, and each episode's return and number of steps.
+
+    A `Sampler` also marks the episodes that it `cut` before their end.
+    """
 
     chunks: list[Transitions]
     returns: Tensor
     lengths: Tensor
+    cut: Tensor = torch.zeros(0, dtype=torch.bool)
 
     @staticmethod
     def joined(parts: "list[Rollout]") -> "Rollout":
-        chunks, returns, lengths = zip(*parts, strict=True)
-        return Rollout([p for part in chunks for p in part], torch.cat(returns), torch.cat(lengths))
+        chunks, *by_episode = zip(*parts, strict=True)
+        return Rollout([chunk for part in chunks for chunk in part], *map(torch.cat, by_episode))
 
 
 class Sampler:
@@ -50,7 +54,6 @@ class Sampler:
         self.spec, self.most_steps, self.generator = spec_of(env), steps, generator
         self.episodes = 0
         self.steps = 0
-        self.latest_cut = 0  # Episodes of the latest batch that we stopped before their end.
         usual = self.spec.horizon
         if steps is not None and self.spec.open_ended:
             usual = min(usual, math.ceil(steps / _FEWEST_EPISODES))
@@ -117,7 +120,7 @@ class Sampler:
             longest = int(min(longest, (self.most_steps or math.inf) - self.steps))
             batch, rewards = self._batch(policy, self._env.batch_size(size), longest, keep_from)
             if stop is None and self.spec.open_ended:
-                self._cutoff.record(len(batch.lengths), self.latest_cut, rewards)
+                self._cutoff.record(len(batch.lengths), int(batch.cut.sum()), rewards)
             batches.append(batch)
         return Rollout.joined(batches)
 
@@ -161,9 +164,9 @@ class Sampler:
                     break
         episode_of, paid = torch.cat(owners), torch.cat(rewards)
         self.steps += len(paid)
-        self.latest_cut = len(running)
         returns, lengths = episode_of.bincount(paid.double()), episode_of.bincount()
-        return Rollout(kept.chunks(paid), returns, lengths), paid
+        cut = torch.zeros(episodes, dtype=torch.bool).index_fill_(0, running, True)
+        return Rollout(kept.chunks(paid), returns, lengths, cut), paid
 
     def state(self) -> dict[str, Any]:
         """The counts and the generator, and what the episodes have shown of the environment."""

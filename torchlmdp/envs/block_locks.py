@@ -1,6 +1,7 @@
 """Block MDPs with two live states, from the papers on BRIEE and PCID."""
 
 import numpy as np
+import scipy
 import torch
 from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor
@@ -34,9 +35,7 @@ class DiabolicalLock(LatentEnvironment):
         model = TabularModel(transitions, rewards, transitions.new_tensor([0.5, 0.5, 0]))
 
         used = _STATES + horizon + 1
-        hadamard = torch.ones(1, 1)
-        while len(hadamard) < used:
-            hadamard = torch.kron(torch.tensor([[1.0, 1], [1, -1]]), hadamard)
+        hadamard = torch.from_numpy(scipy.linalg.hadamard(1 << (used - 1).bit_length())).float()
         self._mixing = hadamard[:used]  # The other rows would meet only the padding.
         super().__init__(model, Box(-np.inf, np.inf, (len(hadamard),)))
 

@@ -3,10 +3,11 @@
 from abc import abstractmethod
 
 import torch
+from gymnasium import Space
 from torch import Tensor
 
 from torchlmdp.envs.base import Environment, Step
-from torchlmdp.envs.observations import ObservationSpec, Space
+from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.envs.spec import EnvSpec
 from torchlmdp.envs.tabular import TabularModel
 
@@ -16,7 +17,7 @@ class LatentEnvironment(Environment):
 
     def __init__(self, model: TabularModel, space: Space, action_rows: bool = False) -> None:
         horizon, _, num_actions = model.rewards.shape
-        self.model = model
+        self.model, self.space = model, space
         self.spec = EnvSpec(
             ObservationSpec.of(space), num_actions, horizon, action_rows=action_rows
         )

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from torchlmdp.envs.base import Environment
 from torchlmdp.envs.block_locks import DiabolicalLock, PCIDLock
 from torchlmdp.envs.clutter import Clutter
+from torchlmdp.envs.latent import LatentEnvironment
 from torchlmdp.envs.locks import SignedLock, SparseLock
-from torchlmdp.envs.observations import ObservationSpec
 from torchlmdp.envs.sensor_locks import ImageLock, NoisyInputLock
 from torchlmdp.envs.tree_lock import TreeLock
 from torchlmdp.errors import InputError
@@ -21,12 +20,12 @@ _LOCKS = {lock.__name__: lock for lock in _CLASSES}
 
 
 class _SingleEpisode(gymnasium.Env):
-    """One episode at a time of `batched`, whose observation is a single array."""
+    """One episode at a time of `batched`."""
 
-    def __init__(self, batched: Environment) -> None:
+    def __init__(self, batched: LatentEnvironment) -> None:
         self.batched = batched
         self.metadata = {"render_modes": [], "action_rows": batched.spec.action_rows}
-        self.observation_space = _space(batched.spec.observation)
+        self.observation_space = batched.space
         self.action_space = spaces.Discrete(batched.spec.num_actions)
         self._generator = torch.Generator()
         self._running = False
@@ -48,13 +47,6 @@ class _SingleEpisode(gymnasium.Env):
         terminated, truncated = bool(outcome.terminated), bool(outcome.truncated)
         self._running = not (terminated or truncated)
         return outcome.observations[0].numpy(), float(outcome.rewards), terminated, truncated, {}
-
-
-def _space(spec: ObservationSpec) -> spaces.Space:
-    if spec.dtype == torch.int8 and spec.in_unit_range:
-        return spaces.MultiBinary(spec.size if len(spec.shape) == 1 else spec.shape)
-    low, high = (side.to(spec.dtype).view(*spec.shape).numpy() for side in (spec.low, spec.high))
-    return spaces.Box(low, high, dtype=low.dtype.type)
 
 
 def _make(lock: str, render_mode: str | None = None, **settings: Any) -> gymnasium.Env:

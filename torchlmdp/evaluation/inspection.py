@@ -1,16 +1,17 @@
 """What a final policy sees and does: its learned features, or codes, its gates and an episode."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torchlmdp.algorithms.base import Algorithm
+from torchlmdp.data.dataset import Dataset
 from torchlmdp.data.sampler import Sampler
-from torchlmdp.envs.base import Environment, GroundTruth, Step
+from torchlmdp.envs.base import Environment, GroundTruth
 from torchlmdp.evaluation.monitor import Monitor
 from torchlmdp.features.gate import Gate
 from torchlmdp.features.learned import learned_parts
@@ -58,22 +59,36 @@ def sample_codes(
     blank = torch.zeros(1, *env.spec.observation.shape, dtype=env.spec.observation.dtype)
     if encode(blank, env.spec.horizon - 1) is None:
         return [], 0
-    recorder = _Recorder(env, encode)
-    sampler = Sampler(recorder, _MOST_EPISODES, torch.Generator().manual_seed(seed))
+    monitor, dataset = Monitor(env), Dataset()
+    sampler = Sampler(monitor, _MOST_EPISODES, torch.Generator().manual_seed(seed))
+
+    def sample(step: int | None, groups: Tensor) -> CodeSample:
+        """The rows of `step`, or of one step after another, thinned evenly."""
+        steps = dataset.column("steps").sort().values
+        steps = steps if step is None else steps[steps == step]
+        rows = torch.linspace(0, len(steps) - 1, min(len(steps), _MOST_ROWS)).round().long()
+        codes: Any = [
+            encode(chunk.observations, each)
+            for each in steps.unique().tolist()
+            for chunk in dataset.batches(each)
+        ]
+        return CodeSample(step, torch.cat(codes).cpu()[rows], steps[rows], groups[rows])
+
     if not isinstance(env, GroundTruth):
         length = max(algorithm.sampler.steps, 1) / max(algorithm.sampler.episodes, 1)
         episodes = min(math.ceil(_MOST_ROWS / length) + 1, _MOST_EPISODES)
-        sampler.rollout(policy, episodes, keep_from=env.spec.horizon)
-        return [recorder.sample(None)], sampler.episodes
-    rollout = sampler.rollout(policy, _EPISODES_PER_POLICY, keep_from=env.spec.horizon)
-    last, covers = int(rollout.lengths.max()) - 1, algorithm.covers()
-    steps = sorted({min(1, last), (last + 1) // 2, last})
-    for step in steps:
-        recorder.only_step = step
+        dataset.add(sampler.rollout(policy, episodes).chunks)
+        actions = dataset.column("actions")[dataset.column("steps").argsort(stable=True)]
+        return [sample(None, actions.view(len(actions), -1)[:, 0])], sampler.episodes
+    dataset.add(sampler.rollout(policy, _EPISODES_PER_POLICY).chunks)
+    last, covers, samples = dataset.depth - 1, algorithm.covers(), []
+    for step in sorted({min(1, last), (last + 1) // 2, last}):
         # A good policy avoids the bad states, so some episodes end on a uniform action.
         for roll_in in (covers.get(step, policy), RollIn(policy, step - 1)):
-            sampler.rollout(roll_in, _EPISODES_PER_POLICY, stop=step + 1, keep_from=step + 1)
-    return [recorder.sample(step) for step in steps], sampler.episodes
+            rollout = sampler.rollout(roll_in, _EPISODES_PER_POLICY, stop=step + 1, keep_from=step)
+            dataset.add(rollout.chunks)
+        samples.append(sample(step, monitor.moves(step)[:, 0]))  # type: ignore[index]
+    return samples, sampler.episodes
 
 
 def _network_outputs(policy: Policy, observations: Tensor, step: int) -> Tensor | None:
@@ -86,39 +101,6 @@ def _network_outputs(policy: Policy, observations: Tensor, step: int) -> Tensor 
             hooks.enter_context(part.register_forward_hook(lambda _, __, out: outputs.append(out)))
         policy.featurizer.rows(observations.to(policy.featurizer.device), step)
     return torch.cat(outputs, -1) if outputs else None
-
-
-class _Recorder(Monitor):
-    """Keeps the code and the group of each observation that is acted on."""
-
-    def __init__(self, env: Environment, encode: Callable[[Tensor, int], Tensor | None]) -> None:
-        super().__init__(env)
-        self.only_step: int | None = None
-        self._encode = encode
-        self._rows: list[tuple[Tensor, Tensor, Tensor]] = []
-
-    def reset(self, episodes: int, generator: torch.Generator) -> Tensor:
-        self._observations = super().reset(episodes, generator)
-        return self._observations
-
-    def step(self, actions: Tensor) -> Step:
-        if self.only_step in (None, self._step):
-            codes = self._encode(self._observations, self._step)
-            assert codes is not None
-            first_entries = actions.reshape(len(actions), -1)[:, 0]
-            groups = first_entries if self._truth is None else self._truth.latent_states()
-            steps = torch.full((len(actions),), self._step)
-            self._rows.append((codes.cpu().clone(), steps, groups.clone()))
-        outcome = super().step(actions)
-        self._observations = outcome.observations[~(outcome.terminated | outcome.truncated)]
-        return outcome
-
-    def sample(self, step: int | None) -> CodeSample:
-        """The rows of `step`, or of every step, thinned evenly."""
-        codes, steps, groups = map(torch.cat, zip(*self._rows, strict=True))
-        rows = steps.argsort(stable=True) if step is None else (steps == step).nonzero()[:, 0]
-        rows = rows[torch.linspace(0, len(rows) - 1, min(len(rows), _MOST_ROWS)).round().long()]
-        return CodeSample(step, codes[rows], steps[rows], groups[rows])
 
 
 def input_gates(featurizer: nn.Module) -> dict[str, float]:
@@ -153,6 +135,6 @@ def trace_episode(
     order = sorted(range(len(names)), key=lambda i: (ranks.get(names[i], len(ranks)), -changing[i]))
     return [
         *((names[i], inputs[:, [i]]) for i in order[:_MOST_INPUTS]),
-        ("Action", env.spec.own_actions(chunk.actions).reshape(length, -1)),
+        ("Action", env.spec.own_actions(chunk.positions).reshape(length, -1)),
         ("Reward", chunk.rewards[:, None]),
     ]

@@ -7,7 +7,7 @@ from torchlmdp.envs.base import Environment, GroundTruth, Step, spec_of
 
 
 class Monitor(Environment):
-    """Records which episodes end, their latent states, and what their actions gave up.
+    """Records the episodes' latent states, and what their actions gave up, where those are known.
 
     It offers no ground truth itself, so a learner that is handed it cannot read any.
     """
@@ -20,8 +20,6 @@ class Monitor(Environment):
 
     def clear(self) -> None:
         self._started, self._given_up = 0, 0.0
-        self._running = torch.arange(0)  # The numbers of the episodes that are under way.
-        self._cut: list[Tensor] = []
         # By step, and then by batch: the latent states before and after, and which episodes ended.
         self._moves: dict[int, list[tuple[Tensor, Tensor, Tensor]]] = {}
 
@@ -40,28 +38,19 @@ class Monitor(Environment):
         return self._env.action_mask()
 
     def reset(self, episodes: int, generator: torch.Generator) -> Tensor:
-        self._cut.append(self._running)
-        self._running = torch.arange(self._started, self._started + episodes)
         self._started, self._step = self._started + episodes, 0
         return self._env.reset(episodes, generator)
 
     def step(self, actions: Tensor) -> Step:
-        if truth := self._truth:
-            before, values = truth.latent_states().clone(), truth.optimal_action_values()
-            self._given_up += float(values.amax(1).sum() - values.gather(1, actions[:, None]).sum())
+        if (truth := self._truth) is None:
+            return self._env.step(actions)
+        before, values = truth.latent_states().clone(), truth.optimal_action_values()
+        self._given_up += float(values.amax(1).sum() - values.gather(1, actions[:, None]).sum())
         outcome = self._env.step(actions)
-        if (ended := outcome.terminated | outcome.truncated).any():
-            self._running = self._running[~ended]
-        if truth:
-            move = before, truth.latent_states().clone(), ended
-            self._moves.setdefault(self._step, []).append(move)
+        move = before, truth.latent_states().clone(), outcome.terminated | outcome.truncated
+        self._moves.setdefault(self._step, []).append(move)
         self._step += 1
         return outcome
-
-    def whole(self, episodes: int) -> Tensor:
-        """Whether each of the latest `episodes` reached its end, and was not cut before."""
-        latest = torch.arange(self._started - episodes, self._started)
-        return ~torch.isin(latest, torch.cat([*self._cut, self._running]))
 
     def regret(self) -> float | None:
         """The sum of V*(x) − Q*(x, a) over the steps since `clear`, where Q* is known.

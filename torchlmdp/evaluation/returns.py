@@ -38,19 +38,17 @@ def mean_return(env: Environment, policy: Policy, episodes: int = 1000, seed: in
 
 def measure(env: Environment, policy: Policy, episodes: int, seed: int) -> Measurement:
     monitor = Monitor(env)
-    rollout, cut = play(monitor, policy, episodes, torch.Generator().manual_seed(seed))
+    rollout = play(monitor, policy, episodes, torch.Generator().manual_seed(seed))
     episodes = len(rollout.returns)
     value, regret = float(rollout.returns.mean()), monitor.regret()
     if regret is not None and isinstance(env, GroundTruth):
         value = env.optimal_return() - regret / episodes
     error = float(rollout.returns.std()) / episodes**0.5 if episodes > 1 else 0.0
-    return Measurement(value, error, cut, episodes)
+    return Measurement(value, error, int(rollout.cut.sum()), episodes)
 
 
-def play(
-    env: Environment, policy: Policy, episodes: int, generator: torch.Generator
-) -> tuple[Rollout, int]:
-    """Whole episodes, and the number of them that had to be cut because they did not end.
+def play(env: Environment, policy: Policy, episodes: int, generator: torch.Generator) -> Rollout:
+    """Whole episodes, but for any that had to be cut because they did not end.
 
     Those are slow, so no more episodes start once a tenth of `episodes` were cut.
     """
@@ -61,8 +59,8 @@ def play(
         ended = sampler.episodes - cut
         size = env.batch_size(min(sampler.remaining, most_cut - cut + ended))
         batches.append(sampler.rollout(policy, size, stop=env.max_steps, keep_from=env.max_steps))
-        cut += sampler.latest_cut
-    return Rollout.joined(batches), cut
+        cut += int(batches[-1].cut.sum())
+    return Rollout.joined(batches)
 
 
 def cut_warnings(env: Environment, cut: int) -> list[str]:

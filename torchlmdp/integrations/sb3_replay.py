@@ -42,8 +42,6 @@ def fill_replay_buffer(model: OffPolicyAlgorithm, data: LoggedData) -> None:
         recoded(each.to_dense(), data.space, layout)
         for each in (data.observations, data.next_observations)
     )
-    shape, shown = list(layout.shape), list(seen.shape[1:])
-    require(shown == shape, f"data has observations of shape {shown}, but the model's are {shape}.")
     coded = numbered(data, layout, model.action_space)
     if isinstance(model.action_space, spaces.Box):  # They are not rounded, but stored in [−1, 1].
         given = own_actions(data).reshape(len(data), *model.action_space.shape)

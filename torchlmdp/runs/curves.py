@@ -66,12 +66,11 @@ class Curves:
         dashboard.scalars(progress.scalars, dashboard.unit)
         dashboard.histograms(progress.histograms)
         if (rollout := progress.whole_episodes) is not None:
-            whole = monitor.whole(len(rollout.returns))
-            dashboard.episodes(rollout, whole)
+            dashboard.episodes(rollout)
             if (regret := monitor.regret()) is not None:
                 self._add_regret(regret)
             elif self.optimal is not None:
-                self._add_regret(float((self.optimal - rollout.returns[whole]).sum()))
+                self._add_regret(float((self.optimal - rollout.returns[~rollout.cut]).sum()))
         if progress.step is not None:
             reached = monitor.coverage(progress.step)
             tally.coverage += [] if reached is None else [reached]

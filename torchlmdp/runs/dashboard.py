@@ -83,19 +83,17 @@ class Dashboard:
                 self._axes.setdefault(tag, axis)
                 self._events.add(_scalar(tag, value), position)
 
-    def episodes(self, rollout: Rollout, whole: Tensor) -> None:
-        """Log the `whole` ones of the latest episodes, averaged in groups."""
+    def episodes(self, rollout: Rollout) -> None:
+        """Log those of the latest episodes that were not cut, averaged in groups."""
         count, sampler = len(rollout.returns), self._sampler
         episodes, steps = sampler.episodes - count, sampler.steps - int(rollout.lengths.sum())
         points = min(count, max(1, _POINTS_PER_RUN * count // sampler.budget))
         for group in torch.arange(count).tensor_split(points):
             episodes += len(group)
             steps += int(rollout.lengths[group].sum())
-            if len(returns := rollout.returns[group[whole[group]]]):
-                mean, position = (
-                    float(returns.mean()),
-                    steps if self.unit == ENV_STEPS else episodes,
-                )
+            if len(returns := rollout.returns[group[~rollout.cut[group]]]):
+                mean = float(returns.mean())
+                position = steps if self.unit == ENV_STEPS else episodes
                 self.scalars({"train/return": mean}, self.unit, position)
                 self.scalars({"charts/episodic_return": mean}, ENV_STEPS, steps)  # As in CleanRL.
 
