@@ -17,6 +17,7 @@ ACTIONS = [
         ("cost_over_riccati", *RETURN),
         25,
     ),
+    mujoco("reacher", "Reacher-v5", 15_000, 20),
     mujoco("pusher", "Pusher-v5", 30_000, 100),
     mujoco("walker", "Walker2d-v5", 100_000, 250),
     mujoco("ant", "Ant-v5", 100_000, 400),

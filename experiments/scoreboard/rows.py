@@ -1,6 +1,8 @@
 """Every benchmark, by the table of docs/results.md that shows it. The tasks are defined there."""
 
 from experiments.scoreboard import peers
+from experiments.scoreboard.action_rows import ACTIONS
+from experiments.scoreboard.agent_rows import BANDITS, SERVICE
 from experiments.scoreboard.cover_rows import COVERS
 from experiments.scoreboard.model import Job, Row, auto, command, laid_out
 
@@ -87,13 +89,6 @@ def control(name, env, steps, seconds, needs=(), peer=None, seeds=3):
     return Row(name, env, auto(env, needs=needs, steps=steps), RETURN, seconds, seeds, (*beside,))
 
 
-def bandit(name, task, env, rounds, seconds, clean=None, seeds=5):
-    arguments = {"task": f"experiments.tasks:{env}-v0", "rounds": rounds}
-    job = Job("measures.agent:bandit", arguments, {"rounds": 30})
-    measures = "held_out", "mean_reward", "microseconds"
-    return Row(name, task, job, measures, seconds, seeds, (peers.square_cb(env, rounds, clean),))
-
-
 def guarded(name, algorithm, kind, dim, episodes):
     arguments = {"algorithm": algorithm, "lock": kind, "dim": dim, "episodes": episodes}
     tiny = {"dim": 64, "episodes": 300 if algorithm == "POEM" else 2}
@@ -151,7 +146,6 @@ GROUPS = {
         Row("queues_linear", "20 queues, by `lsvi_discounted` on `featurizer=identity`",
             command(f"{QUEUES} featurizer=identity algo=lsvi_discounted",
                     "steps=60 env.horizon=10", steps=10_000), RETURN, 15),
-        control("reacher", "Reacher-v5", 15_000, 20, MUJOCO),
         Row("cluttered_pendulum", "Pendulum-v1 among 100 inputs",
             laid_out("ClutteredPendulum", steps=12_000), ("return", "clutter_kept", *COST), 20),
         Row("stock", "One stock", auto("experiments.tasks:Stock-v0", steps=10_000), RETURN, 15),
@@ -163,14 +157,8 @@ GROUPS = {
             auto("experiments.tasks:NoisyGrid-v0", needs=("minigrid",), steps=10_000), RETURN,
             200),
     ],
-    "bandits": [
-        bandit("digits", "Digits", "Digits", 3000, 5),
-        bandit("digits_long", "Digits, for ten times as long", "Digits", 30_000, 15, seeds=1),
-        bandit("wine", "Wine", "Wine", 500, 4),
-        bandit("breast_cancer", "Breast cancer", "BreastCancer", 1000, 4),
-        bandit("cluttered_digits", "Digits among 1,000 inputs", "ClutteredDigits", 10_000, 25,
-               clean="Digits"),
-    ],
+    "bandits": BANDITS,
+    "service": SERVICE,
     "bandit_logs": [
         Row("banded", "The banded log",
             Job("measures.offline:banded", {"rows": 6000}, {"rows": 90}), ("share", "seconds"),
@@ -280,6 +268,7 @@ GROUPS = {
                  4000),
     ],
     "covers": COVERS,
+    "actions": ACTIONS,
     "speed": [
         Row("replanning", "LSVI-UCB on a linear MDP, d = 256, planning after every episode",
             Job("measures.online:replanning", {"episodes": 200, "dim": 256},

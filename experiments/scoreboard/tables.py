@@ -6,6 +6,7 @@ from statistics import median
 from experiments.scoreboard.store import OURS, check_of
 
 HEADINGS = {
+    "cost_over_riccati": "Cost over the Riccati solution's",
     "return": "Return",
     "share": "Share of optimal",
     "held_out": "Accuracy on other rows",
@@ -36,10 +37,12 @@ HEADINGS = {
     "estimated_megabytes": "Estimated MB",
     "added_megabytes": "MB added at the peak",
     "microseconds": "µs a round",
+    "slowest_call": "Slowest call, ms",
     "seconds": "Seconds",
     "gigabytes": "GB",
 }
 WITH_RANGE = {"return", "share", "held_out", "episodes_to_solve", "clutter_kept", "cells_reached"}
+WITH_RANGE |= {"cost_over_riccati", "slowest_call"}
 MARKED = re.compile(r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)", re.S)
 
 

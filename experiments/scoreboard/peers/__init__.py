@@ -31,6 +31,12 @@ def square_cb(task, rounds, clean=None):
     return Peer("Vowpal Wabbit's SquareCB", job(task), "held_out", 0.9, clean and job(clean))
 
 
+def tuned_square_cb(world, rounds, options):
+    arguments = {"world": world, "rounds": rounds, "options": f"--adaptive --invariant {options}"}
+    job = Job("peers.vw:service", arguments, {"rounds": 10}, ("vowpalwabbit",))
+    return Peer("Vowpal Wabbit's SquareCB", job, "share", 0.5)
+
+
 def gradient_boosting(rows):
     job = Job("peers.boosting:banded", {"rows": rows}, {"rows": 90}, ("scikit-learn",))
     return Peer("scikit-learn's gradient boosting", job, "share", 0.9)
