@@ -104,6 +104,8 @@ def test_a_plan_on_real_features_goes_round_a_wall():
         starts = moved(starts, plan(starts).argmax(1) if step % 5 else random)
         arrived |= (starts - goal).norm(dim=1) < 0.15
     assert arrived.sum() >= 9
+    misses = head.model.predict(head(places), actions) - head(moved(places, actions))
+    assert misses.norm(dim=1).mean() < head.stride / 2
 
 
 @pytest.mark.parametrize(

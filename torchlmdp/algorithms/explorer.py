@@ -29,10 +29,10 @@ from torchlmdp.serialization import describe, rebuild
 
 MOST_MOVES = 81  # Four entries of a Box.
 _MOST_DRAWN = 16  # With more features, a picture shows the codes.
-_ROUNDS = 25  # In a budget.
+_ROUNDS = 40  # In a budget.
 # The model's updates in a round, at most one for so many decisions. The first and the last rounds
 # take four times as many.
-_UPDATES, _PER_UPDATE = 150, 10
+_UPDATES, _PER_UPDATE = 120, 10
 _DECISIONS, _LONGEST_HOLD = 100, 8  # By default an episode has so many decisions, or more.
 _SMALL_STEP = 0.1  # A network reads an entry on a scale at which a step changes it by no more.
 _SAMPLED = 2000  # Steps that measure this.

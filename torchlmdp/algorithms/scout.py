@@ -84,7 +84,7 @@ class Scout:
             self._enter_plan(explorer)
         elif self._until is not None and explorer.head:  # Every other episode tries the plan.
             plan = explorer.plan(learner.dataset.column("rewards"))
-            explorer.members = [each for member in explorer.members for each in (plan, member)]
+            explorer.members = [each for member in explorer.members for each in (member, plan)]
         return replace(progress, whole_episodes=rollout)
 
     def _enter_plan(self, explorer: Explorer) -> None:

@@ -346,9 +346,13 @@ class CoverHead(Head, kind="cover_head"):
         return scipy.sparse.csgraph.dijkstra(graph, True, starts, unweighted=True, min_only=True)
 
     def _data(self, walk: Any, covered: Tensor | None) -> np.ndarray:
-        """[m]: the log of the density of the data around each anchor."""
+        """[m]: the log of the density of the data around each anchor.
+
+        For a model, later rows count more, or one long early stay would close a place for good.
+        """
         arrivals, codes = _array(self.moves[:, 2]), _array(self.codes)
-        visits = np.bincount(arrivals, minlength=len(codes)) + _array(self.starts)
+        weights = None if self.tabular else np.linspace(0, 2, len(arrivals))
+        visits = np.bincount(arrivals, weights, len(codes)) + _array(self.starts)
         if self.tabular:
             data = np.log1p(visits)
         else:

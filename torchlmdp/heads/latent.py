@@ -13,6 +13,8 @@ from torchlmdp.heads.base import Head
 
 _CODE, _HIDDEN, _BATCH, _RATE = 6, 128, 256, 3e-3
 _NEXT = 10  # The likelihood of the next code is so many times as sharp as that of a later one.
+# The weight of the distance itself. A softmax cannot see an offset that all predictions share.
+_PULL = 4
 _WARM_UP = 10  # Updates. Adam's first steps are as large as its rate, and would kill units.
 _AHEAD = 16  # The most transitions to that later one.
 
@@ -93,7 +95,8 @@ class LatentModel(Head, kind="latent_model"):
             codes, reached, future = self(read(torch.cat([before, after, ahead]))).chunk(3)
             guess, rival = self.predict(codes.repeat(2, 1), torch.cat([taken, untaken])).chunk(2)
             gaps = torch.cat([torch.cdist(reached, guess), (reached - rival).norm(2, 1, True)], 1)
-            (_surprise(_NEXT * gaps) + _surprise(torch.cdist(future, codes))).backward()
+            loss = _surprise(_NEXT * gaps) + _surprise(torch.cdist(future, codes))
+            (loss + _PULL * gaps.diagonal().mean()).backward()
             optimizer.step()
             optimizer.zero_grad()
         self.requires_grad_(False)
