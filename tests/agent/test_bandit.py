@@ -37,6 +37,12 @@ def noisy(best, random):
     return lambda rows, actions: 1.0 * (luck[rows] < np.where(actions == best[rows], 0.7, 0.2))
 
 
+def test_its_draws_are_not_those_of_a_users_generator_with_the_same_seed():
+    seen = np.random.default_rng(0).random((400, 1))
+    actions = Agent(reals(1), spaces.Discrete(2), horizon=1, seed=0).act(seen, episodes=range(400))
+    assert abs(np.corrcoef(seen[:, 0], actions)[0, 1]) < 0.2
+
+
 def test_the_posterior_is_that_of_a_ridge_regression_on_the_rows():
     random, ridges = np.random.default_rng(0), np.array([0.5, 2, 30])
     rows = np.concatenate([np.ones((2, 20, 1)), random.normal(size=(2, 20, 3))], 2)

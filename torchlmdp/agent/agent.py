@@ -170,7 +170,9 @@ class Agent:
         turns = ledger.turns(ids, spec.horizon, learner.player)
         uniforms, draws = self._uniforms, self._draws
         if len(uniforms) < count:
-            uniforms = np.random.default_rng([self._seed, draws]).random(max(count, _UNIFORMS))
+            # With a spawn key, its draws are not those of a user's generator of the same seed.
+            stream = np.random.SeedSequence(self._seed, spawn_key=[draws])
+            uniforms = np.random.default_rng(stream).random(max(count, _UNIFORMS))
             draws += 1
         actions, propensities = learner.act(batch, legal, uniforms[:count], turns)
         if self._own_actions is None or isinstance(observations, Tensor):
