@@ -221,8 +221,8 @@ def test_a_step_counts_less_only_after_a_cost_that_recent_play_no_longer_meets()
     assert learned._precisions(rewards, torch.full((6,), -1)).tolist() == pytest.approx([1] * 6)
 
 
-def test_what_later_dither_costs_is_not_in_a_steps_return():
-    """An action u costs 1.5u² and moves nothing. So Q is that cost alone, whatever comes next."""
+def test_later_dither_counts_in_a_steps_return_by_its_mean_cost_alone():
+    """An action u costs 1.5u² and moves nothing."""
     spec = EnvSpec.of(spaces.Box(-1, 1, (1,)), spaces.Box(-1, 1, (1,)))
     network, terms = gated_network(1, 0, False, 0), spec.terms
     trainer = learned.LearnedFeatures(spec, {}, network, torch.Generator()).trainer
@@ -234,4 +234,6 @@ def test_what_later_dither_costs_is_not_in_a_steps_return():
     replay = values.Replay(rows, torch.zeros(4, 1), rewards, NextActions(terms=terms), successors)
     trainer.steps += 1
     dither = trainer._dither(replay, terms.shares(terms.positions(actions)))
-    assert torch.allclose(trainer._returns(replay, dither, 0.9, 0.0), rewards, atol=1e-4)
+    usual = 0.9 * 0.7 * rewards.mean() * torch.tensor([1 + 0.9 * 0.7, 1, 0])  # For each later step.
+    returns = trainer._returns(replay, dither, 0.9, 0.0, 0.7)
+    assert torch.allclose(returns, rewards + usual, atol=1e-4)

@@ -29,12 +29,15 @@ from torchlmdp.planning.schedule import Settings
 from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.representation.base import Replan, Representation, Traits, Update
 from torchlmdp.representation.relevance import AFFORDABLE
-from torchlmdp.training.values import TRACE, Replay, ValueTrainer
+from torchlmdp.training.values import Replay, ValueTrainer, needs_twins
 
 _FIRST_STEPS = 400  # Of uniform play.
 # The head's ridge rises by 1 with so many transitions times actions: the trained layer improves
 # with the former, and with the latter a maximum gains more by the head's errors.
 _RIDGE_ROWS = 2000
+# λ, and λ where actions of many entries can end episodes. A fall comes long after its cause, and
+# each step of bootstrapping on the way back adds the errors of all those entries' maxima.
+_TRACE, _LONG_TRACE = 0.7, 0.9
 _USUAL_COSTS = 0.9  # The quantile of recent costs up to which a step counts in full.
 
 
@@ -81,7 +84,7 @@ class LearnedFeatures(Representation):
         settings = Settings(1.0, ridge, discount, growth=0.05, explore=0.5, race=0.1)
         exploration = Exploration(0.1 / self.trainer.layer.entries, max(100, 1.5 / (1 - discount)))
         traits = Traits(
-            settings, exploration, clock=self._clock, pessimism=0, sweeps=1, trace=TRACE
+            settings, exploration, clock=self._clock, pessimism=0, sweeps=1, trace=_TRACE
         )
         return traits.given(self._settings)
 
@@ -94,7 +97,8 @@ class LearnedFeatures(Representation):
         replay = self._read(dataset)
         discount = self._traits_at(dataset.transitions).settings.discount
         terminal = 0.0 if self._clock else terminal_value(dataset, discount)
-        error = self.trainer.fit(replay, discount, terminal)
+        trace = _LONG_TRACE if needs_twins(self.spec) and self._has_mishaps(dataset) else _TRACE
+        error = self.trainer.fit(replay, discount, terminal, trace)
         update = Update(True, {"representation/value_loss": error})
         if norms := [x.group_norms() for x in self.trainer.modules() if isinstance(x, Gate)]:
             update.scalars["representation/open_groups"] = int(torch.cat(norms).count_nonzero())
@@ -104,6 +108,9 @@ class LearnedFeatures(Representation):
     def regressors(self, dataset: Dataset, share: bool) -> list[Linear]:
         replay, actions = self._read(dataset), self.spec.num_actions
         features, ridge = self.trainer.features(replay.inputs), self.traits.settings.ridge
+        smooth = self.spec.terms is not None and self.spec.terms.smooth
+        if smooth and "ridge" not in self._settings and not self._has_mishaps(dataset):
+            ridge *= _RIDGE_ROWS  # Advantages are then so small that a refit's errors drown them.
         regressor = Ridge(features[:, None], replay.rows, actions, ridge, replay.next_actions)
         regressor.prior, regressor.successors = self.trainer.layer.weights(), replay.successors
         return [regressor]
@@ -128,6 +135,11 @@ class LearnedFeatures(Representation):
         self.trainer.intended = state.get("intended", self.trainer.intended[:0])
         for name, part in self._parts().items():
             part.load_state_dict(copy.deepcopy(state[name]))
+
+    def _has_mishaps(self, dataset: Dataset) -> bool:
+        """Whether anything but a clock has ended an episode."""
+        ended, early = dataset.column("terminated"), dataset.column("steps") < dataset.depth - 1
+        return bool((ended & early).any())
 
     def _parts(self) -> dict[str, Any]:
         adam = self.trainer.descent.optimizer

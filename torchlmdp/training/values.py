@@ -21,7 +21,6 @@ from torchlmdp.policies.base import greedy_probabilities
 from torchlmdp.training.descent import Descent
 from torchlmdp.training.layers import OutcomeLayer, ValueLayer, picked
 
-TRACE = 0.7
 # After n steps the network has had 42·n^0.6 updates, times the cube root of the action's entries,
 # and at most 4n. Early data is scarce and worth reusing, and a long run stays affordable.
 _UPDATES, _POWER, _MOST_UPDATES = 42, 0.6, 4
@@ -78,10 +77,11 @@ class ValueTrainer(nn.Module):
         self.register_buffer("steps", torch.tensor(0))
         self.intended = torch.zeros(0, self.layer.entries)
 
-    def fit(self, replay: Replay, discount: float, terminal: float) -> float:
+    def fit(self, replay: Replay, discount: float, terminal: float, trace: float) -> float:
         """Take the updates that the new transitions are due. Returns the last error in the values.
 
-        That is a share of the returns' variance. `terminal` is the value after a termination.
+        That is a share of the returns' variance. `terminal` is the value after a termination, and
+        `trace` is λ.
         """
         count, share = len(replay.weights), 1 / 3 if replay.inputs[0].numel() > _LARGE else 1
         batch = int(share * _BATCH)
@@ -98,7 +98,7 @@ class ValueTrainer(nn.Module):
         self.steps.fill_(count)
         entries = batch * (replay.inputs[0].numel() + actions[0].numel() + len(self.layer.shared))
         for done in range(passes):
-            returns = self._returns(replay, dither, discount, terminal)
+            returns = self._returns(replay, dither, discount, terminal, trace)
             if not done:  # The scales follow the data at every update, so the features never jump.
                 self._standardise(replay.inputs[:: 1 + replay.inputs.numel() // CHUNK_ENTRIES])
             draws = torch.multinomial(replay.weights, each * batch, True, generator=self._generator)
@@ -127,13 +127,14 @@ class ValueTrainer(nn.Module):
 
     @torch.no_grad()
     def _returns(
-        self, replay: Replay, dither: Tensor | None, discount: float, terminal: float
+        self, replay: Replay, dither: Tensor | None, discount: float, terminal: float, trace: float
     ) -> Tensor:
         """[n]: G_t = r_t + γV_{t+1} + γλ(G_{t+1} − V_{t+1} − D_{t+1}).
 
         V is the value of the action that the twins prefer together, by the lower of theirs. D is
         what a step's `dither` changed in Q. Left in, as in Peng's Q(λ), it is noise that drowns the
-        small advantages near the best action. G stays within the returns that are possible.
+        small advantages near the best action. Its mean stays in, or each step would add the
+        maximum's overestimate. G stays within the returns that are possible.
         """
         features, layer, rows = self.features(replay.inputs), self.layer, replay.rows
         scores = layer(features)
@@ -143,9 +144,10 @@ class ValueTrainer(nn.Module):
         baselines = values[rows.after]
         if dither is not None:
             advantages = (scores - scores[:, :1])[rows.starts(self._actions)]
-            baselines += (advantages * dither).sum(1)[replay.successors]
+            changes = (advantages * dither).sum(1)
+            baselines += (changes - changes.mean())[replay.successors]
         targets = replay.targets(discount * values, discount * terminal)
-        return lambda_returns(targets, baselines, replay.successors, discount * TRACE).clamp(
+        return lambda_returns(targets, baselines, replay.successors, discount * trace).clamp(
             *bounds
         )
 
