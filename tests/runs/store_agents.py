@@ -15,6 +15,7 @@ from torchlmdp import features, files, heads, save_policy
 from torchlmdp.algorithms import Agent, LoggedData, fit_offline
 from torchlmdp.features.frozen import Frozen
 from torchlmdp.features.selected import SelectedRows
+from torchlmdp.features.twins import TwinPerceptrons
 from torchlmdp.serialization import describe
 
 LOG_COLUMNS = ["observations", "actions", "rewards", "next_observations", "terminated"]
@@ -252,5 +253,6 @@ def store_modules(stored):
     modules.append(gate.prune())
     modules.append(Frozen(features.Identity(Box(-9, 9, (3,)))))
     modules.append(SelectedRows(features.Crossed(features.Identity(Box(-9, 9, (3,))), 2), [0, 2]))
+    modules.append(TwinPerceptrons([3, 4, 2]))
     outputs = [module(inputs).detach() for module in modules]
     files.save(path, {"modules": describe(modules), "inputs": inputs, "outputs": outputs})
