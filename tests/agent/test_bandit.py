@@ -120,6 +120,19 @@ def test_it_notices_that_an_action_which_it_had_given_up_has_improved():
     assert (chosen[9000:10_000] == 0).mean() > 0.95 and (chosen[-1000:] == 2).mean() > 0.9
 
 
+def test_it_notices_that_an_action_has_improved_in_one_context_however_old_it_is():
+    late = []
+    for seed in range(3):
+        random, rates = np.random.default_rng(seed), np.full((38_000, 4), 0.2)
+        luck, seen = random.random(38_000), random.integers(4, size=38_000)
+        rates[range(38_000), seen], changed = 0.5, (np.arange(38_000) >= 30_000) & (seen == 0)
+        rates[changed, 1] = 0.9
+        pay = lambda rows, a: luck[rows] < rates[rows][range(len(a)), a]  # noqa: B023, E731
+        chosen = serve(Agent(spaces.Discrete(4), spaces.Discrete(4), 1, seed), seen, pay, 250)
+        late.append((chosen[changed][-200:] == 1).mean())
+    assert np.median(late) > 0.8
+
+
 def test_it_follows_a_slow_drift():
     random, angles = np.random.default_rng(0), np.linspace(0, np.pi, 12_000)
     seen = random.normal(size=(12_000, 2))
@@ -156,6 +169,19 @@ def test_rare_large_orders_count_in_full():
     agent.learn_from(LoggedData(seen, actions, rewards, seen, np.ones(4000, bool)))
     means = [rewards[actions == action].mean() for action in (0, 1)]
     assert agent.policy.action_values([0], 0)[0].tolist() == pytest.approx(means, abs=0.5)
+
+
+def test_a_windfall_on_trial_is_followed_up_and_its_recurrence_is_no_change():
+    luck, pulls = np.random.default_rng(0).random(12_000), [0]
+
+    def pay(rows, actions):  # The second action pays 500 on every hundredth pull, from its 40th.
+        counts = pulls[-1] + actions.cumsum()
+        pulls.append(counts[-1])
+        return np.where(actions, 500.0 * (counts % 100 == 40), luck[rows] < 0.5)
+
+    agent = Agent(spaces.Discrete(1), spaces.Discrete(2), 1)
+    assert serve(agent, np.zeros(12_000, int), pay)[-3000:].mean() > 0.9
+    assert "changed" not in agent.choices()[-1]
 
 
 def episodes(agent, rounds, show, pay):

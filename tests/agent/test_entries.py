@@ -85,15 +85,58 @@ def test_masked_levels_are_never_drawn():
     assert agent.policy.act(SEEN[:1], 0, mask=legal).tolist() == [[4] * 4]
 
 
-@pytest.mark.parametrize("best", [10, 30])
-def test_it_moves_on_from_a_log_of_few_prices(best):
-    box, prices = spaces.Box(0, 100), np.random.default_rng(2).uniform(8, 12, (8000, 1))
-    revenue = lambda prices: prices[:, 0] * (1 - prices[:, 0] / (2 * best)).clip(0)  # noqa: E731
-    agent, paid = Agent(reals(2), box, 1), revenue(prices) + NOISE
-    agent.learn_from(LoggedData(SEEN, prices, paid, SEEN, np.ones(8000, bool), action_space=box))
-    played = serve(agent, SEEN[:3000], lambda rows, actions: revenue(actions) + NOISE[::-1][rows])
-    assert agent.policy.act(SEEN[:20], 0) == pytest.approx(best, abs=1)
-    assert revenue(played[500:]).mean() > 0.97 * best / 2
+def revenue(prices, best):
+    return prices[:, 0] * (1 - prices[:, 0] / (2 * best)).clip(0)
+
+
+def after_few_prices(box, best, horizon=1, low=8, high=12):
+    """An agent that has learned from such prices. The next observations are the next rows."""
+    prices = np.random.default_rng(2).uniform(low, high, (2000, 1)).astype(box.dtype)
+    paid, ends = revenue(prices, best) + NOISE[:2000], np.arange(2000) % horizon == horizon - 1
+    agent = Agent(reals(2), box, horizon)
+    agent.learn_from(LoggedData(SEEN[:2000], prices, paid, SEEN[1:2001], ends, action_space=box))
+    return agent
+
+
+@pytest.mark.parametrize("horizon", [1, 2])
+@pytest.mark.parametrize("top", [100, 1000])
+def test_it_starts_among_the_prices_of_its_log(top, horizon):
+    agent = after_few_prices(spaces.Box(0, top), 10, horizon)
+    assert np.median(agent.policy.act(SEEN[:200], 0)) == pytest.approx(10, abs=0.7)
+    played = agent.act(SEEN, episodes=range(8000))
+    assert 8 <= played.min() < played.max() <= 12 and (abs(played - 10) < 1).mean() > 0.6
+    agent.observe(NOISE, SEEN, True, episodes=range(8000))
+    assert agent.log().actions.numpy() == pytest.approx(played, abs=1e-3)
+    assert (1 / agent.log().propensities).mean() == pytest.approx(4, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("box", "best", "logged"),
+    [
+        (spaces.Box(0, 100), 3, (8, 12)),
+        (spaces.Box(0, 100), 30, (10, 10)),
+        (spaces.Box(0, 100, (1,), int), 30, (8, 12)),
+        (spaces.Box(0, 1000), 300, (8, 12)),
+    ],
+)
+def test_it_moves_on_from_a_log_of_few_prices(box, best, logged, tmp_path):
+    agent = after_few_prices(box, best, 1, *logged)
+    pay = lambda rows, actions: revenue(actions, best) + NOISE[::-1][rows]  # noqa: E731
+    serve(agent, SEEN[:60], pay, 20)
+    agent.save(tmp_path / "agent.pt")
+    played = serve(agent, SEEN[:2000], pay, 50)
+    assert agent.policy.act(SEEN[:20], 0) == pytest.approx(best, rel=0.05)
+    assert revenue(played[1000:], best).mean() > 0.97 * best / 2
+    assert np.array_equal(serve(Agent.load(tmp_path / "agent.pt"), SEEN[:2000], pay, 50), played)
+
+
+def test_longer_episodes_move_on_from_the_logged_prices_too():
+    agent, random = after_few_prices(spaces.Box(0, 100), 20, horizon=2), np.random.default_rng(3)
+    seen = random.normal(size=(81, 25, 2))
+    for turn in range(80):
+        paid = revenue(agent.act(seen[turn], episodes=range(25)), 20) + random.normal(0, 0.1, 25)
+        agent.observe(paid, seen[turn + 1], turn % 2 == 1, episodes=range(25))
+    assert revenue(agent.policy.act(SEEN[:200], 0), 20).mean() > 9.5  # The log's best earns 8.4.
 
 
 def test_the_action_columns_of_logs_are_matched_by_name(tmp_path):

@@ -26,6 +26,7 @@ from torchlmdp.agent.reading import (
     checked_numbers,
     checked_observations,
 )
+from torchlmdp.agent.window import Windowed, window
 from torchlmdp.envs.actions import action_terms
 from torchlmdp.envs.columns import codes
 from torchlmdp.envs.observations import Space
@@ -46,6 +47,7 @@ _CHANGING = "act", "observe", "learn_from", "add_actions"
 _UNIFORMS = 1024  # Random numbers that are drawn at a time, one for each decision.
 _INTERVALS = 10  # Of a bandit's splines, for all of a Box's entries. It can afford finer ones.
 
+Learning = Bandit | Readings | Planner | Windowed
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -275,7 +277,11 @@ class Agent:
         if frames.legal is not None:
             spec.mark_masked(dict.fromkeys(log.spec.mask_columns or ()))
         studied = torch.cat([self._studied, log.episode_hashes()])
-        learner = self._learner.studied(spec, [replace(log.transitions, frames=frames)], log)
+        learner, box = self._learner, spec.terms
+        if box and box.smooth and not (self._draws or len(self._studied)):  # Its first data.
+            terms = window(box, box.actions(log.transitions.positions))
+            learner = Windowed(_new_learner(spec.with_terms(terms), self._seed), box, terms)
+        learner = learner.studied(spec, [replace(log.transitions, frames=frames)], log)
         self._commit(None, {"spec": spec, "_learner": learner, "_studied": studied})
 
     @_atomic
@@ -361,17 +367,19 @@ def _may_be_rows(spec: EnvSpec) -> bool:
     return spec.terms is None and list(spec.observation.shape[:-1]) == [spec.num_actions]
 
 
-def _new_learner(spec: EnvSpec, seed: int) -> Bandit | Readings | Planner:
+def _new_learner(spec: EnvSpec, seed: int) -> Learning:
     if not Bandit.suits(spec):
         return Planner.start(spec, seed)
     plain = Bandit(spec, seed)
     return Readings([Bandit(spec, seed, by_rows=True), plain]) if _may_be_rows(spec) else plain
 
 
-def _restored_learner(
-    spec: EnvSpec, seed: int, state: dict[str, Any]
-) -> Bandit | Readings | Planner:
+def _restored_learner(spec: EnvSpec, seed: int, state: dict[str, Any]) -> Learning:
     """A bandit that format 3 stored as a `Planner` learns its data anew."""
+    if spec.terms and "window" in state:
+        terms = rebuild(state["window"])
+        inner = _restored_learner(spec.with_terms(terms), seed, state["learner"])
+        return Windowed(inner, spec.terms, terms, state["crowds"])
     if "readings" in state:
         return Readings([Bandit.restored(spec, each) for each in state["readings"]])
     if "planner" not in state:

@@ -32,6 +32,7 @@ _PAGE = 2048  # Rows. It reviews its basis as its rows double, and then once a p
 _PAGES = 32  # That it holds, to fill the sums of a new basis, or fewer if rows are wide.
 _REVIEWED = 2  # The latest pages, which a review reads and which fill those sums at once.
 _ROWS_PER_WEIGHT = 4  # Of the linear fit, before any curve may join it.
+_CURIOSITY = 16  # How much more often an action is tried while it is owed trials.
 _LEAST_ROOM, _MOST_ROOM = 8, 128  # For inputs. Many actions leave less, as each has a Gram matrix.
 
 Page = tuple[np.ndarray, np.ndarray, np.ndarray]  # Flat observations, actions and rewards.
@@ -62,7 +63,7 @@ class Bandit:
 
     def __init__(self, spec: EnvSpec, seed: int, by_rows: bool = False) -> None:
         self.spec, self._seed, self._by_rows = spec, seed, by_rows
-        self._entries = spec.terms and Entries.of(spec.terms)
+        self._entries = None if spec.terms is None else Entries.of(spec.terms)
         blocks, copies = self._shape
         _require_room(blocks, _LEAST_ROOM)
         constant = Inputs.of(self._space, np.zeros((1, self._space.size), bool), 1, [])
@@ -73,6 +74,7 @@ class Bandit:
         self._pages: list[Page] = []
         self._rewards = np.zeros(0)  # Those of the pages, as they count.
         self._shares = ThompsonShares(np.zeros(1))
+        self._owed = np.zeros(blocks, int)  # Trials, to see whether an action's windfall recurs.
         self._age = self._due = self._reviews = 0  # Its age counts the rows since any change.
         self._played = 0  # Rows since the last log or new actions, which leave it much to try.
         self._changed, self.loss = False, 0.0  # Its squared errors, on rows before it learned them.
@@ -117,15 +119,27 @@ class Bandit:
 
     def learned(self, spec: EnvSpec, chunk: Transitions, *_: Any) -> "Bandit":
         """After the rows of `chunk`, which it played."""
-        twin = copy.copy(self)
-        twin.spec, twin._played = spec, self._played + len(chunk)
+        twin = copy.copy(self._with_terms(spec))
+        twin.spec, twin._played = spec, twin._played + len(chunk)
         twin._learn(*twin._page(chunk))
         twin._trim()
         return twin
 
     def studied(self, spec: EnvSpec, chunks: Sequence[Transitions], *_: Any) -> "Bandit":
         """After the rows of a log. Their order may mean nothing, so none counts as outdated."""
-        twin, rows = copy.copy(self), _joined([*map(self._page, chunks)])
+        return self._with_terms(spec)._after(spec, _joined([*map(self._page, chunks)]))
+
+    def _with_terms(self, spec: EnvSpec) -> "Bandit":
+        """Itself, unless the terms of `spec` have moved: then one that has studied its pages."""
+        former, terms = self.spec.terms, spec.terms
+        if former is None or terms is None or former.values.equal(terms.values):
+            return self
+        seen, actions, rewards = _joined(self._pages)
+        actions = terms.taking(torch.from_numpy(actions), former).numpy()
+        return Bandit(spec, self._seed)._after(spec, (seen, actions, rewards))
+
+    def _after(self, spec: EnvSpec, rows: Page) -> "Bandit":
+        twin = copy.copy(self)
         twin.spec, order = spec, np.random.default_rng(self._seed).permutation(len(rows[0]))
         twin._hold(*(column[order] for column in rows))
         for _pass in range(twin._age.bit_length()):  # As many reviews as playing them would give.
@@ -147,7 +161,8 @@ class Bandit:
         twin, added = copy.copy(self), (0, spec.num_actions - self.spec.num_actions)
         twin.spec, twin._played = spec, 0
         twin._sums = np.pad(self._sums, [added, (0, 0), (0, 0)])
-        twin._recent = RecentErrors(*(np.pad(x, [(0, 0), added, (0, 0)]) for x in self._recent))
+        twin._owed, twice = np.pad(self._owed, added), [(0, 0), (0, 2 * added[1]), (0, 0)]
+        twin._recent = RecentErrors(*(np.pad(each, twice) for each in self._recent))
         if (table := self._table) is not None:
             sums, counts = (np.pad(each, [(0, 0), added]) for each in (table.sums, table.counts))
             twin._table = table._replace(sums=sums, counts=counts)
@@ -167,10 +182,14 @@ class Bandit:
             return self._basis(seen), actions
         return self._entries.rows(self._basis(seen), actions), np.zeros(len(seen), int)
 
-    def _learn(self, seen: np.ndarray, actions: np.ndarray, rewards: np.ndarray) -> None:
+    def _learn(self, seen: np.ndarray, actions: np.ndarray, paid: np.ndarray) -> None:
         former, (features, blocks) = self._rewards, self._design(seen, actions)
-        self._hold(seen, actions, rewards)
+        self._hold(seen, actions, paid)
         rewards, given = self._rewards[len(former) :], self._given()[: len(former)]
+        values = features @ self._fit.weights.T
+        trials = values.argmax(1) != blocks
+        self._owed = np.maximum(self._owed - np.bincount(blocks[trials], None, len(self._owed)), 0)
+        self._owed[blocks[trials & (paid > rewards)]] = _LONGEST_WAIT
         errors, corrections = self._absorb(seen, features, blocks, rewards)
         self.loss += float(errors @ errors)
         if ((former == given) != (self._rewards[: len(former)] == given)).any():
@@ -179,7 +198,12 @@ class Bandit:
             self._catch_up()
         self._solve()
         errors = self._errors(rewards, self._fit.predicted(features, blocks)) - corrections
-        self._recent = self._recent.adding(features, blocks, errors / self._fit.variance**0.5)
+        count, total, squares = self._sums[:, [0, 0, -1], [0, -1, -1]].T
+        own = (squares - total**2 / count.clip(1)) / count.clip(
+            1
+        )  # Rare prizes make one vary more.
+        errors = errors / np.maximum(own, self._fit.variance)[blocks] ** 0.5
+        self._recent = self._recent.adding(features, blocks, trials, errors)
         if (since := self._recent.since_change()) is not None and since < self._age:
             kept = self._latest(since)
             self._pages, self._age, self._due, self._changed = [], 0, 2 * since, True
@@ -214,6 +238,7 @@ class Bandit:
         self._pages, self._rewards = self._pages[surplus:], self._rewards[surplus * _PAGE :]
         self._behind, maturity = max(0, self._behind - surplus), self._age / (self._age + _PAGE)
         noise, rising = (self._table or self._fit).noise, maturity * self._recent.rising()
+        rising = np.maximum(rising, _CURIOSITY * (self._owed > 0))
         self._shares = ThompsonShares.of(self._fit, noise, float(self._rewards.min()), rising)
 
     def _refill(self) -> None:

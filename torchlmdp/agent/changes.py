@@ -20,10 +20,12 @@ def has_fallen(rewards: np.ndarray) -> bool:
 
 
 class RecentErrors(NamedTuple):
-    """Σφe and its `variances`, both [memories, A, w], in which each row fades as others follow.
+    """Σφe and its `variances`, both [memories, 2A, w], in which each row fades as others follow.
 
     In a steady world the errors e of a fit have no trend along any of its features φ, so each sum
     is a martingale. Delyon's inequality bounds it by Σφ²(e² + 2σ²) / 3, however skewed e is.
+    An action has a second sum for the few rows in which it was not greedy, or the rest would drown
+    them out.
     """
 
     sums: np.ndarray
@@ -31,12 +33,13 @@ class RecentErrors(NamedTuple):
 
     @staticmethod
     def none(actions: int, width: int) -> "RecentErrors":
-        return RecentErrors(*np.zeros((2, len(_MEMORIES), actions, width), np.float32))
+        return RecentErrors(*np.zeros((2, len(_MEMORIES), 2 * actions, width), np.float32))
 
     def adding(
-        self, features: np.ndarray, actions: np.ndarray, errors: np.ndarray
+        self, features: np.ndarray, actions: np.ndarray, trials: np.ndarray, errors: np.ndarray
     ) -> "RecentErrors":
-        """With new rows, whose `errors` are in units of σ."""
+        """With new rows, whose `errors` are in units of σ. `trials` mark those not greedy."""
+        actions = 2 * actions + trials
         fading = np.exp(-len(errors) / _MEMORIES, dtype=np.float32)[:, None, None]
         sums, variances, order = self.sums * fading, self.variances * fading**2, actions.argsort()
         features, actions, errors = features[order], actions[order], errors[order, None]
@@ -52,6 +55,11 @@ class RecentErrors(NamedTuple):
         return int(_MEMORIES[evidence.argmax()]) if changed else None
 
     def rising(self) -> np.ndarray:
-        """[A]: the odds that each action now pays σ more than its fit, or 1 if they are less."""
-        evidence = (self.sums[..., 0] - self.variances[..., 0] / 2).max(0)
+        """[A]: the odds that each action now pays σ more than its fit, or 1 if they are less.
+
+        It may do so everywhere, or in its trials at one end of a feature.
+        """
+        overall = (self.sums[..., 0] - self.variances[..., 0] / 2).max(0).reshape(-1, 2).max(1)
+        partly = (abs(self.sums[:, 1::2]) / 2 - self.variances[:, 1::2] / 8).max((0, 2))
+        evidence = np.maximum(overall, partly - np.log(self.sums.shape[2]))
         return np.exp(np.minimum(np.maximum(evidence, 0), _EVIDENCE))

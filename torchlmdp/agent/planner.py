@@ -11,6 +11,7 @@ import torch
 
 from torchlmdp.agent.changes import WINDOW, has_fallen
 from torchlmdp.agent.exploration import seeded
+from torchlmdp.agent.window import retermed
 from torchlmdp.algorithms.auto import auto_learner
 from torchlmdp.algorithms.learner import Learner
 from torchlmdp.data.dataset import Transitions
@@ -124,6 +125,9 @@ class Planner:
         """`outcomes` are returns and lengths. `scored` ends episodes, and is None for a log."""
         watches, (learner, generator, players, data) = self._watches, self._live
         del self._live
+        former, moved = learner.spec.terms, False
+        if former and spec.terms and not former.values.equal(spec.terms.values):
+            data, moved = [retermed(chunk, former, spec.terms) for chunk in data], True
         played, data = learner.dataset, data + chunks
         if scored and watches and has_fallen(_counted(data, 1)[0]):
             data = [data[-1][-WINDOW // 2 :]]
@@ -133,7 +137,8 @@ class Planner:
         rewards, given = _counted(data, spec.horizon)
         known = played.column("rewards").numpy() if played.chunks else given[:0]
         if (
-            len(data) < len(played.chunks) + len(chunks)
+            moved
+            or len(data) < len(played.chunks) + len(chunks)
             or ((known == given[: len(known)]) != (rewards == given)[: len(known)]).any()
             or learner.spec.num_actions != spec.num_actions
             or not learner.spec.observation.high.equal(spec.observation.high)

@@ -117,6 +117,10 @@ class ActionTerms(Rebuildable, kind="action_terms"):
         above = actions.reshape(len(actions), len(self.sizes)).double() - self.low
         return self.at((above / (self.high - self.low)).nan_to_num().clamp(0, 1).float())
 
+    def taking(self, positions: Tensor, others: "ActionTerms") -> Tensor:
+        """Positions among the `others` → the nearest among these terms."""
+        return self.positions(others.actions(positions))
+
     def nearest(self, actions: Tensor) -> Tensor:
         """The environment's own actions [B, *shape] → [B, J]: the terms of the nearest levels."""
         given = actions.reshape(len(actions), len(self.sizes)).double()

@@ -55,7 +55,7 @@ class Plan(Head, kind="anchor_plan"):
     """Action values, [B, dim] → [B, A]: `floor`, plus what `table` [m, A] has at the `anchors`.
 
     `value` is the discounted return that the emulator predicts from the starts. `in_reach` is false
-    if the reward is the same wherever the data leads, so that the plan has nothing to head for.
+    if the data shows nothing to seek or to avoid: no place that pays differently, nor any end.
     `goals` [m] marks the anchors that it heads for.
     """
 

@@ -83,11 +83,14 @@ def simplest(losses: Mapping[Key, Tensor]) -> Key:
 
 
 def recur(episodes: Episodes, columns: Sequence[int], times: int = 1) -> bool:
-    """Whether most values that an episode gives these inputs turn up in so many others too."""
+    """Whether most values that an episode acts on, in these inputs, turn up in so many others too.
+
+    Its last observation is left out, as a log may fill that in with the next episode's first.
+    """
     if len(columns) > AFFORDABLE and not recur(episodes, columns[:AFFORDABLE], times):
         return False  # Some of them cannot recur less often, and are quicker to test.
     states = _keys(episodes, columns).unique(return_inverse=True)[1]
-    visits = (states * len(states) + (episodes.steps == 0).cumsum(0) - 1).unique()
+    visits = (states * len(states) + (episodes.steps == 0).cumsum(0) - 1)[episodes.starts].unique()
     counts = (visits // len(states)).bincount()
     return bool(counts[counts <= times].sum() < len(visits) / 2)
 

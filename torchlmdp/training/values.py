@@ -206,7 +206,7 @@ class ValueTrainer(nn.Module):
     ) -> float:
         """Take a step on the transitions in each row of `batches`."""
         chosen = batches.flatten()
-        encoder: nn.Module = self.network.encoder
+        encoder: Any = self.network.encoder
         rows: Rows = replay.rows.take(chosen)
         actions, seen = actions[chosen], replay.inputs[rows.starts(self._actions)]
         beside = self.network.beside(seen, returns[chosen, None])

@@ -206,7 +206,7 @@ def _direct(regressions: LoggedRegressions, ratios: Ratios) -> ValueEstimate:
     log, rows = regressions.log, ratios.rows
     starts = held_out_residuals(regressions, ratios.target, rows)[0]
     value = float(starts[rows & (log.steps == 0)].mean())
-    reason = "An interval needs propensities, and some episodes that the policy could have played."
+    reason = "An interval needs propensities, and enough logged actions close to the policy's."
     if log.rounded:
         reason = "The logged actions lie between the levels, and were rounded to them."
     elif ratios.target.uncovered > NOTABLE:
