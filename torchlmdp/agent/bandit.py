@@ -237,8 +237,9 @@ class Bandit:
         surplus = max(0, len(self._pages) - min(_PAGES, max(affordable, _REVIEWED)))
         self._pages, self._rewards = self._pages[surplus:], self._rewards[surplus * _PAGE :]
         self._behind, maturity = max(0, self._behind - surplus), self._age / (self._age + _PAGE)
-        noise, rising = (self._table or self._fit).noise, maturity * self._recent.rising()
+        rising = maturity * self._recent.rising(self._basis.inputs.indicator.nonzero()[0])
         rising = np.maximum(rising, _CURIOSITY * (self._owed > 0))
+        noise = (self._table or self._fit).noise
         self._shares = ThompsonShares.of(self._fit, noise, float(self._rewards.min()), rising)
 
     def _refill(self) -> None:

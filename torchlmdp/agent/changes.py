@@ -39,10 +39,11 @@ class RecentErrors(NamedTuple):
         self, features: np.ndarray, actions: np.ndarray, trials: np.ndarray, errors: np.ndarray
     ) -> "RecentErrors":
         """With new rows, whose `errors` are in units of σ. `trials` mark those not greedy."""
-        actions = 2 * actions + trials
+        rows = np.append(np.arange(len(errors)), trials.nonzero())
+        actions = 2 * actions[rows] + (np.arange(len(rows)) >= len(errors))
         fading = np.exp(-len(errors) / _MEMORIES, dtype=np.float32)[:, None, None]
         sums, variances, order = self.sums * fading, self.variances * fading**2, actions.argsort()
-        features, actions, errors = features[order], actions[order], errors[order, None]
+        features, actions, errors = features[rows[order]], actions[order], errors[rows[order], None]
         firsts = np.append(True, actions[1:] != actions[:-1]).nonzero()[0]
         sums[:, actions[firsts]] += np.add.reduceat(features * errors, firsts)
         variances[:, actions[firsts]] += np.add.reduceat(features**2 * (errors**2 + 2), firsts) / 3
@@ -50,16 +51,18 @@ class RecentErrors(NamedTuple):
 
     def since_change(self) -> int | None:
         """About how many rows have followed a change, if there has been one."""
-        evidence = (self.sums**2 / (self.variances + 1)).max((1, 2)) / 2
-        changed = evidence.max() > np.log(self.sums.size) + _EVIDENCE
+        sums = self.sums[:, ::2]
+        evidence = (sums**2 / (self.variances[:, ::2] + 1)).max((1, 2)) / 2
+        changed = evidence.max() > np.log(sums.size) + _EVIDENCE
         return int(_MEMORIES[evidence.argmax()]) if changed else None
 
-    def rising(self) -> np.ndarray:
+    def rising(self, categories: np.ndarray) -> np.ndarray:
         """[A]: the odds that each action now pays σ more than its fit, or 1 if they are less.
 
-        It may do so everywhere, or in its trials at one end of a feature.
+        It may do so overall, or in its trials in one of the `categories`, which are columns. Along
+        a number, the trials of any curved reward would seem to rise.
         """
         overall = (self.sums[..., 0] - self.variances[..., 0] / 2).max(0).reshape(-1, 2).max(1)
-        partly = (abs(self.sums[:, 1::2]) / 2 - self.variances[:, 1::2] / 8).max((0, 2))
-        evidence = np.maximum(overall, partly - np.log(self.sums.shape[2]))
-        return np.exp(np.minimum(np.maximum(evidence, 0), _EVIDENCE))
+        sums, variances = self.sums[:, 1::2, categories], self.variances[:, 1::2, categories]
+        partly = (abs(sums) / 2 - variances / 8).max((0, 2), initial=0) - np.log1p(len(categories))
+        return np.exp(np.maximum(overall, partly).clip(0, _EVIDENCE))
