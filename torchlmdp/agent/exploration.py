@@ -34,7 +34,7 @@ class ThompsonShares(NamedTuple):
         The posterior is narrowed, as sampling explores more than pays where weights are many.
         """
         floors = 2 * fit.variance**0.5 * np.minimum(_FLOOR * rising, len(rising) / 2)
-        width = (2 + fit.settled / len(rising)) ** -0.25
+        width = (8 + fit.settled / len(rising)) ** -0.25
         return ThompsonShares(floors, width * noise**0.5, fit.variance, lowest - fit.mean)
 
     def __call__(
