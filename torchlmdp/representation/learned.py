@@ -29,15 +29,15 @@ from torchlmdp.planning.schedule import Settings
 from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.representation.base import Replan, Representation, Traits, Update
 from torchlmdp.representation.relevance import AFFORDABLE
-from torchlmdp.training.values import Replay, ValueTrainer, needs_twins
+from torchlmdp.training.values import TRACE, Replay, ValueTrainer, needs_twins
 
 _FIRST_STEPS = 400  # Of uniform play.
 # The head's ridge rises by 1 with so many transitions times actions: the trained layer improves
 # with the former, and with the latter a maximum gains more by the head's errors.
 _RIDGE_ROWS = 2000
-# λ, and λ where actions of many entries can end episodes. A fall comes long after its cause, and
+# λ where actions of many entries can end episodes. A fall comes long after its cause, and
 # each step of bootstrapping on the way back adds the errors of all those entries' maxima.
-_TRACE, _LONG_TRACE = 0.7, 0.9
+_LONG_TRACE = 0.9
 _USUAL_COSTS = 0.9  # The quantile of recent costs up to which a step counts in full.
 
 
@@ -84,7 +84,7 @@ class LearnedFeatures(Representation):
         settings = Settings(1.0, ridge, discount, growth=0.05, explore=0.5, race=0.1)
         exploration = Exploration(0.1 / self.trainer.layer.entries, max(100, 1.5 / (1 - discount)))
         traits = Traits(
-            settings, exploration, clock=self._clock, pessimism=0, sweeps=1, trace=_TRACE
+            settings, exploration, clock=self._clock, pessimism=0, sweeps=1, trace=TRACE
         )
         return traits.given(self._settings)
 
@@ -97,7 +97,7 @@ class LearnedFeatures(Representation):
         replay = self._read(dataset)
         discount = self._traits_at(dataset.transitions).settings.discount
         terminal = 0.0 if self._clock else terminal_value(dataset, discount)
-        trace = _LONG_TRACE if needs_twins(self.spec) and self._has_mishaps(dataset) else _TRACE
+        trace = _LONG_TRACE if needs_twins(self.spec) and self._has_mishaps(dataset) else TRACE
         error = self.trainer.fit(replay, discount, terminal, trace)
         update = Update(True, {"representation/value_loss": error})
         if norms := [x.group_norms() for x in self.trainer.modules() if isinstance(x, Gate)]:

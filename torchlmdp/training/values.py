@@ -25,7 +25,9 @@ from torchlmdp.training.layers import OutcomeLayer, ValueLayer, picked
 # and at most 4n. Early data is scarce and worth reusing, and a long run stays affordable.
 _UPDATES, _POWER, _MOST_UPDATES = 42, 0.6, 4
 _FEWEST_UPDATES = 100  # On one set of targets.
+TRACE = 0.7  # The usual λ. A longer trace would add up too many of the dither's estimates.
 _BATCH = 128
+_FAR = 0.25  # Of an entry's range: beyond nearly all dither.
 _LARGE = 1024  # With more inputs, as in an image, batches and updates are a third as many.
 # Shares of an encoder's learning rate and decay, which suit targets that do not move.
 _SPEED, _DECAY = 0.24, 0.1
@@ -94,7 +96,7 @@ class ValueTrainer(nn.Module):
         actions = replay.rows.positions(self._actions)
         if self._terms is not None:
             actions = self._terms.shares(actions).to(outcomes)
-        dither = self._dither(replay, actions)
+        dither = self._dither(replay, actions) if trace <= TRACE else None
         self.steps.fill_(count)
         entries = batch * (replay.inputs[0].numel() + actions[0].numel() + len(self.layer.shared))
         for done in range(passes):
@@ -116,14 +118,19 @@ class ValueTrainer(nn.Module):
     def _dither(self, replay: Replay, shares: Tensor) -> Tensor | None:
         """[n, A]: the `shares` of real-valued actions, less those of the greedy ones of their time.
 
-        Today's greedy actions would not do. Their overestimates would join every return.
+        Today's greedy actions would not do. Their overestimates would join every return. Nor would
+        an action that is far off in several entries, as in uniform play: Q only guesses at its
+        greedy one, and a trace that adds up such guesses feeds them back until the values diverge.
         """
         if not (self._terms and self._terms.smooth and self.steps):
             return None
         if len(starts := replay.rows.starts(self._actions)[len(self.intended) :]):
             greedy = self._terms.best(self.layer(self.features(replay.inputs[starts])))
             self.intended = torch.cat([self.intended.to(greedy), greedy])
-        return shares - self._terms.shares(self.intended).to(shares)
+        played = replay.rows.positions(self._actions).to(self.intended)
+        far = (played - self.intended).abs() >= _FAR * self._terms.spans.to(played)
+        intended = played.where(far & (far.sum(1, keepdim=True) > 1), self.intended)
+        return shares - self._terms.shares(intended).to(shares)
 
     @torch.no_grad()
     def _returns(
