@@ -24,6 +24,7 @@ _NEW = 0.05  # The features make a table if a smaller share of the transitions f
 # Random steps, over which visits are averaged, and which a member takes on arrival.
 _SMOOTHING = 10
 _DISTRUST = 0.1  # What the log of a prediction's mass loses for each usual step from the data.
+_PRIOR = 2  # In a plan, the model's prediction counts as so many transitions from each anchor.
 _TOLERANCE = 0.1  # Greedy Cover's ξ.
 _SETTLED = 1e-3  # The relative change at which value iteration on a model stops.
 
@@ -143,7 +144,7 @@ class CoverHead(Head, kind="cover_head"):
 
         It may also be the rewards [n] of the buffer that was last fitted.
         """
-        table, going = self._table(), ~_array(self.ended)
+        table, going = self._corrected(), ~_array(self.ended)
         paid: Any = torch.as_tensor(reward(self.features) if callable(reward) else reward)
         size = len(going) if callable(reward) else len(self.moves)
         require(
@@ -309,6 +310,16 @@ class CoverHead(Head, kind="cover_head"):
         return scipy.sparse.csr_array(
             (_array(self.probabilities), tuple(_array(self.places))), shape
         )
+
+    def _corrected(self) -> Any:
+        """The table, moved towards the observed frequencies. That closes a model's leaks in walls.
+
+        Covers do without it, as they would stop trying what has failed a few times by chance.
+        """
+        table, (origins, actions, arrivals) = self._table(), _array(self.moves).T
+        places = actions * table.shape[1] + origins, arrivals
+        counts = scipy.sparse.csr_array((np.ones(len(origins)), places), table.shape)
+        return scipy.sparse.diags_array(1 / (_PRIOR + counts.sum(1))) @ (_PRIOR * table + counts)
 
     def _attributed(self, paid: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Rewards [n] → what each anchor pays on arrival [m], and the actions' part [A, m or 1]."""
