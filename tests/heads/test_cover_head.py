@@ -94,18 +94,31 @@ def test_a_plan_on_real_features_goes_round_a_wall():
     places = torch.rand(4000, 2, generator=generator)
     places = places[((places[:, 0] - 0.5).abs() > 0.06) | (places[:, 1] > 0.7)]
     actions = torch.randint(4, (len(places),), generator=generator)
-    starts, goal = 0.1 + 0.2 * places[:10], torch.tensor([0.8, 0.2])
+    starts, goal = 0.1 + 0.2 * places[:200], torch.tensor([0.8, 0.2])
     head = CoverHead(2, 4, 0.95, anchors=1000)
     fidelity = head.fit(places, actions, moved(places, actions), 0 * actions, starts, updates=200)
     assert fidelity.mass < 1 + 1e-9 and not fidelity.worst_negative and fidelity.error < 0.3
-    plan, arrived = head.plan(lambda x: (x - goal).norm(dim=1) < 0.15), torch.zeros(10).bool()
+    plan, arrived = head.plan(lambda x: (x - goal).norm(dim=1) < 0.15), torch.zeros(200).bool()
     for step in range(60):  # A few random steps free it from the corner, which anchors blur.
-        random = torch.randint(4, (10,), generator=generator)
+        random = torch.randint(4, (200,), generator=generator)
         starts = moved(starts, plan(starts).argmax(1) if step % 5 else random)
         arrived |= (starts - goal).norm(dim=1) < 0.15
-    assert arrived.sum() >= 9
+    assert arrived.sum() >= 180
     misses = head.model.predict(head(places), actions) - head(moved(places, actions))
     assert misses.norm(dim=1).mean() < head.stride / 2
+
+
+def test_observed_transitions_correct_the_value_of_a_poor_models_plan():
+    """The model is never trained. A step right from place 0 is the only way to the reward."""
+    generator = torch.Generator().manual_seed(0)
+    places, actions = torch.randint(2, (2, 4000), generator=generator)
+    before, after = (
+        torch.stack([places, actions])[..., None]
+        + torch.rand(2, 4000, 1, generator=generator) / 100
+    )
+    head = CoverHead(1, 2, 0.9, anchors=2)
+    head.fit(before, actions, after, 0 * actions, torch.zeros(1, 1), updates=0)
+    assert not head.tabular and head.plan(lambda x: x > 0.5).value == pytest.approx(10, rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -237,3 +237,18 @@ def test_later_dither_counts_in_a_steps_return_by_its_mean_cost_alone():
     usual = 0.9 * 0.7 * rewards.mean() * torch.tensor([1 + 0.9 * 0.7, 1, 0])  # For each later step.
     returns = trainer._returns(replay, dither, 0.9, 0.0, 0.7)
     assert torch.allclose(returns, rewards + usual, atol=1e-4)
+
+
+def test_entries_that_are_far_off_together_are_no_dither():
+    spec = EnvSpec.of(spaces.Box(-1, 1, (1,)), spaces.Box(-1, 1, (3,)))
+    network, terms = gated_network(1, 0, False, 0), spec.terms
+    trainer, steps = learned.LearnedFeatures(spec, {}, network, torch.Generator()).trainer, 2
+    played = terms.positions(torch.tensor([[0.1, 0.9, 0], [0.1, 0.9, -0.8]]))
+    dataset_rows = torch.arange(steps)[:, None] * spec.num_actions + played.round().long()
+    rows = Rows.single(dataset_rows, torch.arange(steps) + 1, torch.zeros(steps).double())
+    rows = rows._replace(offsets=played - played.round())
+    replay = values.Replay(rows, torch.zeros(3, 1), None, NextActions(terms=terms), None)
+    trainer.steps, trainer.intended = trainer.steps + 1, terms.positions(torch.zeros(2, 3))
+    without = terms.shares(played) - trainer._dither(replay, terms.shares(played))
+    expected = terms.positions(torch.tensor([[0, 0, 0], [0, 0.9, -0.8]]))
+    torch.testing.assert_close(without, terms.shares(expected), atol=1e-6, rtol=0)
