@@ -114,7 +114,8 @@ def test_it_starts_among_the_prices_of_its_log(top, horizon):
     ("box", "best", "logged"),
     [
         (spaces.Box(0, 100), 3, (8, 12)),
-        (spaces.Box(0, 100), 30, (10, 10)),
+        (spaces.Box(0, 100), 30, (10.1, 10.1)),
+        (spaces.Box(0, 100), 30, (10, 10.000002)),
         (spaces.Box(0, 100, (1,), int), 30, (8, 12)),
         (spaces.Box(0, 1000), 300, (8, 12)),
     ],
@@ -128,6 +129,16 @@ def test_it_moves_on_from_a_log_of_few_prices(box, best, logged, tmp_path):
     assert agent.policy.act(SEEN[:20], 0) == pytest.approx(best, rel=0.05)
     assert revenue(played[1000:], best).mean() > 0.97 * best / 2
     assert np.array_equal(serve(Agent.load(tmp_path / "agent.pt"), SEEN[:2000], pay, 50), played)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (2, 2)])
+@pytest.mark.parametrize("value", [0, 0.12, 1])
+def test_a_log_of_one_action_leaves_room_around_it(shape, value):
+    box, actions = spaces.Box(0, 1, shape), np.full((3, *shape), value, np.float32)
+    agent, ones = Agent(reals(2), box, 1), np.ones(3)
+    agent.learn_from(LoggedData(SEEN[:3], actions, ones, SEEN[:3], ones > 0, action_space=box))
+    played = agent.act(SEEN[:50], episodes=range(50))
+    assert played.shape == (50, *shape) and played.std() > 0 and abs(played - value).max() < 0.1
 
 
 def test_longer_episodes_move_on_from_the_logged_prices_too():

@@ -134,9 +134,12 @@ class Bandit:
         former, terms = self.spec.terms, spec.terms
         if former is None or terms is None or former.values.equal(terms.values):
             return self
-        seen, actions, rewards = _joined(self._pages)
+        twin = Bandit(spec, self._seed)
+        if not self._pages:
+            return twin
+        (seen, actions, rewards), twin._changed = _joined(self._pages), self._changed
         actions = terms.taking(torch.from_numpy(actions), former).numpy()
-        return Bandit(spec, self._seed)._after(spec, (seen, actions, rewards))
+        return twin._after(spec, (seen, actions, rewards))
 
     def _after(self, spec: EnvSpec, rows: Page) -> "Bandit":
         twin = copy.copy(self)

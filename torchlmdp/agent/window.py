@@ -15,6 +15,7 @@ from torchlmdp.policies.greedy import ValuePolicy
 from torchlmdp.serialization import describe
 
 _EDGE = 1 / 16  # Of an entry's range, at either end.
+_FINEST = 1e-5  # Of the Box. Positions are float32.
 _CROWD = 8  # Actions at an edge, beyond half of what uniform play would put there.
 
 
@@ -53,7 +54,7 @@ class Windowed:
         return Windowed(learner, self._whole, terms, crowds)
 
     def studied(self, spec: EnvSpec, chunks: Sequence[Transitions], log: Any) -> "Windowed":
-        played = [self._whole.actions(chunk.positions).flatten(1).double() for chunk in chunks]
+        played = [self._whole.actions(x.positions).reshape(len(x), -1).double() for x in chunks]
         terms = window(self._whole, torch.vstack([*played, self._terms.low, self._terms.high]))
         chunks = [retermed(chunk, self._whole, terms) for chunk in chunks]
         learner = self._learner.studied(spec.with_terms(terms), chunks, log)
@@ -74,9 +75,14 @@ class Windowed:
 
 
 def window(whole: ActionTerms, actions: Tensor) -> ActionTerms:
-    """Terms that span the environment's own `actions`. An entry that never varied gets room."""
+    """Terms that span the environment's own `actions`. An entry that hardly varied gets room.
+
+    That follows its size, but spans many of the values that a position in the whole Box can take.
+    """
     low, high = actions.reshape(len(actions), -1).double().aminmax(dim=0)
-    room = (low == high) * (whole.high - whole.low) * _EDGE / 2
+    size, widest = high.maximum(-low), whole.high - whole.low
+    least = (_EDGE * size.where(size > 0, widest).minimum(widest)).maximum(_FINEST * widest)
+    room = (least - (high - low)).clamp(min=0) / 2
     room = room if whole.values.is_floating_point() else room.ceil()
     return whole.spanning(torch.stack([low - room, high + room]))
 
