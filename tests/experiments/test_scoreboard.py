@@ -56,7 +56,7 @@ def test_peer_gives_its_score(peer):
     elif peer.score == "return":  # It has not learned yet, so a bar that it passed would be idle.
         assert -np.inf < score < peer.bar
     else:
-        assert 0 <= score <= 1
+        assert -1 <= score <= 1  # A few rounds can earn less than uniform play.
 
 
 @pytest.mark.parametrize(
