@@ -228,7 +228,7 @@ GROUPS = {
     "scaling": [
         wide_lock(8192, 2000, 8, seeds=3),
         wide_lock(65_536, 2000, 24, seeds=3),
-        wide_lock(262_144, 3000, 116, seeds=3),
+        wide_lock(262_144, 3000, 116, seeds=1),
     ],
     "data_sets": [
         data_set("auto_digits", "Digits", "Digits", 3000),
