@@ -89,6 +89,17 @@ def revenue(prices, best):
     return prices[:, 0] * (1 - prices[:, 0] / (2 * best)).clip(0)
 
 
+@pytest.mark.parametrize("best", [10, 30])
+def test_it_soon_finds_the_best_price_after_a_long_log(best):
+    box, prices = spaces.Box(0, 100), np.random.default_rng(2).uniform(8, 12, (8000, 1))
+    agent, paid = Agent(reals(2), box, 1), revenue(prices, best) + NOISE
+    agent.learn_from(LoggedData(SEEN, prices, paid, SEEN, np.ones(8000, bool), action_space=box))
+    pay = lambda rows, actions: revenue(actions, best) + NOISE[::-1][rows]  # noqa: E731
+    played = serve(agent, SEEN[:3000], pay)
+    assert agent.policy.act(SEEN[:20], 0) == pytest.approx(best, abs=1)
+    assert revenue(played[500:], best).mean() > 0.97 * best / 2
+
+
 def after_few_prices(box, best, horizon=1, low=8, high=12):
     """An agent that has learned from such prices. The next observations are the next rows."""
     prices = np.random.default_rng(2).uniform(low, high, (2000, 1)).astype(box.dtype)

@@ -55,8 +55,10 @@ def test_peer_gives_its_score(peer):
         assert score >= peer.bar
     elif peer.score == "return":  # It has not learned yet, so a bar that it passed would be idle.
         assert -np.inf < score < peer.bar
+    elif "world" in peer.job.arguments:  # Its share counts from uniform play, so may be negative.
+        assert -1 <= score <= 1
     else:
-        assert -1 <= score <= 1  # A few rounds can earn less than uniform play.
+        assert 0 <= score <= 1
 
 
 @pytest.mark.parametrize(

@@ -202,9 +202,8 @@ class Bandit:
         self._solve()
         errors = self._errors(rewards, self._fit.predicted(features, blocks)) - corrections
         count, total, squares = self._sums[:, [0, 0, -1], [0, -1, -1]].T
-        own = (squares - total**2 / count.clip(1)) / count.clip(
-            1
-        )  # Rare prizes make one vary more.
+        count = count.clip(1)
+        own = (squares - total**2 / count) / count  # Rare prizes make one action vary more.
         errors = errors / np.maximum(own, self._fit.variance)[blocks] ** 0.5
         self._recent = self._recent.adding(features, blocks, trials, errors)
         if (since := self._recent.since_change()) is not None and since < self._age:
